@@ -1,0 +1,76 @@
+"""Whatever a release saved still opens, gives the same outputs, and finishes its run."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import glassformer
+
+SAVED = Path(__file__).parent / "1"
+OUTPUTS = json.loads((SAVED / "outputs.json").read_text(encoding="utf-8"))
+
+
+@pytest.fixture
+def desk(tmp_path):
+    """A copy in which the stopped runs find their data, which they name by its full path."""
+    folder = shutil.copytree(SAVED, tmp_path / "saved")
+    for path in folder.glob("*/checkpoint/request.json"):
+        text = path.read_text(encoding="utf-8").replace("/format-1", folder.as_posix())
+        record = json.loads(text)
+        del record["checksum"]
+        path.write_text(json.dumps(record), encoding="utf-8")
+    return folder
+
+
+def assert_same_logits(folder, name):
+    bundle = glassformer.load(folder, "cpu")
+    ids, source = torch.tensor([bundle.tokenizer.encode_prompt("The pear is")]), None
+    if bundle.model.config.has_encoder:
+        source = torch.tensor(bundle.tokenizer.encode_sources(["Die Birne 1 ist rot."]))
+    expected = load_file(SAVED / "logits.safetensors")[name]
+    torch.testing.assert_close(bundle.model(ids, source=source), expected, atol=1e-3, rtol=0)
+
+
+def test_a_language_model_writes_and_scores_as_it_did():
+    folder, expected = SAVED / "language-model", OUTPUTS["language-model"]
+    assert_same_logits(folder, "language-model")
+    written = glassformer.generate(folder, "The pear", max_tokens=20, temperature=0, device="cpu")
+    assert written.text == expected["text"]
+    scores = glassformer.evaluate(folder, SAVED / "book.txt", progress=False)
+    assert scores.nats_per_byte == pytest.approx(expected["nats_per_byte"], rel=1e-4)
+
+
+def test_a_translator_translates_as_it_did():
+    assert_same_logits(SAVED / "translator", "translator")
+    expected = OUTPUTS["translator"]
+    found = glassformer.translate(SAVED / "translator", list(expected), device="cpu")
+    assert found.texts == list(expected.values())
+
+
+@pytest.mark.parametrize("name", ["stopped-text", "stopped-pairs", "stopped-lora"])
+def test_a_stopped_run_finishes_with_the_same_model(desk, name):
+    steps = []
+    run = glassformer.resume(desk / name, progress=lambda e: steps.append(getattr(e, "step", 99)))
+    assert (min(steps), run.steps) == (8, OUTPUTS[name]["steps"])
+    assert run.validation_loss == pytest.approx(OUTPUTS[name]["validation_loss"], rel=1e-4)
+    assert_same_logits(run.folder, name)
+
+
+def test_a_finished_run_is_recalled(desk):
+    run = glassformer.resume(desk / "translator", progress=False)
+    assert (run.was_finished, run.steps, run.recipe.model.d_model) == (True, 400, 16)
+
+
+def test_a_recipe_repeats_its_run(tmp_path):
+    recipe = SAVED / "language-model" / "recipe.json"
+    summary = json.loads(recipe.read_text(encoding="utf-8"))["summary"]
+    run = glassformer.train(
+        SAVED / "book.txt", out=tmp_path / "again", recipe=recipe, device="cpu", progress=False
+    )
+    assert (run.steps, run.parameters) == (summary["steps"], summary["parameters"])
+    # Another processor rounds otherwise, and 200 steps let that grow.
+    assert run.validation_loss == pytest.approx(summary["validation_loss"], rel=0.02)
