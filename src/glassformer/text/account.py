@@ -1,0 +1,22 @@
+"""Every piece of text in a user's file is used, or named and counted here."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+
+@dataclass
+class Account:
+    notes: list[str] = field(default_factory=list)  # how the files were understood, in sentences
+    left_out: Counter[str] = field(default_factory=Counter)  # a reason, and how often it applied
+
+    def note(self, sentence: str) -> None:
+        self.notes.append(sentence)
+
+    def leave_out(self, reason: str, count: int = 1) -> None:
+        """`reason` names what is left out and why, as in "records with no text in 'body'"."""
+        if count:
+            self.left_out[reason] += count
+
+    def lines(self) -> list[str]:
+        counts = [f"Left out, {reason}: {count:,}." for reason, count in self.left_out.items()]
+        return [*self.notes, *counts]
