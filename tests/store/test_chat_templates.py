@@ -11,6 +11,7 @@ from glassformer import UserError
 from glassformer.text import templates
 from glassformer.text.bpe import END
 from glassformer.text.chat import encode_chat, encode_conversation, for_chat, render_chat
+from glassformer.text.messages import Conversation
 
 TURNS = """
 {%- for m in messages %}
@@ -39,7 +40,10 @@ def with_template(template):
 
 
 def scored_texts(tokenizer, messages):
-    runs = groupby(zip(*encode_conversation(tokenizer, messages), strict=True), lambda x: x[1])
+    runs = groupby(
+        zip(*encode_conversation(tokenizer, Conversation(messages))[:2], strict=True),
+        lambda x: x[1],
+    )
     answers = [[index for index, _ in run] for scored, run in runs if scored]
     return [tokenizer.backend.decode(ids, skip_special_tokens=False) for ids in answers]
 
@@ -56,7 +60,7 @@ def test_text_and_ids_are_those_of_transformers(template):
     apply = theirs.apply_chat_template
     assert render_chat(tokenizer, messages, False) == apply(messages, tokenize=False)
     assert encode_chat(tokenizer, messages) == apply(messages, add_generation_prompt=True).input_ids
-    assert encode_conversation(tokenizer, messages)[0] == apply(messages).input_ids
+    assert encode_conversation(tokenizer, Conversation(messages)).ids == apply(messages).input_ids
 
 
 @pytest.mark.parametrize(
@@ -79,7 +83,7 @@ TEXTS = st.lists(FRAGMENTS, max_size=6).map("".join)
 @given(question=TEXTS, answer=TEXTS)
 def test_special_names_in_messages_stay_text(question, answer):
     tokenizer, messages = with_template(TURNS), conversation(question, answer)
-    ids, scored = encode_conversation(tokenizer, messages)
+    ids, scored = encode_conversation(tokenizer, Conversation(messages))[:2]
     assert tokenizer.decode(ids) == f"user\n{question.strip()}\nassistant\n{answer.strip()}\n"
     assert sum(index in tokenizer.special_ids.values() for index in ids) == 4
     learned = [index for index, keep in zip(ids, scored, strict=True) if keep]

@@ -1,11 +1,14 @@
 """A conversation -> the text and tokens that a chat model reads."""
 
 import re
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from os.path import commonprefix
+from typing import NamedTuple
 
 from glassformer.errors import UserError
+from glassformer.text.messages import Conversation
 from glassformer.text.templates import render_template
 from glassformer.text.tokenizer import Tokenizer, cannot_encode
 
@@ -25,6 +28,24 @@ DEFAULT_TEMPLATE = (
 # up a special token's name in a message, and to show where each answer has gone.
 _BREAK, _OPEN, _CLOSE = "\ufdd0", "\ufdd1", "\ufdd2"
 _MARKS = re.compile(f"[{_BREAK}{_OPEN}{_CLOSE}]")
+
+
+class Encoded(NamedTuple):
+    """A conversation, ready to be learned."""
+
+    ids: list[int]
+    scored: list[bool]  # for each id; none is set if there is nothing to learn
+    text: str
+    answers: list[str]  # the scored parts of the text, in order
+    dropped: Counter[str]  # what the template leaves out, such as {"system messages": 1}
+
+
+class RefusedConversation(UserError):
+    """The template cannot write the conversation that has this index among those given."""
+
+    def __init__(self, message: str, index: int = 0) -> None:
+        super().__init__(message)
+        self.index = index
 
 
 def render_chat(
@@ -47,22 +68,43 @@ def encode_chat(tokenizer: Tokenizer, messages: Messages) -> list[int]:
     return _encode(tokenizer, render_chat(tokenizer, _defuse(tokenizer, messages)))[0]
 
 
-def encode_conversation(tokenizer: Tokenizer, messages: Messages) -> tuple[list[int], list[bool]]:
-    """Ids to learn from, and which are scored: each answer's, and the token that closes it."""
-    messages = _defuse(tokenizer, messages)
+def encode_conversation(tokenizer: Tokenizer, conversation: Conversation) -> Encoded:
+    return encode_conversations(tokenizer, [conversation])[0]
+
+
+def encode_conversations(
+    tokenizer: Tokenizer, conversations: Sequence[Conversation]
+) -> list[Encoded]:
+    """One for each conversation. Each answer is scored, with the token that closes it."""
+    encoded = []
+    for index, conversation in enumerate(conversations):
+        try:
+            encoded.append(_encode_one(tokenizer, conversation))
+        except UserError as error:
+            raise RefusedConversation(str(error), index) from error
+    return encoded
+
+
+def _encode_one(tokenizer: Tokenizer, conversation: Conversation) -> Encoded:
+    messages = _defuse(tokenizer, conversation.messages)
     text, answers = _render_with_answers(tokenizer, messages)
     ids, spans = _encode(tokenizer, text)
     scored = [False] * len(ids)
     closing = {*tokenizer.special_ids.values(), *tokenizer.end_ids}
     index = 0
-    for start, end in answers:
+    turns = [turn for turn, message in enumerate(messages) if message["role"] == "assistant"]
+    parts = []
+    for turn, (start, end) in zip(turns, answers, strict=True):
+        if turn in conversation.unscored:
+            continue
         while index < len(ids) and spans[index][1] <= start:
             index += 1
         while index < len(ids) and not text[end : spans[index][1]].strip():
             scored[index], index = True, index + 1  # the answer, and any space after it
         if index < len(ids) and (ids[index] in closing or spans[index][0] < end):
             scored[index], index = True, index + 1
-    return ids, scored
+        parts.append(text[start : spans[index - 1][1]].replace(_BREAK, ""))
+    return Encoded(ids, scored, text.replace(_BREAK, ""), parts, Counter())
 
 
 def for_chat(tokenizer: Tokenizer) -> Tokenizer:
@@ -71,7 +113,7 @@ def for_chat(tokenizer: Tokenizer) -> Tokenizer:
         tokenizer, chat_template=tokenizer.chat_template or _default_template(tokenizer)
     )
     example = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Hi"}]
-    ids, scored = encode_conversation(tokenizer, example)
+    ids, scored, *_ = encode_conversation(tokenizer, Conversation(example))
     answer = [index for index, is_scored in zip(ids, scored, strict=True) if is_scored]
     closing = [index for index in answer[-1:] if index in tokenizer.special_ids.values()]
     return replace(tokenizer, end_ids=tuple(dict.fromkeys([*tokenizer.end_ids, *closing])))

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from glassformer.errors import UserError
 from glassformer.step.batch import IGNORE
+from glassformer.text import messages
 from glassformer.text.chat import encode_conversation
 from glassformer.text.pairs import Pairs
 from glassformer.text.tokenizer import Tokenizer
@@ -84,6 +85,6 @@ def _encode_conversations(tokenizer: Tokenizer, conversations: list[Conversation
 
 def answers_row(tokenizer: Tokenizer, conversation: Conversation) -> Row:
     """A whole conversation, in which only the answers have labels."""
-    ids, scored = encode_conversation(tokenizer, conversation)
+    ids, scored, *_ = encode_conversation(tokenizer, messages.Conversation(conversation))
     labels = [token if counts else IGNORE for token, counts in zip(ids, scored, strict=True)]
     return Row(ids[:-1], labels[1:], [])
