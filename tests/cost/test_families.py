@@ -52,9 +52,14 @@ def test_random_configs_match_transformers(family, seed):
     assert predicted[PEAK] == pytest.approx(real[PEAK], rel=0.02)
 
 
+def test_adamws_loop_meets_opts_two_tables_one_after_the_other():
+    job, values = their_job("opt", 0)
+    job = job.but(seq=8, precision="fp32")  # so short that the update is the peak, on any CPU
+    assert predict(job)[PEAK] == pytest.approx(measured(job, values)[PEAK], rel=0.001)
+
+
 @pytest.mark.parametrize("seed", range(4))
 def test_lora_matches_peft(seed):
-    pytest.importorskip("peft", reason="needs peft")
     job, values = their_job("qwen3", seed)
     job = job.but(lora_rank=8, seq=32)
     predicted, real = predict(job), measured(job, values)

@@ -65,10 +65,10 @@ def entry_parts(blueprint: Blueprint, stack: StackName) -> Iterator[Part]:
     yield Part(f"{stack}.embedding.tokens", "embedding", owned)
     if blueprint.unused_embedding and stack == "decoder":
         yield Part("unused_embedding", "embedding", (table,))
-    if blueprint.d_embedding:
-        yield _linear(f"{stack}.embedding.widen", "embedding", "B·T", "De", "D")
     if config.positions == "learned":
         yield Part(f"{stack}.embedding.positions", "embedding", (("P", "D"),))
+    if blueprint.d_embedding:
+        yield _linear(f"{stack}.embedding.widen", "embedding", "B·T", "De", "D")
     if blueprint.relative_buckets:
         yield Part(f"{stack}.relative_bias", "embedding", (("Nb", "H"),))
     if config.embedding_norm:
