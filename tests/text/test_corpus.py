@@ -11,6 +11,7 @@ from tokenizers import pre_tokenizers
 
 from glassformer.errors import UserError
 from glassformer.text import corpus, records
+from glassformer.text.account import Account
 from glassformer.text.bpe import WORD_PATTERN
 from glassformer.text.corpus import cut_document, read_corpus
 from glassformer.text.records import read_records
@@ -26,13 +27,16 @@ POEMS = [
 TEXTS = ["\n".join(poem["paragraphs"]) for poem in POEMS]
 
 
-def documents(path, content=None, **options):
+def documents(path, content=None, note=None, **options):
+    account = options.setdefault("account", Account())
     if content is not None:
         path.write_text(content, encoding="utf-8")
     texts = [""]
     for text, ends_document in read_corpus([path], **options):
         texts[-1] += text
         texts += [""] * ends_document
+    for line in account.lines() if note else []:
+        note(line)
     return texts[:-1]
 
 
@@ -164,7 +168,7 @@ def test_models_and_runs_inside_a_folder_are_not_its_text(tmp_path):
         (tmp_path / name).write_text(name)
     notes = []
     assert documents(tmp_path, note=notes.append) == ["a.txt"]
-    assert notes == [f"Skipped in {tmp_path}, as a model: new, old."]
+    assert notes == [f"Left out, files in {tmp_path}, as a model (new, old): 2."]
 
 
 def test_guessed_encodings_are_said_but_not_without_end(tmp_path):
@@ -173,12 +177,6 @@ def test_guessed_encodings_are_said_but_not_without_end(tmp_path):
     notes = []
     assert documents(tmp_path, note=notes.append) == TEXTS[:1] * 12
     assert "春眠" in notes[0] and notes[10].endswith("not shown: 2.")
-
-
-def test_a_table_that_is_read_as_text_points_to_pairs(tmp_path):
-    notes = []
-    assert documents(tmp_path / "a.CSV", "Hi.,Hallo.", note=notes.append) == ["Hi.,Hallo."]
-    assert "--pairs" in notes[0]
 
 
 def test_nothing_to_read_is_refused(tmp_path):

@@ -17,6 +17,10 @@ class Account:
         if count:
             self.left_out[reason] += count
 
+    def add(self, other: "Account") -> None:
+        self.notes += other.notes
+        self.left_out.update(other.left_out)
+
     def lines(self) -> list[str]:
         counts = [f"Left out, {reason}: {count:,}." for reason, count in self.left_out.items()]
         return [*self.notes, *counts]

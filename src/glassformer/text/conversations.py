@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from glassformer.errors import UserError
-from glassformer.text.corpus import list_files
 from glassformer.text.files import JSON_SUFFIXES, has_suffix, read_chunks
+from glassformer.text.parts import list_files
 from glassformer.text.records import (
     MESSAGE_LISTS,
     cell_of,

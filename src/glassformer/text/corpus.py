@@ -1,31 +1,25 @@
 """Files and folders -> a stream of documents, in pieces that can be encoded one at a time."""
 
-import os
 import re
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from glassformer.errors import UserError, unknown_name
+from glassformer.text.account import Account
 from glassformer.text.files import (
-    JSON_SUFFIXES,
-    TABLE_SUFFIXES,
-    Note,
     NotText,
-    has_suffix,
     read_chunks,
 )
-from glassformer.text.records import fields_of, holds_json, read_records, text_of
+from glassformer.text.parts import Part, Source, as_source
+from glassformer.text.records import fields_of, text_of
 
 PIECE = 1 << 16  # characters; a piece is at most twice as long
 SAMPLE_RECORDS = 200  # the text field is chosen from these
 MAX_REMARKS = 10  # on the files of one folder
 TEXT_FIELDS = ("text", "content", "body", "paragraphs", "article", "story", "document", "code")
-
-# A folder with one of these is a model or a run, perhaps the very one that is reading.
-_MODEL_MARKS = ("model.safetensors", "checkpoint/request.json")
 
 # Places where byte-level tokenizers start a new word whatever stands around them, best first.
 # Each pattern opens with the character to find, which is far faster than opening with a look back.
@@ -42,44 +36,27 @@ class Piece(NamedTuple):
 
 
 def read_corpus(
-    paths: Sequence[Path],
+    paths: Sequence[Path | Source],
     encoding: str | None = None,
     field: str | None = None,
-    note: Note | None = None,
+    account: Account | None = None,
+    end_tokens: Sequence[str] = (),
 ) -> Iterator[Piece]:
-    """A plain file is one document, and so is each JSON record. `note` hears what is left out."""
-    note = note or (lambda message: None)
-    for path in map(Path, paths):
-        if path.is_dir():
-            yield from _read_folder(path, encoding, field, note)
+    """A plain file is one document, and so is each record. `account` is whole at the end.
+
+    `end_tokens` are names that end a document in running text, besides <|endoftext|>.
+    """
+    account = account or Account()
+    for path in paths:
+        source = as_source(path, encoding)
+        if source.is_folder:
+            yield from _read_folder(source, field, account)
             continue
-        pieces = _read_file(path, encoding, field, note, in_folder=False)
+        pieces = _read_part(source.parts[0], field, account)
         if not (first := next(pieces, None)):
-            raise UserError(f"{path} is empty.")
-        if has_suffix(path, TABLE_SUFFIXES):
-            note(f"{path} is read as running text, all columns together. For pairs, use --pairs.")
+            raise UserError(f"{source.path} is empty.")
         yield first
         yield from pieces
-
-
-def list_files(folder: Path) -> tuple[list[Path], dict[str, list[Path]]]:
-    """The files under a folder, in an order that all systems agree on, and by kind what is not."""
-    files, seen = [], set()
-    skipped: dict[str, list[Path]] = defaultdict(list)
-    for parent, folders, names in os.walk(folder, followlinks=True):
-        seen.add(Path(parent).resolve())
-        paths = [Path(parent, name) for name in sorted(folders + names)]
-        folders.clear()
-        for path in paths:
-            if path.name.startswith(".") or path.name == "__pycache__":
-                skipped["hidden"].append(path)
-            elif path.is_file():
-                files.append(path)
-            elif any(os.path.exists(path / mark) for mark in _MODEL_MARKS):  # noqa: PTH110
-                skipped["a model"].append(path)
-            elif path.is_dir() and path.resolve() not in seen:
-                folders.append(path.name)
-    return files, skipped
 
 
 def cut_document(chunks: Iterable[str]) -> Iterator[Piece]:
@@ -103,39 +80,31 @@ def _find_cut(text: str, earliest: int, latest: int) -> int:
     return latest
 
 
-def _read_folder(
-    folder: Path, encoding: str | None, field: str | None, note: Note
-) -> Iterator[Piece]:
-    files, skipped = list_files(folder)
-    remarks: list[str] = []
-    found_text, problem = False, ""
-    for path in files:
-        pieces = _read_file(path, encoding, field, remarks.append, in_folder=True)
+def _read_folder(source: Source, field: str | None, account: Account) -> Iterator[Piece]:
+    found_text, problem, remarks = False, "", Account()
+    for part in source.parts:
+        pieces = _read_part(part, field, remarks)
         try:
-            if encoding:
-                _refuse_binary(path)
+            if part.encoding:
+                _refuse_binary(Path(part.name))
             first = next(pieces, None)
         except UserError as error:
             is_binary = isinstance(error, NotText)
-            skipped["binary" if is_binary else "unusable"].append(path)
+            source.skip(part, "binary" if is_binary else "unusable")
             problem = problem or ("" if is_binary else str(error))
             continue
         if first and "\0" in first.text:  # a program can pass for UTF-16
-            skipped["binary"].append(path)
+            source.skip(part, "binary")
         elif first:
             found_text = True
             yield from chain([first], pieces)
     if not found_text:
-        raise UserError(f"The folder {folder} has no text. {problem}".strip())
-    for remark in remarks[:MAX_REMARKS]:
-        note(remark)
-    if len(remarks) > MAX_REMARKS:
-        note(f"Further notes on the files in {folder}, not shown: {len(remarks) - MAX_REMARKS:,}.")
-    for kind, left_out in skipped.items():
-        names = ", ".join(str(path.relative_to(folder)) for path in left_out[:3])
-        more = f" and {len(left_out) - 3:,} more" if len(left_out) > 3 else ""
-        why = f" {problem}" if kind == "unusable" else ""
-        note(f"Skipped in {folder}, as {kind}: {names}{more}.{why}")
+        raise UserError(f"The folder {source.path} has no text. {problem}".strip())
+    if (n_more := len(remarks.notes) - MAX_REMARKS) > 0:
+        more = f"Further notes on the files in {source.path}, not shown: {n_more:,}."
+        remarks.notes[MAX_REMARKS:] = [more]
+    account.add(remarks)
+    source.report(account)
 
 
 def _refuse_binary(path: Path) -> None:
@@ -147,16 +116,12 @@ def _refuse_binary(path: Path) -> None:
             raise
 
 
-def _read_file(
-    path: Path, encoding: str | None, field: str | None, note: Note, in_folder: bool
-) -> Iterator[Piece]:
-    rest = read_chunks(path, encoding, note)
-    opening = next(rest, "")
-    chunks = chain([opening], rest)
-    if not (has_suffix(path, JSON_SUFFIXES) if in_folder else holds_json(path, opening)):
-        yield from cut_document(chunks)
+def _read_part(part: Part, field: str | None, account: Account) -> Iterator[Piece]:
+    if part.open().is_text:
+        yield from cut_document(part.read(account))
         return
-    records = map(fields_of, read_records(chunks, str(path)))
+    path, in_folder, note = Path(part.name), part.in_folder, account.note
+    records = map(fields_of, part.read(account))
     if not (sample := _take_sample(records)):
         return
     sizes = _text_sizes(sample)
@@ -170,8 +135,7 @@ def _read_file(
         text = text_of(record.get(chosen)) or ""
         n_without += not text.strip()
         yield from cut_document([text])
-    if n_without:
-        note(f"Records of {path} left out for having no valid text in {chosen!r}: {n_without:,}.")
+    account.leave_out(f"records with no valid text in {chosen!r}", n_without)
 
 
 def _take_sample(records: Iterator[dict[str, Any]]) -> list[dict[str, Any]]:

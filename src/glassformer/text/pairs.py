@@ -8,9 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from glassformer.errors import UserError
+from glassformer.text.account import Account
 from glassformer.text.columns import guess_columns, parse_columns
 from glassformer.text.files import read_text
-from glassformer.text.records import cell_of, fields_of, holds_json, read_records
+from glassformer.text.parts import Source, as_source
+from glassformer.text.records import cell_of, fields_of
 from glassformer.text.tables import MAX_COLUMNS, SAMPLE_ROWS, Table, read_table, too_wide
 
 EMPTY_SIDE = "no source or no target"
@@ -32,14 +34,30 @@ class Pairs:
         return Pairs(sources, targets, layout=self.layout)
 
 
-def read_pairs(path: Path, columns: str | None = None, encoding: str | None = None) -> Pairs:
-    """Read TSV, CSV, JSON or JSON Lines. `columns`, as "2,1" or "de,en", picks the two sides."""
-    guesses: list[str] = []
-    text, name = read_text(path, encoding, guesses.append), str(path)
-    if holds_json(path, text):
-        table = _tabulate(read_records([text], name), name)
+def read_pairs(
+    path: Path | Source,
+    columns: str | None = None,
+    encoding: str | None = None,
+    account: Account | None = None,
+    *,
+    like: Pairs | None = None,
+    keep_lines: bool = False,
+) -> Pairs:
+    """Read a table or records. `columns`, as "2,1" or "de,en", picks the two sides.
+
+    Validation pairs are read `like` the training pairs: by the names of their columns.
+    `keep_lines` keeps line breaks and indentation, for a model that can write them.
+    `account` hears all that the result's `layout` and `left_out` say.
+    """
+    given, own = as_source(path, encoding), Account()
+    if given.is_folder:
+        raise UserError(f"{given.path} is a folder. Name one file.")
+    part, guesses = given.parts[0], own.notes
+    name = part.name
+    if part.open().is_text:
+        table = read_table("".join(part.read(own)), name)
     else:
-        table = read_table(text, name)
+        table = _tabulate(part.read(own), name)
     if not table.rows:
         raise UserError(f"{name} has no pairs.")
     header = table.header or ()
@@ -54,12 +72,15 @@ def read_pairs(path: Path, columns: str | None = None, encoding: str | None = No
     else:
         sample = rows[:: len(rows) // SAMPLE_ROWS + 1]
         source, target = guess_columns(sample, header, width, name)
-    return _collect(
+    pairs = _collect(
         ((row[source], row[target]) for row in rows),
         Counter({EXTRA_CELLS: len(table.rows) - len(rows)}),
         "\n".join([*guesses, _describe(table, source, target)]),
         name,
     )
+    if account:
+        account.add(Account([pairs.layout], Counter(pairs.left_out)))
+    return pairs
 
 
 def read_aligned(source: Path, target: Path, encoding: str | None = None) -> Pairs:

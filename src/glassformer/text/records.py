@@ -2,13 +2,14 @@
 
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from itertools import chain, islice
 from math import isnan
 from pathlib import Path
 from typing import Any
 
 from glassformer.errors import UserError
+from glassformer.text.account import Account
 from glassformer.text.files import JSON_SUFFIXES, has_suffix
 
 MAX_RECORD = 1 << 26  # characters
@@ -77,6 +78,26 @@ def cell_of(value: Any) -> str | None:
     """As `text_of`, but a number counts as its digits. NaN, which marks a gap, does not."""
     is_number = type(value) is int or (type(value) is float and not isnan(value))
     return str(value) if is_number else text_of(value)
+
+
+def has_text(value: Any) -> bool:
+    """Whether there is a string that is not blank anywhere in a value."""
+    waiting = [value]
+    while waiting:
+        value = waiting.pop()
+        if isinstance(value, str):
+            if value and not value.isspace():
+                return True
+        elif isinstance(value, dict | list):
+            waiting += value.values() if isinstance(value, dict) else value
+    return False
+
+
+def leave_out_unread(fields: dict[str, Any], read: Container[str], account: Account) -> None:
+    """Count one record for each of its fields that has text and is not among those `read`."""
+    for name, value in fields.items():
+        if name not in read and has_text(value):
+            account.leave_out(f"the field {name!r}")
 
 
 def _unwrap(value: Any) -> list[Any]:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from glassformer.errors import UserError
+from glassformer.text.account import Account
 from glassformer.text.conversations import read_conversations
 from glassformer.text.corpus import Piece, read_corpus
 from glassformer.text.pairs import Pairs, read_aligned, read_pairs, split_pairs
@@ -45,7 +46,10 @@ def read_material(
 
 def read_all_text(data: Data, listen: Listener) -> Iterator[Piece]:
     paths = list(map(Path, data.files))
-    return read_corpus(paths, data.encoding, data.field, lambda text: listen(Note(text)))
+    account = Account()
+    yield from read_corpus(paths, data.encoding, data.field, account)
+    for line in account.lines():
+        listen(Note(line))
 
 
 def read_all_pairs(data: Data) -> Pairs:
