@@ -1,7 +1,11 @@
 """Hugging Face configs: their counts, and transformers' real step."""
 
 import csv
+import inspect
 import json
+import re
+from contextlib import suppress
+from pathlib import Path
 
 import pytest
 import torch
@@ -10,7 +14,9 @@ from cost.random_jobs import CHECKED_CLOSELY, FAMILIES, measured, their_job
 from glassformer.api.cost import cost
 from glassformer.costing.figures import predict
 from glassformer.errors import UserError
+from glassformer.families.describe import read_blueprint
 from glassformer.model.devices import has_fast_bf16
+from glassformer.store.load import load
 
 EXACT = ("parameters", "flops.forward", "flops.train_step", "memory.kv_cache_bytes")
 PEAK = "memory.peak_bytes"
@@ -135,6 +141,41 @@ def test_caches_are_sized_layer_by_layer(shared):
 def test_what_has_no_formula_is_refused_by_name(costed, values, named):
     with pytest.raises(UserError, match=named):
         costed(values)
+
+
+def test_a_key_that_transformers_does_not_read_gets_a_note(cli, costed):
+    path = Path(__file__).parents[1] / "cases/moe_use_qk_norm.json"
+    record = json.loads(cli("cost", path, "--json").out)
+    assert record["parameters"] == 107_392
+    assert any("use_qk_norm" in note and "auto_map" not in note for note in record["notes"])
+    with_code = costed(json.loads(path.read_text()) | {"auto_map": {"AutoModel": "a.B"}})
+    assert re.search("use_qk_norm.*auto_map", repr(with_code), re.DOTALL)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_no_key_that_transformers_reads_is_passed_over(family):
+    from transformers import AutoConfig, cache_utils, masking_utils
+
+    config = AutoConfig.for_model(family)
+    home = Path(inspect.getfile(type(config)))
+    files = [home.with_name(home.name.replace("configuration", "modeling"))]
+    files += [Path(module.__file__) for module in (cache_utils, masking_utils)]
+    code = "".join(file.read_text("utf-8") for file in files)
+    read = re.findall(r'(?:config\.|attr\(\s*[\w.]*config,\s*")(\w+)\b(?!\()', code)
+    # These belong to a classifier's head and to a vision tower.
+    elsewhere = {"hidden_dropout", "mm_tokens_per_image", "text_config", "vision_config"}
+    for key in {*read, *config.to_dict()} - elsewhere - {"model_type"}:
+        with suppress(UserError):
+            assert key not in read_blueprint({"model_type": family, key: 2}).ignored
+
+
+@pytest.mark.parametrize("call", [cost, load])
+@pytest.mark.parametrize("family", ["bert", "mbart", "gptj", "qwen2_moe"])
+def test_another_family_is_not_taken_for_a_slip(call, family, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": family}))
+    with pytest.raises(UserError, match=f"'{family}' is not a family") as refusal:
+        call(tmp_path)
+    assert "Did you mean" not in str(refusal.value)
 
 
 def test_transformers_counts_a_family_without_formulas(cli, tmp_path):

@@ -46,7 +46,8 @@ def test_any_unicode_encoding_reads_the_same(encoding, tmp_path):
     [
         ({"model_type": "mamba"}, "mamba"),
         ({"hidden_act": "relu2"}, "hidden_act"),
-        ({"attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),
+        ({"attention_chunk_size": 8}, "attention_chunk_size"),
+        ({"is_causal": False}, "is_causal"),
         ({"quantization_config": {"bits": 4}}, "quantization_config"),
         ({"hidden_size": "wide"}, "hidden_size"),
         ({"num_hidden_layers": 10**12}, "n_layers"),
@@ -65,6 +66,7 @@ def test_what_is_not_understood_is_refused_by_name(changes, name):
         ({"rope_scaling": {"type": "yarn", "factor": 4.0}}, "yarn"),
         ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
         ({"model_type": "gpt2", "scale_attn_weights": False}, "scale_attn_weights"),
+        ({"use_qk_norm": True, "auto_map": {"AutoModel": "a.B"}}, "use_qk_norm.*auto_map"),
     ],
 )
 def test_what_only_running_would_get_wrong_can_still_be_costed(changes, name):

@@ -30,8 +30,9 @@ class Cost(Report):
     working: bool = False
 
     def to_dict(self) -> dict[str, Any]:
-        words = Wording(self.lang)
-        return super().to_dict() | {"notes": [words(f"notes.{key}") for key in self.caveats]}
+        from glassformer.render.cost.document import caveats
+
+        return super().to_dict() | {"notes": caveats(self, Wording(self.lang))}
 
     def html(self) -> str:
         from glassformer.render.cost.page import page

@@ -70,6 +70,7 @@ class Job:
         )
         has_measured_states = self.stack == "glassformer" and not self.is_hypothetical
         holds = {
+            "own_code" if blueprint.has_own_code else "ignored": bool(blueprint.ignored),
             "explicit_only": self.is_explicit and self.workload.attention == "fused",
             "hypothetical": self.is_hypothetical,
             "sharded_peak" if has_measured_states else "sharded": self.gpus > 1,

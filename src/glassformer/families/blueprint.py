@@ -86,8 +86,10 @@ class Blueprint:
     encoder_heads: int | None = None
 
     runnable: bool = True  # our own trainer has the same shapes
+    obstacles: tuple[str, ...] = ()  # settings that it lacks, though the shapes are the same
+    ignored: tuple[str, ...] = ()  # keys that transformers does not read for this family
+    has_own_code: bool = False  # which may read them
     left_out: tuple[str, ...] = ()  # parts of the published model that are not counted
-    ignored: tuple[str, ...] = ()  # unknown keys that sound like no mechanism
 
     def __post_init__(self) -> None:
         require_range(self, "d_embedding encoder_d_ff encoder_heads", 1, MAX_SIZE)

@@ -56,7 +56,9 @@ def read_blueprint(values: Mapping[str, Any]) -> Blueprint:
         idiom,
         runnable=bool(family.weights) and not found and not other_gate,
         left_out=tuple(dict.fromkeys(part for key, part in _LEFT_OUT.items() if values.get(key))),
+        obstacles=reading.obstacles,
         ignored=reading.ignored,
+        has_own_code=bool(values.get("auto_map")),
         **found,
     )
 

@@ -59,7 +59,7 @@ class Reading:
     config: ModelConfig
     extras: Mapping[str, Any]  # fields for which a `ModelConfig` has no place; they are only costed
     obstacles: tuple[str, ...]  # settings that the blocks cannot run, though the cost is unchanged
-    ignored: tuple[str, ...]  # unknown keys that sound like no mechanism
+    ignored: tuple[str, ...]  # keys that transformers does not read for this family
 
     def runnable(self) -> ModelConfig:
         """The config, if the blocks compute just what transformers would."""

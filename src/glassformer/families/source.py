@@ -24,6 +24,11 @@ _HARMLESS = re.compile(
     r"|attn_implementation|cache_implementation|gradient_checkpointing|pretraining_tp|torchscript"
     r"|chunk_size_feed_forward|max_seq(uence)?_len(gth)?|transformers\.js_config|unsloth.*"
 )
+# Keys that the loader, the cache or RoPE of transformers 4 or 5 read, whatever the family.
+_READ_FOR_ALL = frozenset(
+    """attention_chunk_size kv_sharing_modes layer_types num_kv_shared_layers number_of_conv_states
+    partial_rotary_factor per_layer_config quantization_config sliding_window""".split()  # noqa: SIM905
+)
 _MECHANISM = re.compile(
     r"act|alibi|attention|attn|bias|causal|clip|dim|embed|expert|factor|ffn|gate|head|hidden|kv"
     r"|layer|logit|mlp|moe|multiplier|norm|posit|quant|residual|rope|rotary|scal|softcap|window"
@@ -55,7 +60,12 @@ class Source:
         self.obstacles.append(f"{key} = {value!r:.80}")
 
     def leftovers(self) -> list[str]:
-        """Unknown keys that are switched on. One that sounds like a mechanism is refused."""
+        """Keys that are switched on, and that transformers does not read for this family.
+
+        One that it does read is refused. A model that brings its own code may read any of them.
+        """
+        if not self.get("is_causal", bool, True):
+            raise unsupported("is_causal", False, "Only True is.")
         known = self.asked | GENERATION_KEYS
         unknown = [
             key
@@ -63,8 +73,12 @@ class Source:
             if value and key not in known and not _HARMLESS.fullmatch(key)
         ]
         for key in unknown:
-            if _MECHANISM.search(key.lower()):
+            if key in _READ_FOR_ALL:
                 raise unsupported(key, self.values[key])
+            if self.values.get("auto_map") and _MECHANISM.search(key.lower()):
+                self.obstacles.append(
+                    f"{key:.80} = {self.values[key]!r:.80}, which its own code (auto_map) may use,"
+                )
         return unknown
 
 

@@ -2,13 +2,14 @@
 
 from glassformer.families.costed._common import decoder_settings, rotary_share
 from glassformer.families.family import Family
-from glassformer.families.settings import Choice, Ignored, Same
+from glassformer.families.settings import Choice, Ignored, Only, Same
 
 FAMILY = Family(
     "gpt_neox",
     "GPTNeoXForCausalLM",
     fixed={"norm": "layernorm", "activation": "gelu", "fused_qkv": True, "rotary_code": "sliced"},
     settings=(
+        Only("head_dim", None),
         *decoder_settings(
             vocab_size=50_432, d_model=6144, d_ff=24_576, n_layers=44, n_heads=64, context=2048
         ),

@@ -149,10 +149,12 @@ def inference(report: Report, say: Wording) -> Section:
 
 
 def notes(report: Report, say: Wording) -> Section:
-    lines = [say(f"notes.{key}") for key in (*report.caveats, "units")]
-    if ignored := report.job.blueprint.ignored:
-        lines.insert(0, say("notes.ignored", keys=f"{', '.join(ignored):.200}"))
-    return Section("notes", lines)
+    return Section("notes", [*caveats(report, say), say("notes.units")])
+
+
+def caveats(report: Report, say: Wording) -> list[str]:
+    keys = f"{', '.join(report.job.blueprint.ignored):.200}"
+    return [say(f"notes.{key}", keys=keys) for key in report.caveats]
 
 
 def symbols(report: Report, shown: Sequence[Section], say: Wording) -> Section:
