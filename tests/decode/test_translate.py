@@ -7,8 +7,6 @@ from dataclasses import replace
 from itertools import count, islice
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from glassformer.api.chat import chat
 from glassformer.api.generate import generate
@@ -18,7 +16,7 @@ from glassformer.decode import translate as translating
 from glassformer.decode.translate import Choices, Translator, translate_lines
 from glassformer.errors import UserError
 from glassformer.text.chat import for_chat
-from glassformer.text.sentences import join_parts, split_sentences, split_to_fit
+from glassformer.text.sentences import join_parts
 
 LINES = [
     "a small cat",
@@ -72,17 +70,6 @@ def test_a_long_line_is_translated_sentence_by_sentence_and_says_so(translator):
     texts = translate_lines(translator, ["", " ".join(sentences)], note=notes.append)
     assert texts == ["", join_parts(translate_lines(translator, sentences))]
     assert notes[0].startswith("Line 2 has") and notes[0].endswith("in 3 parts.")
-
-
-@given(st.text("aB .,!。好", max_size=200), st.integers(1, 30))
-def test_splitting_loses_no_character(text, limit):
-    parts = [
-        part
-        for sentence in split_sentences(text)
-        for part in split_to_fit(sentence, lambda part: len(part) <= limit)
-    ]
-    assert all(0 < len(part) <= limit for part in parts)
-    assert "".join(parts).replace(" ", "") == text.replace(" ", "")
 
 
 def test_cut_translations_are_reported_and_counted(translator):

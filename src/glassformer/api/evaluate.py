@@ -12,6 +12,7 @@ from glassformer.training.events import Listener, Note
 from glassformer.training.request import Data, Files
 
 if TYPE_CHECKING:
+    from glassformer.decode.cutting import Split
     from glassformer.store.bundle import Bundle
 
 
@@ -59,6 +60,7 @@ def evaluate(
     target: str | Path | None = None,
     beam: int | None = None,
     max_tokens: int | None = None,
+    split: "Split | None" = None,
     columns: str | None = None,
     field: str | None = None,
     encoding: str | None = None,
@@ -68,6 +70,7 @@ def evaluate(
     """The likelihood of text or of conversations' answers, or BLEU and chrF on pairs."""
     import torch
 
+    from glassformer.decode.engines import load_to_decode
     from glassformer.store.load import load
 
     data = Data.of(files, pairs, source, target, columns, field, encoding)
@@ -75,7 +78,7 @@ def evaluate(
         listen = display if progress else lambda event: None
         if data.files:
             return _score_files(load(model, device, torch.float32), data, listen)
-        return _score_pairs(load(model, device), data, beam, max_tokens, listen)
+        return _score_pairs(load_to_decode(model, device), data, beam, max_tokens, split, listen)
 
 
 def _score_files(bundle: "Bundle", data: Data, listen: Listener) -> TextScores:
@@ -102,7 +105,12 @@ def _score_files(bundle: "Bundle", data: Data, listen: Listener) -> TextScores:
 
 
 def _score_pairs(
-    bundle: "Bundle", data: Data, beam: int | None, max_tokens: int | None, listen: Listener
+    bundle: "Bundle",
+    data: Data,
+    beam: int | None,
+    max_tokens: int | None,
+    split: "Split | None",
+    listen: Listener,
 ) -> PairScores:
     from glassformer.api.translate import translate
     from glassformer.training.material import describe_pairs, read_all_pairs
@@ -114,6 +122,7 @@ def _score_pairs(
         pairs.sources,
         beam=beam,
         max_tokens=max_tokens,
+        split=split,
         note=lambda text: listen(Note(text)),
     ).texts
     exact = 100 * sum(map(str.__eq__, lines, pairs.targets)) / len(lines)

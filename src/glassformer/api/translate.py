@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from glassformer.decode.cutting import Split
 from glassformer.decode.engines import load_to_decode
 from glassformer.decode.translate import Candidate, Choices, Translator
 from glassformer.render.writing import pairs_html
@@ -50,6 +51,7 @@ def translate(
     length_penalty: float | None = None,
     max_tokens: int | None = None,
     batch: int | None = None,
+    split: Split | None = None,
     encoding: str | None = None,
     quantize: str | None = None,
     device: str | None = None,
@@ -57,7 +59,8 @@ def translate(
 ) -> Translations:
     """Translate each line of a text, of a file given as a Path, or of a list, by beam search.
 
-    A setting that is None is the model's own. `note` hears of any line that had to be split or cut.
+    A setting that is None is the model's own. `split` says whether the model is given each
+    "sentence" alone or the whole "line". `note` hears of any text that was too long.
     """
     if isinstance(lines, str) and os.path.isfile(lines):  # noqa: PTH113 (it takes any text)
         note(f"{lines!r} is taken as the text. To translate that file, pass Path({lines!r}).")
@@ -65,7 +68,7 @@ def translate(
         chunks = read_chunks(lines, encoding, note) if isinstance(lines, Path) else [lines]
         lines = (line for group in group_lines(chunks, "the text") for line in group)
     sources = list(lines)
-    choices = Choices(beam, n_best, length_penalty, max_tokens, batch, quantize)
+    choices = Choices(beam, n_best, length_penalty, max_tokens, batch, quantize, split)
     translator = Translator(load_to_decode(model, device, quantize), choices, note)
     translations = Translations(sources, list(translator.translate(sources)))
     translator.report_totals()

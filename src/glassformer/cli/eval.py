@@ -18,6 +18,7 @@ def command(
     target: options.TargetFile = None,
     beam: Annotated[int | None, typer.Option(help="The beam width, for pairs.")] = None,
     max_tokens: Annotated[int | None, typer.Option(help="The longest translation.")] = None,
+    split: options.Split = None,
     columns: options.Columns = None,
     field: options.Field = None,
     encoding: options.Encoding = None,
@@ -35,6 +36,7 @@ def command(
         target=target,
         beam=beam,
         max_tokens=max_tokens,
+        split=split,  # type: ignore[arg-type]
         columns=columns,
         field=field,
         encoding=encoding,

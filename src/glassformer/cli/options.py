@@ -34,6 +34,13 @@ Columns = Annotated[
     str | None, typer.Option(help="The source and target columns of --pairs, as 2,1 or de,en.")
 ]
 Field = Annotated[str | None, typer.Option(help="The field of JSON records that holds the text.")]
+Split = Annotated[
+    str | None,
+    typer.Option(
+        metavar="sentence|line",
+        help="Translate each sentence alone, or each line whole. By default, as in training.",
+    ),
+]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object and nothing else.")]
 
 

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from glassformer.cli import decoding
-from glassformer.cli.options import Device, Encoding, Json, Model, print_json
+from glassformer.cli.options import Device, Encoding, Json, Model, Split, print_json
 from glassformer.errors import UserError
 from glassformer.render.terminal import show_note
 from glassformer.text.files import JSON_SUFFIXES, TABLE_SUFFIXES, has_suffix
@@ -29,7 +29,8 @@ def command(
         float | None, typer.Option(help="Higher favours longer output. The model's own, or 1.")
     ] = None,
     max_tokens: decoding.MaxTokens = None,
-    batch: Annotated[int | None, typer.Option(help="How many lines run together.")] = None,
+    batch: Annotated[int | None, typer.Option(help="How many sentences run together.")] = None,
+    split: Split = None,
     quantize: decoding.Quantize = None,
     encoding: Encoding = None,
     device: Device = None,
@@ -42,7 +43,7 @@ def command(
     from glassformer.decode.engines import load_to_decode
     from glassformer.decode.translate import Choices, Translator
 
-    choices = Choices(beam, n_best, length_penalty, max_tokens, batch, quantize)
+    choices = Choices(beam, n_best, length_penalty, max_tokens, batch, quantize, split)
     translator = Translator(load_to_decode(model, device, quantize), choices, show_note)
     if not file and sys.stdin.isatty():
         show_note("Type a line to translate. Ctrl-D ends.")

@@ -6,6 +6,8 @@ N is the sentences still being searched, and W the hypotheses that each has aliv
 from bisect import insort
 from collections.abc import Sequence
 from dataclasses import dataclass
+from heapq import nlargest
+from operator import itemgetter
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -73,6 +75,28 @@ def beam_search(
         history = np.concatenate([history[rows], tokens[:, None]], axis=1)
         state.select(rows.tolist())
         logits = state.feed(list(zip(tokens.tolist())))
+
+
+def best_joins(parts: Sequence[Sequence[Hypothesis]], count: int) -> list[list[Hypothesis]]:
+    """The `count` ways to take one hypothesis from each part whose scores have the best sums."""
+    totals, steps = [0.0], []
+    for part in parts:
+        # The i-th way so far with the j-th hypothesis ranks i·j-th at best, counting from 1.
+        ways = (
+            (total + hypothesis.score, way, hypothesis)
+            for way, total in enumerate(totals)
+            for hypothesis in part[: count // (way + 1)]
+        )
+        steps.append(nlargest(count, ways, key=itemgetter(0)))
+        totals = [total for total, _, _ in steps[-1]]
+    joins = []
+    for way in range(len(totals)):
+        chosen = []
+        for step in reversed(steps):
+            _, way, hypothesis = step[way]
+            chosen.append(hypothesis)
+        joins.append(chosen[::-1])
+    return joins
 
 
 def _likeliest_allowed(

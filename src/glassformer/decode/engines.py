@@ -14,6 +14,7 @@ from glassformer.decode.fast.engine import FastEngine
 from glassformer.decode.fast.quantize import to_int8
 from glassformer.decode.fast.record import Unrecordable, has_hooks, record
 from glassformer.decode.graphed import GraphedEngine
+from glassformer.decode.memory import needing_memory
 from glassformer.decode.state import Engine, Logits, Rows, State
 from glassformer.errors import UserError, unknown_name
 from glassformer.model.devices import pick_device
@@ -22,11 +23,13 @@ from glassformer.store.bundle import Bundle
 from glassformer.store.load import load, load_companions, load_model, locate_trained
 
 COMPILE_SECONDS = 6.0  # about
+_REMEDY = "Use a smaller one, or --quantize int8 on the CPU."
 
 # Each model's int8 engine, with the sums of the tensors that it was made from.
 _quantized: WeakKeyDictionary[Transformer, tuple[list[float], FastEngine]] = WeakKeyDictionary()
 
 
+@needing_memory("load this model", _REMEDY)
 def load_to_decode(
     model: str | Path | Bundle, device: str | None = None, quantize: str | None = None
 ) -> Bundle:
@@ -40,6 +43,7 @@ def load_to_decode(
     return Bundle(network.to("meta"), *load_companions(location, network.config))
 
 
+@needing_memory("run this model", _REMEDY)
 def open_engine(bundle: Bundle, quantize: str | None = None) -> Engine:
     """The fastest engine for the model as it is now. Open one for each job."""
     model, weight = bundle.model, bundle.model.head.weight

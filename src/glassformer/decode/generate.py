@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Literal
 import numpy as np
 
 from glassformer.decode.detokenize import Detokenizer
+from glassformer.decode.memory import needing_memory
 from glassformer.decode.rules import Rules, first_set
 from glassformer.decode.sample import Sampling, Vector, choose
 from glassformer.decode.state import Engine, State
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 
 MAX_TOKENS = 256  # unless the user or the model says otherwise
 BATCH = 32
+_REMEDY_FOR_ONE = "Shorten the prompt, lower --max-tokens, or use a smaller model."
 
 Ending = Literal["end", "stop", "length"]  # an end token, a stop string, or max_tokens
 
@@ -116,9 +118,11 @@ class Decoding:
                 if row.n_read == self.context:
                     row.move_window(max(1, self.context // 2))
             sources = [row.source for row in rows if row.source is not None] or None
-            for _ in self._fill_context(rows, state or self.engine.start(len(rows), sources)):
-                first_step = first_step or perf_counter()
-                yield
+            remedy = "Lower --batch." if len(rows) > 1 else _REMEDY_FOR_ONE
+            with needing_memory("generate", remedy):
+                for _ in self._fill_context(rows, state or self.engine.start(len(rows), sources)):
+                    first_step = first_step or perf_counter()
+                    yield
             state = None
         if first_step:
             self.prompt_seconds += first_step - started

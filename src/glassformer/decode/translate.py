@@ -6,14 +6,17 @@ from itertools import chain, islice
 from statistics import fmean
 from typing import Any, NamedTuple
 
-from glassformer.decode.beam import Hypothesis, Search, beam_search
+from glassformer.config.fields import convert
+from glassformer.decode.beam import Hypothesis, Search, beam_search, best_joins
+from glassformer.decode.cutting import Cut, Cutter, Split
 from glassformer.decode.engines import open_engine
+from glassformer.decode.memory import needing_memory
 from glassformer.decode.rules import Rules, first_set, require
 from glassformer.errors import UserError
 from glassformer.store.bundle import Bundle
 from glassformer.text.chat import encode_chat, for_chat
 from glassformer.text.files import Note
-from glassformer.text.sentences import join_parts, split_sentences, split_to_fit
+from glassformer.text.sentences import join_parts
 
 BEAM = 4
 MAX_BEAM = 1_024
@@ -38,6 +41,7 @@ class Choices:
     max_tokens: int | None = None
     batch: int | None = None  # sentences
     quantize: str | None = None
+    split: str | None = None
 
 
 def translate_lines(
@@ -66,11 +70,12 @@ class Translator:
                 "`train --pairs` makes a translator."
             )
         # Without an encoder, a line is a message to answer, and shares the context with its answer.
-        self.room = self.config.context if self.config.has_encoder else self.config.context // 2
+        room = self.config.context if self.config.has_encoder else self.config.context // 2
         if not self.config.has_encoder:
             self.tokenizer = for_chat(self.tokenizer)
         self.rules = Rules.of(replace(bundle, tokenizer=self.tokenizer), note)
         self.search = _settle(bundle.generation, self.rules, choices)
+        self.cutter = self._cutter(room)
         self.engine = open_engine(bundle, choices.quantize)
         self.n_lines = 0
         self.n_notes: dict[str, int] = {}
@@ -79,40 +84,38 @@ class Translator:
         """The `n_best` translations of each line, best first. A blank line has one, also blank."""
         lines = iter(lines)
         while group := [line.strip() for line in islice(lines, LOOK_AHEAD)]:
-            numbers = range(self.n_lines + 1, self.n_lines + len(group) + 1)
-            self.n_lines += len(group)
-            encoded = zip(numbers, group, self._encode(group), strict=True)
-            parts = [self._parts(number, line, ids) for number, line, ids in encoded]
-            found = iter(self._search([source for sources in parts for source in sources]))
-            for number, sources in zip(numbers, parts, strict=True):
-                yield self._combine(number, list(islice(found, len(sources))))
+            with needing_memory("translate", "Lower --batch or --beam, or use a smaller model."):
+                cuts = self.cutter.cut(group)
+                found = iter(self._search([source for cut in cuts for source in cut.sources]))
+            for cut in cuts:
+                self.n_lines += 1
+                if cut.overlong:
+                    self._report_overlong(self.n_lines, cut)
+                yield self._combine(self.n_lines, list(islice(found, len(cut.sources))))
 
     def _encode(self, texts: list[str]) -> list[list[int]]:
         if self.config.has_encoder:
             return self.tokenizer.encode_sources(texts)
         return [encode_chat(self.tokenizer, [{"role": "user", "content": text}]) for text in texts]
 
-    def _parts(self, number: int, line: str, ids: list[int]) -> list[list[int]]:
-        """The sources for one line: none if it is blank, and several if it is too long."""
-        encode, context = self._encode, self.room
-        if len(ids) <= context:
-            return [ids] if line and ids else []
-        # A translator is best at single sentences. A model with a least length writes summaries.
-        texts = [line] if self.rules.min_tokens > 1 else split_sentences(line)
-        parts = [
-            part
-            for text in texts
-            for part in split_to_fit(text, lambda text: len(encode([text])[0]) <= context)
-        ]
-        sources = encode(parts)
-        if max(map(len, sources)) > context:
-            raise UserError(f"A character of line {number:,} overfills a context of {context}.")
+    def _cutter(self, context: int) -> Cutter:
+        framing = len(self._encode(["a"])[0]) - len(self.tokenizer.encode_sources(["a"])[0])
+        split = convert("split", self.choices.split, Split | None)
+        summarises = self.rules.min_tokens > 1  # a translation has no least length
+        trained = self.tokenizer.source_lengths
+        return Cutter(self._encode, context, framing, trained, split, summarises)
+
+    def _report_overlong(self, number: int, cut: Cut) -> None:
+        context = self.cutter.context
+        if cut.overlong > context:
+            limit = f"the model reads {context:,}"
+        else:
+            limit = f"the model was trained on up to {self.cutter.usual:,}"
         self._report(
             "too long for the model",
-            f"Line {number:,} has {len(ids):,} tokens and the model reads {context:,}, "
-            f"so it was translated in {len(parts):,} parts.",
+            f"Line {number:,} has {cut.overlong:,} tokens in one piece and {limit}, "
+            f"so it was translated in {len(cut.sources):,} parts.",
         )
-        return sources
 
     def _search(self, sources: list[list[int]]) -> list[list[Hypothesis]]:
         order = sorted(range(len(sources)), key=lambda index: -len(sources[index]))
@@ -147,7 +150,7 @@ class Translator:
             return [Candidate("", 0.0)]
         candidates = [
             Candidate(join_parts(map(self._text, row)), fmean([part.score for part in row]))
-            for row in islice(zip(*parts, strict=False), self.choices.n_best)
+            for row in best_joins(parts, self.choices.n_best)
         ]
         if any(best.tokens[-1] not in self.tokenizer.end_ids for best, *_ in parts):
             self._report(

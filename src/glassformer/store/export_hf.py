@@ -12,6 +12,7 @@ from glassformer.store.files import to_json, write_files
 from glassformer.store.layout import to_family
 from glassformer.store.tensors import write_weights
 from glassformer.store.vocabulary import vocabulary_files
+from glassformer.text.source_lengths import source_lengths_entry
 from glassformer.text.tokenizer import Tokenizer
 
 
@@ -73,6 +74,7 @@ def _tokenizer_config(config: ModelConfig, tokenizer: Tokenizer) -> dict[str, An
         "model_max_length": config.context,
         "model_input_names": ["input_ids", "attention_mask"],
         "clean_up_tokenization_spaces": False,
+        **source_lengths_entry(tokenizer.source_lengths),
     }
     if pieces := tokenizer.sentence_pieces:
         separate = pieces.source.vocabulary != pieces.target.vocabulary

@@ -14,6 +14,11 @@ from glassformer.store.layout import named_tensors
 from glassformer.store.locate import FORMAT_VERSION, Location
 from glassformer.store.tensors import write_weights
 from glassformer.store.vocabulary import read_vocabulary, vocabulary_files
+from glassformer.text.source_lengths import (
+    SourceLengths,
+    read_source_lengths,
+    source_lengths_entry,
+)
 from glassformer.text.tokenizer import Tokenizer
 
 
@@ -37,6 +42,7 @@ def save_folder(bundle: Bundle, folder: Path) -> None:
         "model": model.config.to_dict(),
         "tokenizer": vars(_Roles(tokenizer.start_id, tokenizer.end_ids, tokenizer.chat_template)),
         "generation": dict(bundle.generation),
+        **source_lengths_entry(tokenizer.source_lengths),
     }
     weights = partial(write_weights, named_tensors(model))
     files = vocabulary_files(tokenizer)
@@ -52,5 +58,13 @@ def read_companions(location: Location) -> tuple[Tokenizer, dict[str, Any]]:
         raise UserError(f"The config of {location.name} does not give the tokenizer's end_ids.")
     roles = build(_Roles, values)
     backend, pieces = read_vocabulary(location, {})
-    tokenizer = Tokenizer(backend, roles.start_id, roles.end_ids, roles.chat_template, pieces)
-    return tokenizer, read_generation(location.values.get("generation", {}))
+    generation = read_generation(location.values.get("generation", {}))
+    # A translator whose folder does not say is taken to know single sentences. A model that must
+    # write some least length is no translator: it was fine-tuned from one that summarises.
+    summarises = generation.get("min_length", 0) > 2 or generation.get("min_new_tokens", 0) > 1
+    translates = location.config().has_encoder and not summarises
+    lengths = read_source_lengths(location.values, SourceLengths() if translates else None)
+    tokenizer = Tokenizer(
+        backend, roles.start_id, roles.end_ids, roles.chat_template, pieces, lengths
+    )
+    return tokenizer, generation

@@ -9,6 +9,7 @@ from glassformer.store.files import read_bytes, read_json
 from glassformer.store.generation import read_generation
 from glassformer.store.locate import Location
 from glassformer.store.vocabulary import read_vocabulary
+from glassformer.text.source_lengths import SourceLengths, read_source_lengths
 from glassformer.text.tokenizer import Tokenizer
 
 _USUAL_ENDS = ("</s>", "<|endoftext|>")
@@ -38,7 +39,11 @@ def read_companions(location: Location, config: ModelConfig) -> tuple[Tokenizer,
         raise UserError(f"{location.name} names no end token. Set eos_token_id in its config.json.")
     start_ids = stated("decoder_start") if config.has_encoder else named(settings.get("bos_token"))
     start_id = (start_ids or stated("bos") or end_ids)[0]
-    tokenizer = Tokenizer(backend, start_id, tuple(dict.fromkeys(end_ids)), template, pieces)
+    # The published Marian models were trained on single sentences.
+    is_marian = location.reading().family.model_type == "marian"
+    lengths = read_source_lengths(settings, SourceLengths() if is_marian else None)
+    ends = tuple(dict.fromkeys(end_ids))
+    tokenizer = Tokenizer(backend, start_id, ends, template, pieces, lengths)
     return tokenizer, read_generation(decoding)
 
 

@@ -8,6 +8,7 @@ import tokenizers
 
 from glassformer.errors import UserError
 from glassformer.text.sentence_pieces import SentencePieces
+from glassformer.text.source_lengths import SourceLengths
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,7 @@ class Tokenizer:
     end_ids: tuple[int, ...]  # any of these ends a text; training writes the first
     chat_template: str | None = None
     sentence_pieces: SentencePieces | None = None  # if set, these encode and `backend` decodes
+    source_lengths: SourceLengths | None = None  # in training, where that is known
 
     @property
     def vocab_size(self) -> int:

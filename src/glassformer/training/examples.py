@@ -44,6 +44,10 @@ class Examples:
         training = self._splits["training"]  # already shuffled
         return _texts(training[: 1 + len(training) * n_bytes // self.n_bytes])
 
+    def pairs(self) -> Iterator[tuple[str, str]]:
+        """Each training example's source and target, in their shuffled order."""
+        return ((pair[-2]["content"], pair[-1]["content"]) for pair in self._splits["training"])
+
     def encode(self, tokenizer: Tokenizer, shelf: Shelf, share: float) -> None:
         encode = _encode_pairs if self.kind == "pairs" else _encode_conversations
         for split, examples in self._splits.items():

@@ -25,6 +25,7 @@ from glassformer.training import sizing
 from glassformer.training.checkpoint import checksums
 from glassformer.training.clock import Clock
 from glassformer.training.events import Listener, Note
+from glassformer.training.examples import Examples
 from glassformer.training.folder import RunFolder, read_settings, write_record
 from glassformer.training.machine import measure_machine
 from glassformer.training.material import Material, read_material
@@ -32,6 +33,7 @@ from glassformer.training.planning import Planner
 from glassformer.training.recipe import Recipe, Wishes
 from glassformer.training.request import Request
 from glassformer.training.shelf import Shelf
+from glassformer.training.source_lengths import record_source_lengths, with_source_lengths
 from glassformer.training.team import Team
 
 _TOKENIZER = "tokenizer.json"
@@ -105,6 +107,7 @@ def open_companions(request: Request, kind: str, shelf: Shelf) -> tuple[Tokenize
     else:
         backend = tokenizers.Tokenizer.from_file(str(shelf.folder / _TOKENIZER))
         tokenizer, generation = wrap_backend(backend), {}
+    tokenizer = with_source_lengths(tokenizer, shelf.folder, kind == "pairs" and not request.base)
     return for_chat(tokenizer) if kind == "conversations" else tokenizer, generation
 
 
@@ -158,4 +161,6 @@ def _shelve(
         )
     tokenizer, _ = open_companions(request, material.kind, shelf)
     material.encode(tokenizer, shelf, share)
+    if isinstance(material, Examples) and not request.data.files:
+        record_source_lengths(material.pairs(), tokenizer, shelf.folder)
     return config
