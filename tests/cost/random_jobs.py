@@ -7,8 +7,7 @@ import torch
 from glassformer.config.model import ModelConfig
 from glassformer.config.workload import Workload
 from glassformer.costing.job import Job
-from glassformer.families.blueprint import Blueprint
-from glassformer.families.describe import read_blueprint
+from glassformer.costing.subject import Subject
 from glassformer.verify.measure import measure
 from glassformer.verify.rigs import OwnRig, TransformersRig
 
@@ -30,7 +29,7 @@ def measured(job, values=None):
     if values:
         rig = TransformersRig(values, job.workload, device, job.adam_kernel)
     else:
-        rig = OwnRig(job.blueprint.config, job.workload, device)
+        rig = OwnRig(job.config, job.workload, device)
     return measure(rig, job.workload, device)
 
 
@@ -66,9 +65,7 @@ def own_job(seed, scale=1, device="cpu"):
         dropout=pick(0.0, 0.1),
         attention_dropout=pick(0.0, 0.0, 0.1),
     )
-    return Job(
-        Blueprint(config), _workload(dice, scale, device, ("adamw", "muon", "sgd"), (None, 8))
-    )
+    return Job(config, _workload(dice, scale, device, ("adamw", "muon", "sgd"), (None, 8)))
 
 
 def _workload(dice, scale, device, optimizers, ranks):
@@ -94,7 +91,7 @@ def their_job(family, seed, scale=1, device="cpu", ranks=()):
     values |= _their_values(family, dice.pick, scale)
     workload = _workload(dice, scale, device, ("adamw", "adamw", "adamw", "sgd"), ranks)
     kernel = dice.pick(None, None, "foreach", "fused") if workload.optimizer == "adamw" else None
-    return Job(read_blueprint(values), workload, "transformers", adam_kernel=kernel), values
+    return Subject.of(values).job(workload, "transformers", adam_kernel=kernel), values
 
 
 def _their_values(family, pick, scale):

@@ -14,7 +14,7 @@ from cost.random_jobs import CHECKED_CLOSELY, FAMILIES, measured, their_job
 from glassformer.api.cost import cost
 from glassformer.costing.figures import predict
 from glassformer.errors import UserError
-from glassformer.families.describe import read_blueprint
+from glassformer.families.describe import read_for_cost
 from glassformer.model.devices import has_fast_bf16
 from glassformer.store.load import load
 
@@ -166,7 +166,7 @@ def test_no_key_that_transformers_reads_is_passed_over(family):
     elsewhere = {"hidden_dropout", "mm_tokens_per_image", "text_config", "vision_config"}
     for key in {*read, *config.to_dict()} - elsewhere - {"model_type"}:
         with suppress(UserError):
-            assert key not in read_blueprint({"model_type": family, key: 2}).ignored
+            assert key not in read_for_cost({"model_type": family, key: 2}).ignored
 
 
 @pytest.mark.parametrize("call", [cost, load])

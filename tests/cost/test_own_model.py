@@ -17,7 +17,6 @@ from glassformer.costing.figures import predict
 from glassformer.costing.inventory import inventory
 from glassformer.costing.job import Job
 from glassformer.costing.walk.ops import Ops
-from glassformer.families.blueprint import Blueprint
 from glassformer.model import KVCache, Transformer
 from glassformer.model.devices import has_fast_bf16
 from glassformer.verify.instruments import FlopCounter, watch_allocator
@@ -56,12 +55,12 @@ def test_a_large_peak_is_within_one_percent(switches):
 def test_the_inventory_names_the_models_own_modules(seed):
     job = own_job(seed).but(lora_rank=None)
     with torch.device("meta"):
-        model = Transformer(job.blueprint.config, "explicit")
+        model = Transformer(job.config, "explicit")
     owned = {}
     for name, parameter in model.named_parameters():
         path = name.rpartition(".")[0]
         owned[path] = owned.get(path, 0) + parameter.numel()
-    entries = inventory(job.blueprint.config, job.workload)
+    entries = inventory(job.config, job.workload)
     assert {path: e.parameters for path, e in entries.items() if e.parameters} == owned
     assert set(entries) <= dict(model.named_modules()).keys()
 
@@ -69,7 +68,7 @@ def test_the_inventory_names_the_models_own_modules(seed):
 @pytest.mark.parametrize("seed", range(8))
 @torch.no_grad()
 def test_decoding_one_token(seed):
-    config = own_job(seed).blueprint.config
+    config = own_job(seed).config
     config = config.replace(window=None)  # the kernel is handed one key that the window hides
     model, ids, cache = Transformer(config).eval(), torch.zeros(2, 30).long(), KVCache(config)
     memory = model.encode(ids[:, :9]) if config.has_encoder else None
@@ -153,7 +152,7 @@ def test_a_stand_ins_peak_is_not_given_as_the_jobs(switches, changes):
     ],
 )
 def test_the_peak_on_cuda_is_within_three_percent(config, workload):
-    job = Job(Blueprint(config), workload).but(device="cuda")
+    job = Job(config, workload).but(device="cuda")
     before = torch.cuda.memory_allocated()
     rig = OwnRig(config, job.workload, torch.device("cuda"))
     rig.step()

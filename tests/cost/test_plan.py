@@ -23,7 +23,7 @@ def test_the_largest_size_fits_and_the_next_does_not(seed, axis):
     budget = int(1.3 * timeline_of(job).peak)
     size = largest(job, axis, budget)
     assert timeline_of(job.but(**{axis: size})).peak <= budget
-    if size != job.blueprint.config.context:
+    if size != job.config.context:
         assert timeline_of(job.but(**{axis: size + 1})).peak > budget
 
 

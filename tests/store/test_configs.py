@@ -52,7 +52,6 @@ def test_any_unicode_encoding_reads_the_same(encoding, tmp_path):
         ({"hidden_size": "wide"}, "hidden_size"),
         ({"num_hidden_layers": 10**12}, "n_layers"),
         ({"model_type": "qwen3", "layer_types": ["linear_attention"] * 32}, "layer_types"),
-        ({"model_type": "bart", "decoder_ffn_dim": 8}, "decoder_ffn_dim"),
     ],
 )
 def test_what_is_not_understood_is_refused_by_name(changes, name):
@@ -67,6 +66,8 @@ def test_what_is_not_understood_is_refused_by_name(changes, name):
         ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
         ({"model_type": "gpt2", "scale_attn_weights": False}, "scale_attn_weights"),
         ({"use_qk_norm": True, "auto_map": {"AutoModel": "a.B"}}, "use_qk_norm.*auto_map"),
+        ({"model_type": "bart", "decoder_ffn_dim": 8}, "decoder_ffn_dim"),
+        ({"hidden_act": "gelu"}, "hidden_act"),
     ],
 )
 def test_what_only_running_would_get_wrong_can_still_be_costed(changes, name):

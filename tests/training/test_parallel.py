@@ -14,7 +14,6 @@ from glassformer import Workload, resume, train
 from glassformer.config.presets import PRESETS
 from glassformer.costing.job import Job
 from glassformer.costing.states import states_of
-from glassformer.families.blueprint import Blueprint
 
 WAYS = [(kind, way) for kind in ("text", "pairs") for way in ("ddp", "fsdp")]
 
@@ -51,10 +50,10 @@ def test_two_processes_match_one_resume_on_one_and_hold_what_cost_says(book, tab
                 load_file(tmp_path / folder / "model.safetensors"), expected, atol=1e-5, rtol=0
             )
 
-    blueprint = Blueprint(PRESETS["tiny-transformer"].replace(vocab_size=51, d_ff=21))
+    config = PRESETS["tiny-transformer"].replace(vocab_size=51, d_ff=21)
     first, second = (json.loads((tmp_path / f"held-{n}.json").read_text()) for n in (0, 1))
     for way, sharding in {"ddp": "ddp", "fsdp": "zero3"}.items():
-        job = Job(blueprint, Workload(optimizer="muon"), gpus=2, sharding=sharding)
+        job = Job(config, Workload(optimizer="muon"), gpus=2, sharding=sharding)
         assert first[way] == states_of(job).bytes_by_kind()
         assert second[way] == pytest.approx(
             first[way], rel=0.01

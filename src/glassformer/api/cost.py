@@ -10,7 +10,7 @@ from glassformer.config.fields import convert
 from glassformer.config.model import ModelConfig
 from glassformer.config.workload import Workload
 from glassformer.costing.hardware import find_gpu
-from glassformer.costing.job import Job, Stack
+from glassformer.costing.job import Stack
 from glassformer.costing.report import Comparison, Report
 from glassformer.costing.subject import Subject
 from glassformer.errors import UserError
@@ -107,12 +107,12 @@ def cost(
     _refuse_options_among(changes or {})
     subject = _read(model).with_changes(changes or {})
     chosen = convert("stack", stack, Stack | None) or _usual_stack(subject)
-    subject = _for_stack(subject, chosen)
-    context = subject.blueprint.config.context
+    subject = subject.for_transformers() if chosen == "transformers" else subject.for_glassformer()
+    context = subject.config.context
     workload = Workload(
         batch,
         min(context, USUAL_SEQ) if seq is None else seq,
-        source_seq if subject.blueprint.config.has_encoder else None,
+        source_seq if subject.config.has_encoder else None,
         accumulation,
         precision,  # type: ignore[arg-type]
         optimizer,  # type: ignore[arg-type]
@@ -123,7 +123,7 @@ def cost(
     )
     longest = max(workload.seq, workload.source_seq or 0)
     subject = subject.stretched(longest) if longest > context else subject
-    job = Job(subject.blueprint, workload, chosen, gpus, sharding, adam_kernel)  # type: ignore[arg-type]
+    job = subject.job(workload, chosen, gpus=gpus, sharding=sharding, adam_kernel=adam_kernel)
     caveats = {"other_stack": stack is None and chosen == "transformers", "long": longest > context}
     plan = (find_gpu(gpu) if gpu else None, _count_of(tokens), utilization)
     comparisons: tuple[Comparison, ...] = ()
@@ -178,16 +178,7 @@ def _refusal(values: Mapping[str, Any]) -> UserError | None:
 
 
 def _usual_stack(subject: Subject) -> Stack:
-    return "glassformer" if subject.blueprint.runnable else "transformers"
-
-
-def _for_stack(subject: Subject, stack: Stack) -> Subject:
-    if stack == "transformers":
-        return subject.for_transformers()
-    if not subject.blueprint.runnable:
-        family = subject.blueprint.family
-        raise UserError(f"glassformer cannot train this {family} model. Use --stack transformers.")
-    return subject
+    return "glassformer" if subject.runnable else "transformers"
 
 
 def _count_of(tokens: float | str | None) -> int | None:

@@ -48,7 +48,7 @@ def _present(name: str) -> torch.device | None:
 
 def _can_run(job: Job, device: torch.device) -> bool:
     figures, workload = predict(job), job.workload
-    logits = 4 * workload.batch * workload.seq * job.blueprint.config.vocab_size
+    logits = 4 * workload.batch * workload.seq * job.config.vocab_size
     needed = max(figures["memory.peak_bytes"], 16 * figures["parameters"] // 3 + 2 * logits)
     on_cuda = device.type == "cuda"
     free = torch.cuda.mem_get_info(device)[0] if on_cuda else psutil.virtual_memory().available
@@ -58,7 +58,7 @@ def _can_run(job: Job, device: torch.device) -> bool:
 
 
 def _ever_smaller(subject: Subject, job: Job) -> Iterator[tuple[dict[str, int], Subject, Job]]:
-    config, workload = job.blueprint.config, job.workload
+    config, workload = job.config, job.workload
     sizes = vars(config) | vars(workload)
     made: dict[str, int] = {}
     for cut in (
@@ -71,13 +71,14 @@ def _ever_smaller(subject: Subject, job: Job) -> Iterator[tuple[dict[str, int], 
         made |= {key: size for key, size in cut.items() if (sizes[key] or 0) > size}
         smaller = subject.with_changes({key: made[key] for key in made if key in vars(config)})
         lighter = job.but(**{key: made[key] for key in made if key in vars(workload)})
-        if lighter.workload.seq <= smaller.blueprint.config.context:
-            yield dict(made), smaller, replace(lighter, blueprint=smaller.blueprint)
+        if lighter.workload.seq <= smaller.config.context:
+            cut_config = smaller.job(lighter.workload, job.stack).config
+            yield dict(made), smaller, replace(lighter, config=cut_config)
 
 
 def _rig(subject: Subject, job: Job, device: torch.device) -> Rig:
     if job.stack == "glassformer":
-        return OwnRig(job.blueprint.config, job.workload, device)
+        return OwnRig(job.config, job.workload, device)
     return TransformersRig(text_model(subject.values or {}), job.workload, device, job.adam_kernel)
 
 

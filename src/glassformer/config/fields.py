@@ -3,15 +3,40 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import MISSING, fields, is_dataclass
-from functools import cache
+from functools import cache, partial
 from types import NoneType, UnionType
-from typing import Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
+from typing import (
+    Annotated,
+    Any,
+    Literal,
+    NamedTuple,
+    TypeVar,
+    Union,
+    get_args,
+    get_origin,
+    get_type_hints,
+)
 
 from glassformer.errors import UserError, unknown_name
 
 Settings = TypeVar("Settings")
 
-_annotations: Callable[[type], dict[str, Any]] = cache(get_type_hints)
+MAX_SIZE = 2**24  # of any one axis: vocabulary, width or context
+
+
+class Range(NamedTuple):
+    """The bounds of a number, both included, as in `rate: Annotated[float, Range(0, 1)]`."""
+
+    low: float
+    high: float = math.inf
+
+
+Size = Annotated[int, Range(1, MAX_SIZE)]
+Count = Annotated[int, Range(0, MAX_SIZE)]
+Positive = Annotated[float, Range(1e-30)]
+DropoutRate = Annotated[float, Range(0, 0.99)]
+
+_annotations: Callable[[type], dict[str, Any]] = cache(partial(get_type_hints, include_extras=True))
 _TRUTH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 _KINDS = {bool: "true or false", int: "a whole number", float: "a finite number", str: "text"}
 
@@ -34,7 +59,7 @@ def build(kind: type[Settings], values: Mapping[str, Any]) -> Settings:
 
 
 def normalize(settings: Any) -> None:
-    """Convert each field to its annotated type, so that "LayerNorm" and "64" are understood."""
+    """Convert each field to its annotated type, as "LayerNorm" or "64", and check its range."""
     hints = _annotations(type(settings))
     for field in fields(settings):
         value = convert(field.name, getattr(settings, field.name), hints[field.name])
@@ -49,6 +74,12 @@ def convert(name: str, value: Any, annotation: Any) -> Any:
         if word in ("none", "null"):
             return None
         return convert(name, value, next(kind for kind in arguments if kind is not NoneType))
+    if origin is Annotated:
+        number, (low, high) = convert(name, value, arguments[0]), arguments[1]
+        if not low <= number <= high:
+            bound = f"at least {low:,}" if number < low else f"at most {high:,}"
+            raise UserError(f"{name} must be {bound}, not {number}.")
+        return number
     if origin is Literal:
         for choice in arguments:
             if word.replace("-", "_") == str(choice).replace("-", "_"):

@@ -1,82 +1,130 @@
 """The one description of an architecture. Its fields name mechanisms, never families."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
-from typing import Any, Literal
+from dataclasses import asdict, dataclass, fields, is_dataclass, replace
+from functools import reduce
+from typing import Annotated, Any, Literal, NamedTuple, cast, get_args
 
-from glassformer.config.fields import build, normalize, require_range
+from glassformer.config.fields import MAX_SIZE as MAX_SIZE
+from glassformer.config.fields import DropoutRate, Positive, Range, Size, build, normalize
+from glassformer.config.mechanisms import Experts, GateClamp, Latent, RelativeBias
+from glassformer.config.mechanisms import RopeScaling as RopeScaling
 from glassformer.errors import UserError
 
-Activation = Literal["relu", "gelu", "gelu_tanh", "silu", "swiglu"]
+Nonlinearity = Literal["relu", "gelu", "gelu_tanh", "silu"]
+Activation = Literal[Nonlinearity, "swiglu", "geglu", "geglu_tanh", "reglu"]
+# A gated network multiplies the nonlinearity of one projection by a second projection.
+GATES: dict[Activation, Nonlinearity] = {
+    "swiglu": "silu",
+    "geglu": "gelu",
+    "geglu_tanh": "gelu_tanh",
+    "reglu": "relu",
+}
+Effect = Literal["cost", "output", "training"]
 
 MAX_LAYERS = 4_096
-MAX_SIZE = 2**24  # of any one axis: vocabulary, width or context
 
 
-@dataclass(frozen=True)
-class RopeScaling:
-    """Llama 3's way to a longer context: slow rotations slow down further, fast ones stay."""
+class Unbuilt(NamedTuple):
+    """A setting that a config can hold, and that the blocks do not run."""
 
-    factor: float
-    low_freq_factor: float
-    high_freq_factor: float
-    original_context: int
+    name: str  # a field, or a field of one, as in "rope_scaling.kind"
+    changes: Effect  # the most that it changes: a step's cost, the output, or training alone
+    value: Any = None  # unset, every value but the default
 
-    def __post_init__(self) -> None:
-        normalize(self)
-        require_range(self, "factor low_freq_factor original_context", 1e-6)
-        if self.high_freq_factor <= self.low_freq_factor:
-            raise UserError("high_freq_factor must be greater than low_freq_factor.")
+
+# To build one, give it to the blocks and take its row out.
+UNBUILT = (
+    Unbuilt("activation", "cost", "geglu"),
+    Unbuilt("activation", "cost", "geglu_tanh"),
+    Unbuilt("activation", "cost", "reglu"),
+    Unbuilt("norm_placement", "cost", "both"),
+    Unbuilt("norm_placement", "cost", "output"),
+    Unbuilt("experts", "cost"),
+    Unbuilt("latent", "cost"),
+    Unbuilt("final_norm", "cost"),
+    Unbuilt("qk_norm_over", "cost"),
+    Unbuilt("parallel", "cost"),
+    Unbuilt("sinks", "cost"),
+    Unbuilt("relative_bias", "cost"),
+    Unbuilt("d_embedding", "cost"),
+    Unbuilt("encoder_d_ff", "cost"),
+    Unbuilt("encoder_heads", "cost"),
+    Unbuilt("score_cap", "cost"),
+    Unbuilt("logit_cap", "cost"),
+    Unbuilt("attention_scale", "output"),
+    Unbuilt("rotary_share", "cost"),
+    Unbuilt("scale_output", "cost"),
+    Unbuilt("gate_clamp", "cost"),
+    Unbuilt("embedding_dropout", "training"),
+    Unbuilt("activation_dropout", "training"),
+    Unbuilt("final_dropout", "training"),
+)
 
 
 @dataclass(frozen=True)
 class ModelConfig:
     """A transformer's shape and switches. The defaults describe a Llama-style decoder."""
 
-    vocab_size: int
-    d_model: int
-    n_layers: int  # of the decoder
-    n_heads: int
-    d_ff: int
-    context: int  # the longest input, in tokens
+    vocab_size: Size
+    d_model: Size
+    n_layers: Annotated[int, Range(1, MAX_LAYERS)]  # of the decoder
+    n_heads: Size
+    d_ff: Size
+    context: Size  # the longest input, in tokens
 
-    n_encoder_layers: int = 0  # none makes the model decoder-only
-    source_vocab_size: int | None = None  # unset, the encoder shares the decoder's embedding
+    n_encoder_layers: Annotated[int, Range(0, MAX_LAYERS)] = 0  # none: the model is decoder-only
+    source_vocab_size: Size | None = None  # unset, the encoder shares the decoder's embedding
 
-    n_kv_heads: int | None = None  # unset, one for each query head
-    head_dim: int | None = None  # unset, d_model / n_heads
+    n_kv_heads: Size | None = None  # unset, one for each query head
+    head_dim: Size | None = None  # unset, d_model / n_heads
     qk_norm: bool = False
-    window: int | None = None  # a decoder position sees this many tokens, itself included
+    window: Size | None = None  # a decoder position sees this many tokens, itself included
     window_layers: tuple[int, ...] | None = None  # unset, every layer has the window
 
     activation: Activation = "swiglu"
     norm: Literal["layernorm", "rmsnorm"] = "rmsnorm"
-    norm_eps: float = 1e-5
-    norm_placement: Literal["pre", "post"] = "pre"  # pre-norm also ends with a final norm
+    norm_eps: Annotated[float, Range(1e-30, 1)] = 1e-5
+    # On a sublayer's input, on the sum with its output, on its input and output, or on its output.
+    norm_placement: Literal["pre", "post", "both", "output"] = "pre"
     bias: Literal["none", "all", "qkv", "attention", "ffn"] = "none"  # on the blocks' linears
     head_bias: Literal["none", "learned", "fixed"] = "none"  # a fixed one is no parameter
     tie_embeddings: bool = False  # the output projection is the decoder's embedding matrix
 
     # "sinusoidal" interleaves sines and cosines; "sinusoidal_halves" puts the sines first.
     positions: Literal["rotary", "learned", "sinusoidal", "sinusoidal_halves", "none"] = "rotary"
-    position_offset: int = 0  # unused rows at the top of a learned table
-    rope_theta: float = 10_000.0
+    position_offset: Annotated[int, Range(0, MAX_LAYERS)] = 0  # unused rows atop a learned table
+    rope_theta: Annotated[float, Range(1)] = 10_000.0
     rope_scaling: RopeScaling | None = None
     scale_embeddings: bool = False  # by √d_model
     embedding_norm: bool = False
 
-    dropout: float = 0.0  # on the embeddings and on each sublayer's output
-    attention_dropout: float = 0.0  # on the attention weights
+    dropout: DropoutRate = 0.0  # on the embeddings and on each sublayer's output
+    attention_dropout: DropoutRate = 0.0  # on the attention weights
+
+    experts: Experts | None = None  # in place of the decoder's feed-forward networks
+    latent: Latent | None = None
+    final_norm: bool = True  # after the last block, unless the blocks are post-norm
+    qk_norm_over: Literal["head", "all"] = "head"  # each head's channels, or all heads' at once
+    parallel: bool = False  # attention and the feed-forward network read the same input
+    sinks: bool = False  # one more learned score a head, which takes weight and gives no value
+    relative_bias: RelativeBias | None = None  # one table for all the layers of a stack
+    d_embedding: Size | None = None  # narrower embeddings, projected to the width and back
+    encoder_d_ff: Size | None = None  # unset, the decoder's
+    encoder_heads: Size | None = None  # unset, the decoder's
+    score_cap: Positive | None = None  # c bounds the attention scores, as c · tanh(score / c)
+    logit_cap: Positive | None = None  # and the logits likewise
+    attention_scale: Positive | None = None  # multiplies the scores; unset, 1/√d_head
+    rotary_share: Annotated[float, Range(0, 1)] = 1.0  # of a head's channels, from the first
+    scale_output: bool = False  # by 1/√d_model, before the head
+    gate_clamp: GateClamp | None = None
+
+    embedding_dropout: DropoutRate | None = None  # unset, `dropout`
+    activation_dropout: DropoutRate = 0.0  # inside the feed-forward network
+    final_dropout: DropoutRate = 0.0  # on a stack's output
 
     def __post_init__(self) -> None:
         normalize(self)
-        require_range(self, "vocab_size source_vocab_size d_model d_ff context", 1, MAX_SIZE)
-        require_range(self, "n_heads n_kv_heads head_dim window", 1, MAX_SIZE)
-        require_range(self, "n_layers", 1, MAX_LAYERS)
-        require_range(self, "n_encoder_layers position_offset", 0, MAX_LAYERS)
-        require_range(self, "dropout attention_dropout", 0, 0.99)
-        require_range(self, "norm_eps", 1e-30, 1)
-        require_range(self, "rope_theta", 1)
         self._check_heads()
         if self.source_vocab_size and not self.has_encoder:
             raise UserError("source_vocab_size needs an encoder: set n_encoder_layers as well.")
@@ -110,12 +158,70 @@ class ModelConfig:
     def d_head(self) -> int:
         return self.head_dim or self.d_model // self.n_heads
 
+    @property
+    def d_rotary(self) -> int:
+        """How many of a head's channels RoPE turns."""
+        return self.latent.d_rotary if self.latent else int(self.d_head * self.rotary_share)
+
+    @property
+    def is_gated(self) -> bool:
+        return self.activation in GATES
+
+    @property
+    def nonlinearity(self) -> Nonlinearity:
+        return nonlinearity_of(self.activation)
+
+    @property
+    def has_final_norm(self) -> bool:
+        return self.final_norm and self.norm_placement != "post"
+
+    @property
+    def dropout_on_embeddings(self) -> float:
+        return self.dropout if self.embedding_dropout is None else self.embedding_dropout
+
+    def has_experts(self, layer: int) -> bool:
+        return self.experts is not None and layer not in self.experts.dense_layers
+
     def has_bias(self, linear: Literal["qkv", "out", "ffn"]) -> bool:
         return self.bias in ("all", linear) or (self.bias == "attention" and linear != "ffn")
 
     def window_of(self, layer: int) -> int | None:
         """The sliding window of one decoder layer, if it has one."""
         return self.window if self.window_layers is None or layer in self.window_layers else None
+
+    def unbuilt(self, *effects: Effect) -> tuple[str, ...]:
+        """The settings that are on and that the blocks do not run: all, or those of `effects`."""
+        names = []
+        for row in UNBUILT:
+            value = self._value_of(row.name)
+            is_on = value != DEFAULTS[row.name] if row.value is None else value == row.value
+            if is_on and row.changes in (effects or get_args(Effect)):
+                names.append(row.name)
+        return tuple(names)
+
+    def without_unbuilt(self, *effects: Effect) -> "ModelConfig":
+        """A copy with those settings switched off."""
+        names = (name.partition(".")[0] for name in self.unbuilt(*effects))
+        return replace(self, **{name: DEFAULTS[name] for name in names})
+
+    def obstacles(self, sources: Mapping[str, str]) -> list[str]:
+        """The unbuilt settings in words. `sources` has the keys that a field was read from."""
+        found = []
+        for name in self.unbuilt():
+            value, source = self._value_of(name), sources.get(name.partition(".")[0])
+            setting = name if is_dataclass(value) else f"{name} = {value!r:.80}"
+            found.append(f"{setting} (from {source})" if source else setting)
+        return found
+
+    def require_built(self) -> None:
+        if obstacles := self.obstacles({}):
+            raise UserError(
+                f"This model cannot be run, because {' and '.join(obstacles)} is not supported. "
+                "Such a model can only be costed, from its Hugging Face config."
+            )
+
+    def _value_of(self, name: str) -> Any:
+        return reduce(lambda record, part: record and getattr(record, part), name.split("."), self)
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
@@ -127,3 +233,10 @@ class ModelConfig:
     def replace(self, /, **changes: Any) -> "ModelConfig":
         """A copy with some fields changed. Values may be text, as `--set` gives them."""
         return build(ModelConfig, self.to_dict() | changes)
+
+
+DEFAULTS: dict[str, Any] = {field.name: field.default for field in fields(ModelConfig)}
+
+
+def nonlinearity_of(activation: Activation) -> Nonlinearity:
+    return GATES.get(activation) or cast(Nonlinearity, activation)

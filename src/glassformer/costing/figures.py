@@ -27,19 +27,19 @@ class Totals:
     """Parameters and forward FLOPs. Blocks that are alike are counted once, and multiplied."""
 
     def __init__(self, job: Job) -> None:
-        blueprint = job.blueprint
-        self.sizes = sizes = sizes_of(blueprint, job.workload)
+        config = job.config
+        self.sizes = sizes = sizes_of(config, job.workload)
         counts: Counter[Part] = Counter()
         self.by_layer: dict[str, int] = {}
-        for stack in stacks_of(blueprint):
-            counts.update(entry_parts(blueprint, stack))
-            layers, held = layers_of(blueprint, stack), {}
+        for stack in stacks_of(config):
+            counts.update(entry_parts(config, stack, job.unused_embedding))
+            layers, held = layers_of(config, stack), {}
             for layer, count in Counter(layers).items():
                 parts = parts_of_block(job, layer).values()
                 counts.update(dict.fromkeys(parts, count))
                 held[layer] = sum(sizes[p.parameters] for p in parts if p.component != "adapters")
             self.by_layer |= {f"{stack}.blocks.{i}": held[layer] for i, layer in enumerate(layers)}
-            counts.update(exit_parts(blueprint, stack))
+            counts.update(exit_parts(config, stack))
         self.parts = [Counted(*item) for item in counts.items()]
         self.head = next(part for part in counts if part.path == "head")
         self.parameters: Counter[Component] = Counter()
@@ -50,7 +50,7 @@ class Totals:
         self.adapters = self.parameters.pop("adapters", 0)  # merged away after training
         self.served_flops = self.flops.total() - self.flops["adapters"]
         self.total = self.parameters.total()
-        experts = blueprint.experts
+        experts = config.experts
         idle = experts and self.parameters["experts"] // experts.count * (
             experts.count - experts.active
         )

@@ -13,7 +13,6 @@ from glassformer.config.workload import Workload
 from glassformer.costing.job import Job, Sharding
 from glassformer.costing.timeline import Timeline, timeline_of
 from glassformer.errors import UserError
-from glassformer.families.blueprint import Blueprint
 
 Axis = Literal["batch", "seq"]
 
@@ -22,19 +21,19 @@ LORA_RANK = 16  # the rank that is suggested, which hardly changes the memory
 
 def peak_bytes(config: ModelConfig, workload: Workload) -> int:
     """The most tensor bytes that a step of our own trainer holds at one moment."""
-    return timeline_of(Job(Blueprint(config), workload)).peak
+    return timeline_of(Job(config, workload)).peak
 
 
 def train_step_flops(config: ModelConfig, workload: Workload) -> int:
     """The FLOPs of the matrix products that a step of our own trainer runs."""
-    return timeline_of(Job(Blueprint(config), workload)).flops
+    return timeline_of(Job(config, workload)).flops
 
 
 def largest_micro_batch(
     config: ModelConfig, workload: Workload, budget: int, gpus: int = 1, sharding: Sharding = "ddp"
 ) -> int:
     """How many of the batch's sequences our trainer can take at once within `budget` bytes."""
-    job = Job(Blueprint(config), workload, gpus=gpus, sharding=sharding)
+    job = Job(config, workload, gpus=gpus, sharding=sharding)
     if rows := _largest_share(job, budget):
         return rows
     alone = _split(job, 1)
@@ -66,7 +65,7 @@ def _as_train_spells(flag: str) -> str:
 
 def largest(job: Job, axis: Axis, budget: int) -> int:
     """The largest batch or context within a budget, or zero."""
-    most = MAX_SIZE if axis == "batch" else job.blueprint.config.context
+    most = MAX_SIZE if axis == "batch" else job.config.context
     return _search(
         lambda size: job.but(**{axis: size}), axis, getattr(job.workload, axis), most, budget
     )

@@ -3,8 +3,8 @@
 import re
 from math import prod
 
+from glassformer.config.model import ModelConfig
 from glassformer.config.workload import Workload
-from glassformer.families.blueprint import Blueprint
 
 
 class Sizes(dict[str, int]):
@@ -30,8 +30,8 @@ class Sizes(dict[str, int]):
 SYMBOL = r"[A-Z][a-z]*"
 
 
-def sizes_of(blueprint: Blueprint, workload: Workload) -> Sizes:
-    config, experts, latent = blueprint.config, blueprint.experts, blueprint.latent
+def sizes_of(config: ModelConfig, workload: Workload) -> Sizes:
+    experts, latent = config.experts, config.latent
     sizes = Sizes(
         B=workload.batch,
         T=workload.seq,
@@ -45,16 +45,15 @@ def sizes_of(blueprint: Blueprint, workload: Workload) -> Sizes:
         Vs=config.source_vocab_size or config.vocab_size,
         P=config.context + config.position_offset,
         R=workload.lora_rank or 0,
-        De=blueprint.d_embedding or config.d_model,
-        Nb=blueprint.relative_buckets,
-        Fs=blueprint.encoder_d_ff or config.d_ff,
-        Hs=blueprint.encoder_heads or config.n_heads,
-        Es=config.d_model // (blueprint.encoder_heads or config.n_heads),
+        De=config.d_embedding or config.d_model,
+        Nb=config.relative_bias.buckets if config.relative_bias else 0,
+        Fs=config.encoder_d_ff or config.d_ff,
+        Hs=config.encoder_heads or config.n_heads,
+        Es=config.d_model // (config.encoder_heads or config.n_heads),
         Dqkv=(config.n_heads + 2 * config.kv_heads) * config.d_head,
         Tk=workload.seq + 1,
     )
-    turned = latent.d_rotary if latent else int(config.d_head * blueprint.idiom.rotary_share)
-    sizes.update(Er=turned, Eh=turned // 2, Ep=config.d_head - turned)
+    sizes.update(Er=config.d_rotary, Eh=config.d_rotary // 2, Ep=config.d_head - config.d_rotary)
     if experts:
         sizes.update(X=experts.count, K=experts.active, Fx=experts.d_ff, Xs=experts.shared)
     if latent:

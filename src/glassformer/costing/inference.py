@@ -18,10 +18,10 @@ class CacheLayer(NamedTuple):
 
 def kv_cache(job: Job) -> list[CacheLayer]:
     """What each decoder layer keeps, once it has read the batch."""
-    sizes, layers = sizes_of(job.blueprint, job.workload), layers_of(job.blueprint, "decoder")
+    sizes, layers = sizes_of(job.config, job.workload), layers_of(job.config, "decoder")
     width = 4 if job.workload.precision == "fp32" else 2
-    token = "Ca" if job.blueprint.latent else "2·G·E"
-    cross = f" + {width}·B·S·{token}" * job.blueprint.config.has_encoder
+    token = "Ca" if job.config.latent else "2·G·E"
+    cross = f" + {width}·B·S·{token}" * job.config.has_encoder
 
     def one(layer: Layer) -> CacheLayer:
         # transformers drops a key as soon as no later query can see it, one token before we do.
@@ -35,12 +35,12 @@ def kv_cache(job: Job) -> list[CacheLayer]:
 
 def decode_formula(job: Job) -> str:
     """The FLOPs for the last token of each sequence, with all the earlier ones in the cache."""
-    blueprint, terms = job.blueprint, Counter[str]()
-    for part in *entry_parts(blueprint, "decoder"), *exit_parts(blueprint, "decoder"):
+    config, terms = job.config, Counter[str]()
+    for part in *entry_parts(config, "decoder"), *exit_parts(config, "decoder"):
         terms[part.flops.replace("·T", "", 1)] += 1
-    for layer, count in Counter(layers_of(blueprint, "decoder")).items():
+    for layer, count in Counter(layers_of(config, "decoder")).items():
         n_keys = f"·{layer.window}" if layer.window and layer.window < job.workload.seq else "·T"
-        for part in block_parts(blueprint, layer):
+        for part in block_parts(config, layer):
             if part.path == "attention.kv":  # a latent cache is unpacked again, all of it
                 terms[part.flops] += count
             elif part.path not in ("cross.k", "cross.v"):  # the source's are in the cache

@@ -15,7 +15,6 @@ from glassformer.costing.parts import (
     layers_of,
     stacks_of,
 )
-from glassformer.families.blueprint import Blueprint
 
 
 class Entry(NamedTuple):
@@ -24,29 +23,24 @@ class Entry(NamedTuple):
     flops: int  # of one forward pass over the whole batch
 
 
-def inventory(model: ModelConfig | Blueprint, workload: Workload) -> dict[str, Entry]:
+def inventory(config: ModelConfig, workload: Workload) -> dict[str, Entry]:
     """Module path -> entry, in forward order. A module that is not here costs nothing.
 
     Attention's two products are "….core.scores" (QKᵀ) and "….core" (weights × V).
     """
-    blueprint = as_blueprint(model)
-    sizes = sizes_of(blueprint, workload)
+    sizes = sizes_of(config, workload)
     return {
         path: Entry(part, sizes[part.parameters], sizes[part.flops])
-        for path, part in _parts(blueprint, bool(workload.lora_rank))
+        for path, part in _parts(config, bool(workload.lora_rank))
     }
 
 
-def as_blueprint(model: ModelConfig | Blueprint) -> Blueprint:
-    return model if isinstance(model, Blueprint) else Blueprint(model)
-
-
-def _parts(blueprint: Blueprint, lora: bool) -> Iterator[tuple[str, Part]]:
-    for stack in stacks_of(blueprint):
-        yield from ((part.path, part) for part in entry_parts(blueprint, stack))
-        for index, layer in enumerate(layers_of(blueprint, stack)):
-            for part in block_parts(blueprint, layer):
+def _parts(config: ModelConfig, lora: bool) -> Iterator[tuple[str, Part]]:
+    for stack in stacks_of(config):
+        yield from ((part.path, part) for part in entry_parts(config, stack))
+        for index, layer in enumerate(layers_of(config, stack)):
+            for part in block_parts(config, layer):
                 yield f"{stack}.blocks.{index}.{part.path}", part
                 if lora and (adapter := adapter_of(part)):
                     yield f"{stack}.blocks.{index}.{adapter.path}", adapter
-        yield from ((part.path, part) for part in exit_parts(blueprint, stack))
+        yield from ((part.path, part) for part in exit_parts(config, stack))

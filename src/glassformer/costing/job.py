@@ -4,9 +4,10 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from glassformer.config.fields import convert, require_range
+from glassformer.config.model import ModelConfig
 from glassformer.config.workload import Workload
+from glassformer.costing.walk.idioms import Idiom, idiom_of
 from glassformer.errors import UserError
-from glassformer.families.blueprint import Blueprint
 
 Stack = Literal["glassformer", "transformers"]
 Sharding = Literal["ddp", "zero1", "zero2", "zero3"]
@@ -15,12 +16,21 @@ AdamKernel = Literal["for-loop", "foreach", "fused"]
 
 @dataclass(frozen=True)
 class Job:
-    blueprint: Blueprint
+    config: ModelConfig
     workload: Workload
     stack: Stack = "glassformer"
     gpus: int = 1
     sharding: Sharding = "ddp"
     adam_kernel: AdamKernel | None = None  # unset, the stack's default for the device
+
+    # These come from a Hugging Face config.
+    family: str | None = None  # its model_type
+    activation_name: str | None = None  # transformers writes some functions in several ways
+    unused_embedding: bool = False  # its model holds a table that nothing is tied to or reads
+    left_out: tuple[str, ...] = ()  # parts of the published model that are not counted
+    ignored: tuple[str, ...] = ()  # keys that transformers does not read for this family
+    has_own_code: bool = False  # which may read them
+    obstacles: tuple[str, ...] = ()  # settings that the blocks cannot run
 
     def __post_init__(self) -> None:
         if str(self.sharding).lower() == "fsdp":  # as PyTorch and `train` call it
@@ -34,6 +44,10 @@ class Job:
             )
         if self.stack == "transformers" and self.workload.optimizer == "muon":
             raise UserError("There is no formula for Muon under transformers. Use adamw or sgd.")
+
+    @property
+    def idiom(self) -> Idiom:
+        return idiom_of(self.family if self.stack == "transformers" else None)
 
     @property
     def adam(self) -> AdamKernel:
@@ -55,29 +69,27 @@ class Job:
 
     @property
     def is_explicit(self) -> bool:
-        lacks_fused = self.stack == "transformers" and self.blueprint.idiom.explicit_only
-        return lacks_fused or self.workload.attention == "explicit"
+        return self.idiom.explicit_only or self.workload.attention == "explicit"
 
     @property
     def caveats(self) -> tuple[str, ...]:
         """Keys for what the figures leave out, and for what no real run has confirmed."""
-        blueprint = self.blueprint
         is_unconfirmed = self.stack == "transformers" and (
-            blueprint.idiom.explicit_only
-            or blueprint.relative_buckets
-            or blueprint.experts
+            self.idiom.explicit_only
+            or self.config.relative_bias
+            or self.config.experts
             or self.workload.lora_rank
         )
         has_measured_states = self.stack == "glassformer" and not self.is_hypothetical
         holds = {
-            "own_code" if blueprint.has_own_code else "ignored": bool(blueprint.ignored),
+            "own_code" if self.has_own_code else "ignored": bool(self.ignored),
             "explicit_only": self.is_explicit and self.workload.attention == "fused",
             "hypothetical": self.is_hypothetical,
             "sharded_peak" if has_measured_states else "sharded": self.gpus > 1,
             "mps": self.workload.device == "mps",
             "cuda_unconfirmed" if is_unconfirmed else "cuda": True,  # the plan always assumes it
         }
-        return (*self.blueprint.left_out, *(key for key in holds if holds[key]))
+        return (*self.left_out, *(key for key in holds if holds[key]))
 
     def but(self, **changes: Any) -> "Job":
         """The same job with some of its workload changed."""

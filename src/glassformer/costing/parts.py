@@ -4,7 +4,8 @@ from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from typing import Literal, NamedTuple
 
-from glassformer.families.blueprint import Blueprint
+from glassformer.config.model import ModelConfig
+from glassformer.costing.walk.idioms import Idiom
 
 Component = Literal[
     "embedding", "attention", "scores", "ffn", "experts", "norm", "head", "adapters"
@@ -41,77 +42,82 @@ def length_of(stack: StackName) -> str:
     return "S" if stack == "encoder" else "T"
 
 
-def stacks_of(blueprint: Blueprint) -> tuple[StackName, ...]:
-    return ("encoder", "decoder") if blueprint.config.has_encoder else ("decoder",)
+def stacks_of(config: ModelConfig) -> tuple[StackName, ...]:
+    return ("encoder", "decoder") if config.has_encoder else ("decoder",)
 
 
 @lru_cache(maxsize=16)
-def layers_of(blueprint: Blueprint, stack: StackName) -> tuple[Layer, ...]:
-    config = blueprint.config
+def layers_of(config: ModelConfig, stack: StackName) -> tuple[Layer, ...]:
     if stack == "encoder":
         return (Layer(stack, None, False),) * config.n_encoder_layers
     return tuple(
-        Layer(stack, config.window_of(index), blueprint.has_experts(index))
+        Layer(stack, config.window_of(index), config.has_experts(index))
         for index in range(config.n_layers)
     )
 
 
-def entry_parts(blueprint: Blueprint, stack: StackName) -> Iterator[Part]:
+def entry_parts(
+    config: ModelConfig, stack: StackName, unused_embedding: bool = False
+) -> Iterator[Part]:
     """What comes before a stack's blocks. A shared embedding belongs to its first user."""
-    config, width = blueprint.config, "De" if blueprint.d_embedding else "D"
+    width = "De" if config.d_embedding else "D"
     shared = config.has_encoder and config.source_vocab_size is None
     table = ("V" if shared or stack == "decoder" else "Vs", width)
     owned = () if shared and stack == "decoder" else (table,)
     yield Part(f"{stack}.embedding.tokens", "embedding", owned)
-    if blueprint.unused_embedding and stack == "decoder":
+    if unused_embedding and stack == "decoder":
         yield Part("unused_embedding", "embedding", (table,))
     if config.positions == "learned":
         yield Part(f"{stack}.embedding.positions", "embedding", (("P", "D"),))
-    if blueprint.d_embedding:
+    if config.d_embedding:
         yield _linear(f"{stack}.embedding.widen", "embedding", "B·T", "De", "D")
-    if blueprint.relative_buckets:
+    if config.relative_bias:
         yield Part(f"{stack}.relative_bias", "embedding", (("Nb", "H"),))
     if config.embedding_norm:
-        yield _norm(blueprint, f"{stack}.embedding.norm")
+        yield _norm(config, f"{stack}.embedding.norm")
 
 
-def exit_parts(blueprint: Blueprint, stack: StackName) -> Iterator[Part]:
+def exit_parts(config: ModelConfig, stack: StackName) -> Iterator[Part]:
     """What follows a stack's blocks."""
-    config, width = blueprint.config, "De" if blueprint.d_embedding else "D"
-    if config.norm_placement == "pre" and blueprint.final_norm:
-        yield _norm(blueprint, f"{stack}.norm")
+    width = "De" if config.d_embedding else "D"
+    if config.has_final_norm:
+        yield _norm(config, f"{stack}.norm")
     if stack == "decoder":
-        if blueprint.d_embedding:
+        if config.d_embedding:
             yield _linear("decoder.narrow", "head", "B·T", "D", "De")
         head = _linear("head", "head", "B·T", width, "V", config.head_bias == "learned")
         yield head._replace(shapes=head.shapes[config.tie_embeddings :])
 
 
 @lru_cache(maxsize=64)
-def block_parts(blueprint: Blueprint, layer: Layer, fused: bool = False) -> tuple[Part, ...]:
+def block_parts(config: ModelConfig, layer: Layer, idiom: Idiom | None = None) -> tuple[Part, ...]:
     """One block's parts, with paths that start inside the block.
 
-    If `fused`, the layers that the family's own code holds as one matrix are one part.
+    With an `idiom`, the layers that the family's own code holds as one matrix are one part.
     """
     rows = f"B·{layer.length}"
-    width = "Fs" if layer.stack == "encoder" and blueprint.encoder_d_ff else "F"
-    attend = _latent_attention if blueprint.latent else _attention
-    sublayers = {"attention": attend(blueprint, "attention", layer.length, layer.length)}
-    if layer.stack == "decoder" and blueprint.config.has_encoder:
-        sublayers["cross"] = attend(blueprint, "cross", "T", "S")
-    dense = _ffn(blueprint, "ffn", rows, width)
-    sublayers["ffn"] = _experts(blueprint) if layer.has_experts else dense
+    width = "Fs" if layer.stack == "encoder" and config.encoder_d_ff else "F"
+    attend = _latent_attention if config.latent else _attention
+    sublayers = {"attention": attend(config, "attention", layer.length, layer.length)}
+    if layer.stack == "decoder" and config.has_encoder:
+        sublayers["cross"] = attend(config, "cross", "T", "S")
+    dense = _ffn(config, "ffn", rows, width)
+    sublayers["ffn"] = _experts(config) if layer.has_experts else dense
 
     parts: list[Part] = []
     for name, inner in sublayers.items():
-        norm = [_norm(blueprint, f"{name}_residual.norm")] * blueprint.input_norms
-        after = [_norm(blueprint, f"{name}_residual.output_norm")] * blueprint.output_norms
-        pre_norm = blueprint.config.norm_placement == "pre"
-        parts += [*norm, *inner, *after] if pre_norm else [*inner, *after, *norm]
-    if fused and blueprint.idiom.fused_qkv:
-        bias = blueprint.config.has_bias("qkv")
+        norm = _norm(config, f"{name}_residual.norm")
+        if config.norm_placement in ("pre", "both"):
+            parts.append(norm)
+        parts += inner
+        if config.norm_placement in ("both", "output"):
+            parts.append(_norm(config, f"{name}_residual.output_norm"))
+        if config.norm_placement == "post":
+            parts.append(norm)
+    if idiom and idiom.fused_qkv:
+        bias = config.has_bias("qkv")
         parts = _fuse(parts, "qkv", _linear("attention.qkv", "attention", rows, "D", "Dqkv", bias))
-    if fused and blueprint.idiom.fused_gate:
+    if idiom and idiom.fused_gate:
         parts = _fuse(parts, ("gate", "up"), _linear("ffn.gate_up", "ffn", rows, "D", "2·F"))
     return tuple(parts)
 
@@ -130,55 +136,52 @@ def adapter_of(part: Part) -> Part | None:
     return Part(f"{part.path}.lora", "adapters", (("R", n_in), (n_out, "R")), flops)
 
 
-def _attention(blueprint: Blueprint, name: str, queries: str, keys: str) -> Iterator[Part]:
-    config = blueprint.config
+def _attention(config: ModelConfig, name: str, queries: str, keys: str) -> Iterator[Part]:
     for letter, length, heads in ("q", queries, "H"), ("k", keys, "G"), ("v", keys, "G"):
         path, width = f"{name}.{letter}", f"{heads}·E"
         yield _linear(path, "attention", f"B·{length}", "D", width, config.has_bias("qkv"))
         if config.qk_norm and letter != "v":
-            yield _norm(
-                blueprint, f"{path}_norm", width if blueprint.qk_norm_over == "all" else "E"
-            )
-    if blueprint.sinks:
+            yield _norm(config, f"{path}_norm", width if config.qk_norm_over == "all" else "E")
+    if config.sinks:
         yield Part(f"{name}.sinks", "attention", (("H",),))
     yield Part(f"{name}.core.scores", "scores", flops=f"2·B·H·{queries}·{keys}·E")
     yield Part(f"{name}.core", "scores", flops=f"2·B·H·{queries}·{keys}·E")
     yield _linear(f"{name}.out", "attention", f"B·{queries}", "H·E", "D", config.has_bias("out"))
 
 
-def _latent_attention(blueprint: Blueprint, name: str, queries: str, keys: str) -> Iterator[Part]:
-    rows, bias = f"B·{queries}", blueprint.config.has_bias("qkv")
-    if blueprint.latent and blueprint.latent.query_rank:
+def _latent_attention(config: ModelConfig, name: str, queries: str, keys: str) -> Iterator[Part]:
+    rows, bias = f"B·{queries}", config.has_bias("qkv")
+    if config.latent and config.latent.query_rank:
         yield _linear(f"{name}.q_pack", "attention", rows, "D", "Cq", bias)
-        yield _norm(blueprint, f"{name}.q_norm", "Cq")
+        yield _norm(config, f"{name}.q_norm", "Cq")
         yield _linear(f"{name}.q", "attention", rows, "Cq", "H·E")
     else:
         yield _linear(f"{name}.q", "attention", rows, "D", "H·E")
     yield _linear(f"{name}.kv_pack", "attention", rows, "D", "Ca", bias)
-    yield _norm(blueprint, f"{name}.kv_norm", "Ckv")
+    yield _norm(config, f"{name}.kv_norm", "Ckv")
     yield _linear(f"{name}.kv", "attention", rows, "Ckv", "H·Ekv")
     yield Part(f"{name}.core.scores", "scores", flops=f"2·B·H·{queries}·{keys}·E")
     yield Part(f"{name}.core", "scores", flops=f"2·B·H·{queries}·{keys}·Ev")
     yield _linear(f"{name}.out", "attention", rows, "H·Ev", "D", bias)
 
 
-def _ffn(blueprint: Blueprint, name: str, rows: str, width: str = "F") -> Iterator[Part]:
-    bias = blueprint.config.has_bias("ffn")
-    if blueprint.config.activation == "swiglu":
+def _ffn(config: ModelConfig, name: str, rows: str, width: str = "F") -> Iterator[Part]:
+    bias = config.has_bias("ffn")
+    if config.is_gated:
         yield _linear(f"{name}.gate", "ffn", rows, "D", width, bias)
     yield _linear(f"{name}.up", "ffn", rows, "D", width, bias)
     yield _linear(f"{name}.down", "ffn", rows, width, "D", bias)
 
 
-def _experts(blueprint: Blueprint) -> Iterator[Part]:
+def _experts(config: ModelConfig) -> Iterator[Part]:
     """All X experts hold weights, but each token is multiplied by only K of them."""
-    bias = blueprint.config.has_bias("ffn")
+    bias = config.has_bias("ffn")
     yield _linear("ffn.router", "ffn", "B·T", "D", "X", bias)._replace(rows=None)
     for name, n_in, n_out in ("gate_up", "D", "2·Fx"), ("down", "Fx", "D"):
         one = _linear(f"ffn.experts.{name}", "experts", "B·T·K", n_in, n_out, bias)
         yield one._replace(shapes=tuple(("X", *shape) for shape in one.shapes))
-    if blueprint.experts and blueprint.experts.shared:
-        yield from _ffn(blueprint, "ffn.shared", "B·T", "Xs·Fx")
+    if config.experts and config.experts.shared:
+        yield from _ffn(config, "ffn.shared", "B·T", "Xs·Fx")
 
 
 def _linear(
@@ -188,5 +191,5 @@ def _linear(
     return Part(path, component, shapes, f"2·{rows}·{n_in}·{n_out}", rows)
 
 
-def _norm(blueprint: Blueprint, path: str, width: str = "D") -> Part:
-    return Part(path, "norm", ((width,),) * (2 if blueprint.config.norm == "layernorm" else 1))
+def _norm(config: ModelConfig, path: str, width: str = "D") -> Part:
+    return Part(path, "norm", ((width,),) * (2 if config.norm == "layernorm" else 1))

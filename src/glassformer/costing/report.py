@@ -68,7 +68,7 @@ class Report:
         forward, again = totals.flops.total(), timeline.repeated_flops // passes
         update = timeline.spans[-1].stage.flops
         backward = (timeline.flops - update) // passes - forward - again
-        sizes = Sizes(totals.sizes, L=n_attentions(self.job.blueprint.config), A=passes)
+        sizes = Sizes(totals.sizes, L=n_attentions(self.job.config), A=passes)
         sizes.update(N=totals.active, Nt=totals.total, Wf=forward, Wb=backward, Wr=again, Wo=update)
         return sizes
 
@@ -96,7 +96,7 @@ class Report:
 
     def other_flops(self) -> dict[str, int]:
         job, totals, workload = self.job, self.totals, self.job.workload
-        per_token = palm_flops_per_token(totals.active, job.blueprint.config, workload.seq)
+        per_token = palm_flops_per_token(totals.active, job.config, workload.seq)
         head = totals.sizes[totals.head.flops]
         return {
             "recomputed": self.timeline.repeated_flops,
@@ -124,7 +124,7 @@ class Report:
         setup = {"stack": job.stack, "gpus": job.gpus, "sharding": job.sharding, "adam": job.adam}
         return {
             "model": self.name,
-            "family": job.blueprint.family,
+            "family": job.family,
             "workload": vars(job.workload) | setup,
             **record,
             "active_parameters": totals.active,

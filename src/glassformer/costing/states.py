@@ -32,7 +32,7 @@ class Weight(NamedTuple):
 def _weights_of(job: Job, part: Part, in_block: bool) -> list[Weight]:
     workload, is_adapter = job.workload, part.component == "adapters"
     # PEFT's adapters and some routers stay in fp32, whatever the model's type.
-    is_router = part.path == "ffn.router" and job.blueprint.idiom.fp32_router
+    is_router = part.path == "ffn.router" and job.idiom.fp32_router
     stays_wide = job.stack == "transformers" and (is_adapter or is_router)
     narrow = workload.precision == "bf16" and not stays_wide
     return [
@@ -48,13 +48,13 @@ def _weights_of(job: Job, part: Part, in_block: bool) -> list[Weight]:
 def parts_of_block(job: Job, layer: Layer) -> dict[str, Part]:
     """By path, with the stack's fused layers and any adapters, in the order of its parameters."""
     fused = job.stack == "transformers"
-    parts = list(block_parts(job.blueprint, layer, fused))
+    parts = list(block_parts(job.config, layer, job.idiom))
     if job.workload.lora_rank:
         parts = [each for part in parts for each in (part, adapter_of(part)) if each]
-    if fused and job.blueprint.idiom.fused_gate:
+    if job.idiom.fused_gate:
         parts.sort(key=lambda part: not part.path.startswith("attention.out"))
-    if fused and job.blueprint.config.norm == "rmsnorm":
-        last = "_residual." if job.blueprint.latent else "norm"
+    if fused and job.config.norm == "rmsnorm":
+        last = "_residual." if job.config.latent else "norm"
         parts.sort(key=lambda part: last in part.path)
     return {part.path: part for part in parts}
 
@@ -63,21 +63,21 @@ class States:
     """They depend on neither batch nor context, so one serves every walk of a search."""
 
     def __init__(self, job: Job) -> None:
-        self.job, self.sizes = job, sizes_of(job.blueprint, job.workload)
+        self.job, self.sizes = job, sizes_of(job.config, job.workload)
         self.has_buckets = job.gpus > 1 and job.zero_stage < 2
         is_sent_at_once = job.stack == "glassformer" and job.workload.accumulation == 1
         self.in_buckets = self.has_buckets and is_sent_at_once
         self.weights: list[Weight] = []  # in the model's order
         # By path, for each kind of block, and under None for what is outside the blocks.
         self.parts: dict[Layer | None, dict[str, list[Weight]]] = {None: {}}
-        for stack in stacks_of(job.blueprint):
-            self._add_outside(entry_parts(job.blueprint, stack))
-            for layer in layers_of(job.blueprint, stack):
+        for stack in stacks_of(job.config):
+            self._add_outside(entry_parts(job.config, stack, job.unused_embedding))
+            for layer in layers_of(job.config, stack):
                 if layer not in self.parts:
                     parts = parts_of_block(job, layer).items()
                     self.parts[layer] = {path: _weights_of(job, part, True) for path, part in parts}
                 self.weights += self._all_in(layer)
-            self._add_outside(exit_parts(job.blueprint, stack))
+            self._add_outside(exit_parts(job.config, stack))
         self.counts = Counter(self.weights)
         self.resident, self.update = self._resident(), self._update()
 
@@ -136,7 +136,7 @@ class States:
         return [FP32] * (n_moments + (weight.spec.width == BF16))  # and then a master copy
 
     def _buffers(self) -> list[Spec]:
-        config, width = self.job.blueprint.config, self.weights[0].spec.width
+        config, width = self.job.config, self.weights[0].spec.width
         buffers = [Spec("V", "1", width)] if config.head_bias == "fixed" else []
         if self.job.stack == "transformers" and config.positions == "sinusoidal_halves":
             buffers += [Spec("P", "D", width)] * 2

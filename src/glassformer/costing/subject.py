@@ -1,50 +1,89 @@
-"""What is being costed: a blueprint, and where there is one, the config.json that it came from."""
+"""What is being costed: a config, and where there is one, the config.json that it came from."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 from glassformer.config.model import ModelConfig
+from glassformer.config.workload import Workload
+from glassformer.costing.job import Job, Stack
 from glassformer.errors import UserError
-from glassformer.families.blueprint import Blueprint
-from glassformer.families.describe import changed, in_their_words, read_blueprint
+from glassformer.families.describe import changed, in_their_words, left_out, read_for_cost
+from glassformer.families.family import Reading
 
 
 class Subject(NamedTuple):
-    blueprint: Blueprint
+    config: ModelConfig
     values: Mapping[str, Any] | None = None
+    reading: Reading | None = None  # of those values
 
     @classmethod
     def of(cls, config: ModelConfig | Mapping[str, Any]) -> "Subject":
         if isinstance(config, ModelConfig):
-            return cls(Blueprint(config))
-        return cls(read_blueprint(config), config)
+            return cls(config)
+        reading = read_for_cost(config)
+        return cls(reading.config, config, reading)
+
+    @property
+    def family(self) -> str | None:
+        return self.reading.family.model_type if self.reading else None
+
+    @property
+    def runnable(self) -> bool:
+        """Our own trainer has the same shapes."""
+        if self.reading and (self.reading.unused_embedding or not self.reading.family.weights):
+            return False
+        return not self.config.unbuilt("cost")
+
+    def job(self, workload: Workload, stack: Stack, **setup: Any) -> Job:
+        """`setup` is the rest of a `Job`: gpus, sharding and adam_kernel."""
+        config = self.config
+        if stack == "glassformer":  # `verify` builds this model, which costs the same
+            config = config.without_unbuilt("output", "training")
+        if self.values and self.reading:
+            setup |= {
+                "family": self.family,
+                "activation_name": self.reading.activation_name,
+                "unused_embedding": self.reading.unused_embedding,
+                "left_out": left_out(self.values),
+                "ignored": self.reading.ignored,
+                "has_own_code": bool(self.values.get("auto_map")),
+                "obstacles": self.reading.obstacles,
+            }
+        return Job(config, workload, stack, **setup)
 
     def with_changes(self, changes: Mapping[str, Any]) -> "Subject":
         """A change that its family has no key for leaves a config of our own."""
         if not changes:
             return self
         if self.values is None:
-            return Subject.of(self.blueprint.config.replace(**changes))
+            return Subject.of(self.config.replace(**changes))
         values, rest = changed(self.values, changes)
         subject = Subject.of(values)
-        if rest and not subject.blueprint.runnable:
+        if rest and not subject.runnable:
             raise UserError(
-                f"A {subject.blueprint.family} config has no setting {next(iter(rest))!r:.80}. "
+                f"A {subject.family} config has no setting {next(iter(rest))!r:.80}. "
                 "Use a key of its config.json, or a size such as n_layers or d_model."
             )
-        return Subject.of(subject.blueprint.config.replace(**rest)) if rest else subject
+        return Subject.of(subject.config.replace(**rest)) if rest else subject
+
+    def for_glassformer(self) -> "Subject":
+        if self.runnable:
+            return self
+        if self.values is None:
+            self.config.without_unbuilt("output", "training").require_built()
+        raise UserError(
+            f"glassformer cannot train this {self.family} model. Use --stack transformers."
+        )
 
     def for_transformers(self) -> "Subject":
-        return self if self.values else Subject.of(in_their_words(self.blueprint.config))
+        return self if self.values else Subject.of(in_their_words(self.config))
 
     def stretched(self, length: int) -> "Subject":
         """With a context of at least `length`, which no weight depends on."""
-        config = self.blueprint.config
+        config = self.config
         if config.positions == "learned" or (self.values and config.positions != "rotary"):
             raise UserError(
                 f"--seq is {length:,}, but this model has positions for {config.context:,} tokens. "
                 f"Shorten it, or cost a longer model with --set context={length}."
             )
-        blueprint = replace(self.blueprint, config=config.replace(context=length))
-        return self._replace(blueprint=blueprint)
+        return self._replace(config=config.replace(context=length))

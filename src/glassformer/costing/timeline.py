@@ -35,7 +35,7 @@ class Timeline:
 
     def __init__(self, job: Job) -> None:
         states = states_of(job)
-        self.job, self.sizes = job, sizes_of(job.blueprint, job.workload)
+        self.job, self.sizes = job, sizes_of(job.config, job.workload)
         self.spans: list[Span] = []
         self._add("start", "", states.resident)
         self._add("start", "", self._batch())
@@ -59,7 +59,7 @@ class Timeline:
 
     def _batch(self) -> Stage:
         specs = [Spec("B·T", "1", INDEX)] * (2 if self.job.stack == "glassformer" else 1)
-        if self.job.blueprint.config.has_encoder:
+        if self.job.config.has_encoder:
             specs += [Spec("B·S", "1", INDEX), Spec("B·S", "1", BOOL)]
         stage = Stage()
         for spec in specs:

@@ -134,12 +134,12 @@ def _rotary_speed(config: ModelConfig, pair: int) -> float:
 
 
 def _activate(config: ModelConfig, x: Tensor) -> Tensor:
-    match config.activation:
+    match config.nonlinearity:
         case "relu":
             return torch.where(x > 0, x, 0.0)
         case "gelu":
             return x * (1 + (x / math.sqrt(2)).erf()) / 2
         case "gelu_tanh":
             return x * (1 + (math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)).tanh()) / 2
-        case "silu" | "swiglu":
+        case "silu":
             return x / (1 + (-x).exp())

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from glassformer.config.model import ModelConfig
 from glassformer.config.workload import Workload
-from glassformer.costing.inventory import as_blueprint, inventory
+from glassformer.costing.inventory import inventory
 from glassformer.costing.job import Job
 from glassformer.costing.timeline import timeline_of
 from glassformer.errors import UserError
@@ -113,7 +113,7 @@ def _with_costs(
     config: ModelConfig, workload: Workload, steps: list[Step], values: Mapping[str, Tensor]
 ) -> list[Step]:
     entries = inventory(config, workload)
-    saved = timeline_of(Job(as_blueprint(config), workload)).saved_by_module()
+    saved = timeline_of(Job(config, workload)).saved_by_module()
     return [
         replace(
             step,

@@ -3,8 +3,7 @@
 from glassformer.config.model import ModelConfig
 from glassformer.families.family import Family
 from glassformer.families.settings import (
-    ACTIVATIONS,
-    Choice,
+    Activation,
     Custom,
     Ignored,
     Only,
@@ -16,19 +15,18 @@ from glassformer.families.source import Source, unsupported
 from glassformer.families.weights import Rule, within
 
 
-def _both_sides(theirs: str, ours: str, default: int) -> Custom:
-    """A size that they give the encoder and the decoder separately, and we give once."""
+def _both_sides(theirs: str, ours: str, of_encoder: str, default: int) -> Custom:
+    """A size that they always give twice, and we give twice if the encoder's differs."""
 
     def read(source: Source, found: Values) -> Values:
         encoder = source.get(f"encoder_{theirs}", int, default)
         decoder = source.get(f"decoder_{theirs}", int, default)
-        if encoder != decoder:
-            rule = f"It must equal encoder_{theirs}, which is {encoder}."
-            raise unsupported(f"decoder_{theirs}", decoder, rule)
-        return {ours: decoder}
+        return {ours: decoder, of_encoder: None if encoder == decoder else encoder}
 
     def write(config: ModelConfig) -> Values:
-        return {f"{side}_{theirs}": getattr(config, ours) for side in ("encoder", "decoder")}
+        decoder = getattr(config, ours)
+        encoder = getattr(config, of_encoder) or decoder
+        return {f"encoder_{theirs}": encoder, f"decoder_{theirs}": decoder}
 
     return Custom(read, write)
 
@@ -43,7 +41,8 @@ def _read_encoder(source: Source, ours: Values) -> Values:
 def _read_ties(source: Source, ours: Values) -> Values:
     """Untied, the encoder too has an embedding of its own."""
     tied = source.get("tie_word_embeddings", bool, True)
-    return {"tie_embeddings": tied, "source_vocab_size": None if tied else ours["vocab_size"]}
+    source_size = None if tied else ours["vocab_size"]
+    return {"tie_embeddings": tied, "source_vocab_size": source_size, "unused_embedding": not tied}
 
 
 # With Marian.
@@ -51,10 +50,10 @@ SHARED_SETTINGS: tuple[Setting | Custom, ...] = (
     Same("d_model hidden_size", "d_model", 1024),
     Custom(_read_encoder, lambda config: {"encoder_layers": config.n_encoder_layers or 1}),
     Same("decoder_layers", "n_layers", 12),
-    _both_sides("attention_heads", "n_heads", 16),
-    _both_sides("ffn_dim", "d_ff", 4096),
+    _both_sides("attention_heads", "n_heads", "encoder_heads", 16),
+    _both_sides("ffn_dim", "d_ff", "encoder_d_ff", 4096),
     Same("max_position_embeddings", "context", 1024),
-    Choice("activation_function", "activation", "gelu", ACTIVATIONS),
+    Activation("activation_function", "gelu"),
     Same("scale_embedding", "scale_embeddings", False),
     Custom(_read_ties, lambda config: {"tie_word_embeddings": config.tie_embeddings}),
     Same("dropout", "dropout", 0.1),

@@ -1,16 +1,16 @@
 """A family is one description, which import, export and the cost formulas all run."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from typing import Any
 
-from glassformer.config.model import ModelConfig
+from glassformer.config.model import DEFAULTS, ModelConfig
 from glassformer.errors import UserError
 from glassformer.families.settings import Custom, Setting, Values
 from glassformer.families.source import Source
 from glassformer.families.weights import Rule
 
-_FIELDS = frozenset(field.name for field in fields(ModelConfig))
+_ABOUT_THEIR_CODE = ("activation_name", "unused_embedding")  # what settings read beside our fields
 
 
 @dataclass(frozen=True)
@@ -26,13 +26,32 @@ class Family:
     shared: str | None = None  # their name for an embedding that the encoder and decoder share
 
     def read(self, values: Mapping[str, Any]) -> "Reading":
-        source, found = Source(values), dict(self.fixed)
+        source = Source(values)
+        found, sources = self.fields_in(source)
+        ignored = tuple(source.leftovers())
+        about_code = {key: found.pop(key) for key in _ABOUT_THEIR_CODE if key in found}
+        config = ModelConfig.from_dict(found)
+        obstacles = (*source.obstacles, *config.without_unbuilt("training").obstacles(sources))
+        return Reading(self, config, obstacles, ignored, **about_code)
+
+    def fields_in(self, source: Source) -> tuple[Values, dict[str, str]]:
+        """Our fields, and for each the keys that it was read from."""
+        found = dict(self.fixed)
+        sources: dict[str, str] = {}
         for setting in self.settings:
-            found |= setting.read(source, found)
-        ignored = source.leftovers()
-        config = ModelConfig.from_dict({key: found[key] for key in found if key in _FIELDS})
-        extras = {key: found[key] for key in found if key not in _FIELDS}
-        return Reading(self, config, extras, tuple(source.obstacles), tuple(ignored))
+            unread = [key for key in source.values if key not in source.asked]
+            read = setting.read(source, found)
+            sources |= dict.fromkeys(read, ", ".join(key for key in unread if key in source.asked))
+            found |= read
+        for path in [key for key in found if "." in key]:
+            record, _, name = path.partition(".")
+            found.setdefault(record, {})[name] = found.pop(path)
+        if found.get("experts"):  # with none, every layer is dense
+            experts = {"d_ff": found["d_ff"]} | found["experts"]
+            found["experts"] = experts if experts["count"] else None
+        if found.get("embedding_dropout") == found.get("dropout", 0.0):
+            found["embedding_dropout"] = None
+        return found, sources
 
     def write(self, config: ModelConfig) -> Values:
         """The nearest config.json. `misfits` says what it fails to express."""
@@ -43,11 +62,8 @@ class Family:
 
     def misfits(self, config: ModelConfig) -> dict[str, tuple[Any, Any]]:
         """Field -> (its value, what it would become), for all that a round trip would change."""
-        found, source = dict(self.fixed), Source(self.write(config))
-        for setting in self.settings:
-            found |= setting.read(source, found)
-        defaults = {field.name: field.default for field in fields(ModelConfig)}
-        wanted, got = _behaviour(vars(config)), _behaviour(defaults | found)
+        found, _ = self.fields_in(Source(self.write(config)))
+        wanted, got = _behaviour(vars(config)), _behaviour(DEFAULTS | found)
         return {key: (wanted[key], got[key]) for key in wanted if wanted[key] != got[key]}
 
 
@@ -57,12 +73,13 @@ class Reading:
 
     family: Family
     config: ModelConfig
-    extras: Mapping[str, Any]  # fields for which a `ModelConfig` has no place; they are only costed
-    obstacles: tuple[str, ...]  # settings that the blocks cannot run, though the cost is unchanged
+    obstacles: tuple[str, ...]  # settings that the blocks cannot run
     ignored: tuple[str, ...]  # keys that transformers does not read for this family
+    activation_name: str | None = None  # transformers writes some functions in several ways
+    unused_embedding: bool = False  # its model holds a table that nothing is tied to or reads
 
     def runnable(self) -> ModelConfig:
-        """The config, if the blocks compute just what transformers would."""
+        """The config, if the blocks compute just what transformers would, outside training."""
         if not self.family.weights:
             raise UserError(
                 f"A {self.family.model_type} model can be costed, but not run. "
@@ -73,12 +90,12 @@ class Reading:
                 f"This model cannot be run, because {' and '.join(self.obstacles)} is not "
                 "supported. It can still be costed."
             )
-        return self.config
+        return self.config.without_unbuilt("training")
 
 
 def _behaviour(values: Mapping[str, Any]) -> Values:
     """The fields that decide a trained model's output, with one spelling for each meaning."""
-    kept = {key: value for key, value in values.items() if key in _FIELDS and "dropout" not in key}
+    kept = {key: value for key, value in values.items() if key in DEFAULTS and "dropout" not in key}
     kept["n_kv_heads"] = kept["n_kv_heads"] or kept["n_heads"]
     share = kept["d_model"] / kept["n_heads"]  # no head_dim equals it unless it is whole
     kept["head_dim"] = kept["head_dim"] or (int(share) if share.is_integer() else share)

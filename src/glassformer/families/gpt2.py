@@ -1,7 +1,7 @@
 """GPT-2: LayerNorm, learned positions, and linear layers stored transposed."""
 
 from glassformer.families.family import Family
-from glassformer.families.settings import ACTIVATIONS, Choice, Custom, Ignored, Only, Same
+from glassformer.families.settings import Activation, Custom, Ignored, Only, Same
 from glassformer.families.weights import Rule, within
 
 FAMILY = Family(
@@ -16,9 +16,9 @@ FAMILY = Family(
         Same("n_positions max_position_embeddings", "context", 1024),
         Custom(
             lambda source, ours: {"d_ff": source.get("n_inner", int, 4 * ours["d_model"])},
-            lambda config: {"n_inner": config.d_ff, "embd_pdrop": config.dropout},
+            lambda config: {"n_inner": config.d_ff, "embd_pdrop": config.dropout_on_embeddings},
         ),
-        Choice("activation_function", "activation", "gelu_new", ACTIVATIONS),
+        Activation("activation_function", "gelu_new"),
         Same("layer_norm_epsilon", "norm_eps", 1e-5),
         Same("tie_word_embeddings", "tie_embeddings", True),
         Same("resid_pdrop", "dropout", 0.1),

@@ -3,7 +3,7 @@
 from glassformer.config.model import ModelConfig
 from glassformer.families.family import Family
 from glassformer.families.rope import Rope
-from glassformer.families.settings import Choice, Custom, Only, Same, Setting, Values
+from glassformer.families.settings import Activation, Custom, Only, Same, Setting, Values
 from glassformer.families.source import Source
 from glassformer.families.weights import Rule, within
 
@@ -21,7 +21,7 @@ def llama_settings(
         Same("num_key_value_heads", "n_kv_heads", n_kv_heads, int | None),
         Same("head_dim", "head_dim", head_dim),
         Same("max_position_embeddings", "context", context),
-        Choice("hidden_act", "activation", "silu", {"silu": "swiglu", "swish": "swiglu"}),
+        Activation("hidden_act", "silu", gated=True),
         Same("rms_norm_eps", "norm_eps", 1e-6),
         Same("tie_word_embeddings", "tie_embeddings", False),
         Same("attention_dropout", "attention_dropout", 0.0),

@@ -12,7 +12,11 @@ def _read_vocabularies(source: Source, ours: Values) -> Values:
     target_size = source.get("decoder_vocab_size", int, ours["vocab_size"])
     if source.get("share_encoder_decoder_embeddings", bool, True):
         return {}
-    return {"source_vocab_size": ours["vocab_size"], "vocab_size": target_size}
+    return {
+        "source_vocab_size": ours["vocab_size"],
+        "vocab_size": target_size,
+        "unused_embedding": False,
+    }
 
 
 def _write_vocabularies(config: ModelConfig) -> Values:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from glassformer.config.model import ModelConfig
+from glassformer.config.model import GATES, ModelConfig, Nonlinearity
 from glassformer.families.source import Source, unsupported
 
 Values = dict[str, Any]
@@ -23,9 +23,13 @@ class Same:
     """One value under two names. `theirs` may list several spellings; the first is written."""
 
     theirs: str
-    ours: str
+    ours: str  # a field, or a field of one, as in "experts.count"
     default: Any  # transformers' own
     kind: Any = None  # unset, the default's type; with no default, an optional whole number
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return (self.ours.replace(".", "_"), *self.theirs.split())
 
     def read(self, source: Source, ours: Values) -> Values:
         kind = self.kind or (int | None if self.default is None else type(self.default))
@@ -33,8 +37,7 @@ class Same:
 
     def write(self, config: ModelConfig) -> Values:
         resolved = {"n_kv_heads": config.kv_heads, "head_dim": config.d_head}
-        # A field that is only costed has no place in a config, and is written as off.
-        return {self.theirs.split()[0]: resolved.get(self.ours, getattr(config, self.ours, 0.0))}
+        return {self.theirs.split()[0]: resolved.get(self.ours, getattr(config, self.ours))}
 
 
 @dataclass(frozen=True)
@@ -102,8 +105,7 @@ class Custom:
     write: Callable[[ModelConfig], Values] = lambda config: {}
 
 
-# Feed-forward networks without a gate.
-ACTIVATIONS = {
+NONLINEARITIES: dict[str, Nonlinearity] = {
     "relu": "relu",
     "gelu": "gelu",
     "gelu_python": "gelu",
@@ -113,3 +115,24 @@ ACTIVATIONS = {
     "silu": "silu",
     "swish": "silu",
 }
+
+
+@dataclass(frozen=True)
+class Activation:
+    """Their key names the nonlinearity, and the family's code decides whether there is a gate."""
+
+    theirs: str
+    default: str
+    gated: bool = False
+
+    def read(self, source: Source, ours: Values) -> Values:
+        name = source.get(self.theirs, str, self.default).strip().lower()
+        if name not in NONLINEARITIES:
+            raise unsupported(self.theirs, name, f"These are: {', '.join(NONLINEARITIES)}.")
+        gates = {nonlinearity: gate for gate, nonlinearity in GATES.items()}
+        activation = gates[NONLINEARITIES[name]] if self.gated else NONLINEARITIES[name]
+        return {"activation": activation, "activation_name": name}
+
+    def write(self, config: ModelConfig) -> Values:
+        names = (name for name, ours in NONLINEARITIES.items() if ours == config.nonlinearity)
+        return {self.theirs: next(names)}

@@ -109,6 +109,7 @@ class Transformer(nn.Module):
         self, config: ModelConfig, attention: AttentionKernel = "fused", recompute: bool = False
     ) -> None:
         super().__init__()
+        config.require_built()
         self.config = config
         self.encoder = Stack(config, causal=False) if config.has_encoder else None
         self.decoder = Stack(config, causal=True)

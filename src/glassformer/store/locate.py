@@ -64,7 +64,7 @@ class Location:
         return reading
 
     def config(self) -> ModelConfig:
-        """The config, which the blocks can run."""
+        """The config. One from Hugging Face is refused unless the blocks can run it."""
         if self.is_hugging_face:
             return self.reading().runnable()
         if "format_version" not in self.values:
@@ -100,7 +100,9 @@ def locate(model: str | Path) -> Location:
 
 def read_config(model: str | Path, changes: Mapping[str, Any] | None = None) -> ModelConfig:
     """The config of any MODEL that the blocks can run, with `changes` applied."""
-    return locate(model).config().replace(**(changes or {}))
+    config = locate(model).config().replace(**(changes or {}))
+    config.require_built()
+    return config
 
 
 def _on_hub(name: str) -> Location:

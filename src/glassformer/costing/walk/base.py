@@ -31,9 +31,9 @@ class Walk(Kernels):
     """One micro-batch's forward and backward pass. If `adding`, the gradients already exist."""
 
     def __init__(self, job: Job, states: States, adding: bool) -> None:
-        super().__init__(sizes_of(job.blueprint, job.workload), job.workload)
+        super().__init__(sizes_of(job.config, job.workload), job.workload)
         self.job, self.states, self.adding = job, states, adding
-        self.blueprint, self.config = job.blueprint, job.blueprint.config
+        self.config = job.config
         self.places: list[Place] = []
         self.held: list[Tensor | None] = []  # until the backward pass ends
         self._unwalked_casts: list[Allocation] = []  # that only autocast's cache holds
@@ -77,7 +77,7 @@ class Walk(Kernels):
 
         The input comes in a list, and is taken out of it, so that no caller keeps it alive.
         """
-        layers, x = layers_of(self.blueprint, stack), stream.pop()
+        layers, x = layers_of(self.config, stack), stream.pop()
         cached: dict[Hashable, list[Allocation]] = {}
         for index, layer in enumerate(layers):
             stage = (layer, index if index in (0, len(layers) - 1) else None)

@@ -16,13 +16,13 @@ class TransformersWalk(TransformersAttention):
         memory = self.stack("encoder", None) if self.config.has_encoder else None
         hidden = self.stack("decoder", memory)
         self.enter("loss")
-        if self.blueprint.d_embedding:
+        if self.config.d_embedding:
             hidden = self.project(hidden, self.outside, "decoder.narrow")
-        read = self.scale(hidden) if self.idiom.scaled_output else hidden
+        read = self.scale(hidden) if self.config.scale_output else hidden
         logits = self.project(read, self.outside, "head")
         if self.config.head_bias == "fixed":
             logits = self.add(logits, Tensor(Spec("V", "1", self.stored)))
-        if self.idiom.logit_cap:
+        if self.config.logit_cap:
             logits = self.scale(logits)
             logits = self.map(logits, "result")
             logits = self.scale(logits)
@@ -49,7 +49,7 @@ class TransformersWalk(TransformersAttention):
         del x
         x = self.blocks(name, stream, partial(self.checkpointed, shared=shared))
         self.enter(f"{name}.norm")
-        x = self.dropout(self.norm(x, self.outside, f"{name}.norm"), self.idiom.final_dropout)
+        x = self.dropout(self.norm(x, self.outside, f"{name}.norm"), self.config.final_dropout)
         del locals_
         return x
 
@@ -61,7 +61,7 @@ class TransformersWalk(TransformersAttention):
             x = self.scale(x)
         if self.job.workload.recompute and not x.node:  # it asks for the embeddings' gradient
             self.want_gradient(x)
-        if self.blueprint.d_embedding:
+        if self.config.d_embedding:
             x = self.project(x, self.outside, f"{path}.widen")
         steps = [x]
         if config.positions == "learned":
@@ -72,17 +72,17 @@ class TransformersWalk(TransformersAttention):
             steps.append(self.new(Spec(length, "D", self.stored)))
         x = self.add(x, steps[1]) if steps[1:] else x
         x = self.norm(x, self.outside, f"{path}.norm")
-        return [self.dropout(x, self.idiom.embedding_dropout), *steps]
+        return [self.dropout(x, config.dropout_on_embeddings), *steps]
 
     def shared_by_layers(self, name: StackName, memory: Tensor | None) -> Shared:
         length, rotation, bias, cross_bias = length_of(name), None, None, None
-        windows = {layer.window for layer in layers_of(self.blueprint, name)}
+        windows = {layer.window for layer in layers_of(self.config, name)}
         masks = {window: self.mask(window) for window in windows} if name == "decoder" else {}
         if self.config.positions == "rotary":
             width = FP32 if self.idiom.rotary_code == "fp32" else self.stored
-            angles = Spec("T", "Eh" if self.idiom.clamped_gate else "Er", width)
+            angles = Spec("T", "Eh" if self.idiom.rotary_code == "halves" else "Er", width)
             rotation = self.new(angles), self.new(angles)
-        if self.blueprint.relative_buckets:
+        if self.config.relative_bias:
             distances = Spec(f"{length}·{length}", "1", INDEX)  # made within the first block
             buckets = Tensor(distances) if self.job.workload.recompute else self.new(distances)
             bias = self.embed(buckets, *self.use(self.outside, f"{name}.relative_bias"))
@@ -117,7 +117,7 @@ class TransformersWalk(TransformersAttention):
         returned: list[Tensor] = []
         attend = partial(self.attention, weights, "attention", layer, shared, returned)
         think = partial(self.experts if layer.has_experts else self.feed_forward, weights, "ffn")
-        if self.blueprint.parallel:
+        if self.config.parallel:
             attended = self.branch(x, weights, "attention", attend)
             return self.add(self.add(self.branch(x, weights, "ffn", think), attended), x)
         stream = self.residual(x, weights, "attention", attend)
@@ -136,7 +136,7 @@ class TransformersWalk(TransformersAttention):
     def branch(
         self, x: Tensor, weights: Weights, name: str, sublayer: Callable[[Tensor], Tensor]
     ) -> Tensor:
-        is_pre = self.config.norm_placement == "pre"
+        is_pre = self.config.norm_placement in ("pre", "both")
         y = sublayer(self.norm(x, weights, f"{name}_residual.norm") if is_pre else x)
         y = self.norm(y, weights, f"{name}_residual.output_norm")
         return self.dropout(y, self.config.dropout)

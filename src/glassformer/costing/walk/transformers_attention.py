@@ -34,9 +34,9 @@ class TransformersAttention(TransformersLayers):
         """Eager attention's weights go into `returned`, as the real block holds on to them."""
         is_cross = name == "cross"
         heads = Heads(layer.length, "S" if is_cross else layer.length)
-        if layer.stack == "encoder" and self.blueprint.encoder_heads:
+        if layer.stack == "encoder" and self.config.encoder_heads:
             heads = heads._replace(q_count="Hs", kv_count="Hs", width="Es")
-        if self.blueprint.latent:
+        if self.config.latent:
             q, k, v = self.unpack_latent(weights, x, heads, shared)
         else:
             q, k, v = self.project_heads(weights, name, x, shared.memory if is_cross else x, heads)
@@ -67,7 +67,7 @@ class TransformersAttention(TransformersLayers):
             y = self.project(x if letter == "q" else source or x, weights, f"{name}.{letter}")
             if letter == "q" and self.idiom.scaled_query:
                 y = self.scale(y)
-            if self.blueprint.qk_norm_over == "head":
+            if self.config.qk_norm_over == "head":
                 y = y.view(f"B·{count}·{length}", heads.width)
             y = self.norm(y, weights, f"{name}.{letter}_norm")
             found.append(self.split_heads(y, count, length, heads.width))
@@ -153,7 +153,7 @@ class TransformersAttention(TransformersLayers):
     ) -> tuple[Tensor, Tensor]:
         k, v = self.repeat(k, heads), self.repeat(v, heads)
         weights = self.scale(self.matmul(q, k, heads.width, heads.keys))
-        if self.idiom.score_cap:
+        if self.config.score_cap:
             weights = self.scale(weights)
             weights = self.map(weights, "result")
             weights = self.scale(weights)

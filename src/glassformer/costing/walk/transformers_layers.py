@@ -1,16 +1,16 @@
 """transformers' layers that act on one position at a time: norms, linear layers and experts."""
 
 from glassformer.costing.walk.base import Walk, Weights
+from glassformer.costing.walk.idioms import Idiom
 from glassformer.costing.walk.ledger import Spec
 from glassformer.costing.walk.ops import FP32, INDEX
 from glassformer.costing.walk.tape import Tensor
-from glassformer.families.blueprint import Idiom
 
 
 class TransformersLayers(Walk):
     @property
     def idiom(self) -> Idiom:
-        return self.blueprint.idiom
+        return self.job.idiom
 
     def project(self, x: Tensor, weights: Weights, path: str) -> Tensor:
         y = self.linear(x, *self.use(weights, path))
@@ -39,7 +39,7 @@ class TransformersLayers(Walk):
         return self.multiply(self.cast(unit, width), gain)
 
     def activate(self, x: Tensor) -> Tensor:
-        name = self.idiom.activation_name
+        name = self.job.activation_name
         if name == "gelu_new":  # ½x · (1 + tanh(c · (x + d · x³))), a step at a time
             half = self.scale(x)
             inner = self.add(x, self.scale(self.map(self.widened(x), "input", n_scratch=2)))
@@ -63,14 +63,14 @@ class TransformersLayers(Walk):
             hidden = self.multiply(hidden, self.project(x, weights, f"{name}.up"))
         else:
             hidden = self.activate(self.project(x, weights, f"{name}.up"))
-        hidden = self.dropout(hidden, self.idiom.activation_dropout)
+        hidden = self.dropout(hidden, self.config.activation_dropout)
         if self.idiom.norm_narrows == "to_gain":  # and to the weights' type here too
             hidden = self.cast(hidden, self.stored)
         return self.project(hidden, weights, f"{name}.down")
 
     def gated(self, both: Tensor, width: str) -> Tensor:
         half = both.spec.rows, width
-        if self.idiom.clamped_gate:
+        if self.config.gate_clamp:
             gate, up = self.slice(both, *half), self.slice(both, *half)
             gate, up = self.map(gate, "input"), self.map(up, "input")
             glu = self.multiply(gate, self.map(self.scale(gate), "result"))
@@ -84,7 +84,7 @@ class TransformersLayers(Walk):
         read = self.cast(x, FP32) if self.idiom.fp32_router else x
         scores = self.softmax(self.project(read, weights, f"{name}.router"), FP32)
         del read
-        chosen = Spec(rows, "1", self.stored if self.idiom.clamped_gate else FP32)
+        chosen = Spec(rows, "1", FP32 if self.idiom.fp32_shares else self.stored)
         shares = self.run((scores,), chosen, (scores.spec,), statistics=(chosen.wide(INDEX),))
         y = self.gather(x, Spec(rows, "D", x.spec.width))
         y, _biases = self.grouped(y, self.use(weights, f"{name}.experts.gate_up"), "2·Fx")

@@ -1,1 +1,1 @@
-"""Families that are costed but not run. A field that `ModelConfig` lacks goes to a `Blueprint`."""
+"""Families that are costed but not run."""

@@ -4,13 +4,14 @@ from collections.abc import Callable
 from typing import Any
 
 from glassformer.config.model import MAX_LAYERS
-from glassformer.families.settings import Choice, Custom, Ignored, Same, Setting, Values
+from glassformer.families.settings import Activation, Choice, Custom, Ignored, Same, Setting, Values
 from glassformer.families.source import Source, unsupported
 
 _FULL, _SLIDING = "full_attention", "sliding_attention"
 
 ATTENTION_BIAS = {False: "none", True: "attention"}
 OPTIONAL_BIAS = Choice("attention_bias", "bias", False, ATTENTION_BIAS)
+GATE = Activation("hidden_act", "silu", gated=True)
 # However RoPE's angles are chosen, they cost the same.
 ANY_ROPE = Ignored(
     "rope_theta rope_scaling rope_parameters rope_local_base_freq original_max_position_embeddings"
@@ -34,12 +35,7 @@ def decoder_settings(**defaults: Any) -> tuple[Setting, ...]:
     defaults = {"tie_embeddings": False, "attention_dropout": 0.0} | defaults
     kinds = {"n_kv_heads": int | None}
     links = (Same(keys[ours], ours, value, kinds.get(ours)) for ours, value in defaults.items())
-    return (*links, ANY_ROPE, Ignored("rms_norm_eps hidden_act"))
-
-
-def is_set(theirs: str, ours: str, default: float | None) -> Custom:
-    """A number of which only the presence matters."""
-    return Custom(lambda source, _: {ours: source.get(theirs, float | None, default) is not None})
+    return (*links, ANY_ROPE, Ignored("rms_norm_eps"))
 
 
 def rotary_share(spellings: str, default: float) -> Custom:

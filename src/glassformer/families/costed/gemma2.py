@@ -4,10 +4,9 @@ from glassformer.families.costed._common import (
     OPTIONAL_BIAS,
     alternating_windows,
     decoder_settings,
-    is_set,
 )
 from glassformer.families.family import Family
-from glassformer.families.settings import Custom, Ignored, Only, Setting
+from glassformer.families.settings import Activation, Ignored, Only, Same, Setting
 
 
 def gemma_settings(vocab_size: int, context: int) -> tuple[Setting, ...]:
@@ -24,25 +23,22 @@ def gemma_settings(vocab_size: int, context: int) -> tuple[Setting, ...]:
             tie_embeddings=True,
         ),
         OPTIONAL_BIAS,
+        Activation("hidden_activation", "gelu_pytorch_tanh", gated=True),
         Only("use_bidirectional_attention", False),
-        Ignored("query_pre_attn_scalar sliding_window_size"),
+        Ignored("hidden_act query_pre_attn_scalar sliding_window_size"),
     )
 
 
-GELU = Custom(
-    lambda source, _: {"activation_name": source.get("hidden_activation", str, "gelu_pytorch_tanh")}
-)
-SHAPE = {"output_norms": True, "scale_embeddings": True, "norm_narrows": "after"}
+SHAPE = {"norm_placement": "both", "scale_embeddings": True}
 
 FAMILY = Family(
     "gemma2",
     "Gemma2ForCausalLM",
-    fixed=SHAPE | {"explicit_only": True},
+    fixed=SHAPE,
     settings=(
         *gemma_settings(vocab_size=256_000, context=8192),
-        GELU,
         alternating_windows(4096, lambda _: 2),
-        is_set("attn_logit_softcapping", "score_cap", 50.0),
-        is_set("final_logit_softcapping", "logit_cap", 30.0),
+        Same("attn_logit_softcapping", "score_cap", 50.0, float | None),
+        Same("final_logit_softcapping", "logit_cap", 30.0, float | None),
     ),
 )

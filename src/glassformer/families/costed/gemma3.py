@@ -14,7 +14,7 @@ def _read_text_model(source: Source, ours: Values) -> Values:
     if not isinstance(text, dict):
         raise unsupported("text_config", text, "It must be a JSON object.")
     reading = gemma3_text.FAMILY.read(text)
-    return reading.config.to_dict() | dict(reading.extras)
+    return vars(reading.config) | {"activation_name": reading.activation_name}
 
 
 FAMILY = Family("gemma3", "Gemma3ForConditionalGeneration", settings=(Custom(_read_text_model),))

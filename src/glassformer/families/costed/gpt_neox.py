@@ -2,20 +2,19 @@
 
 from glassformer.families.costed._common import decoder_settings, rotary_share
 from glassformer.families.family import Family
-from glassformer.families.settings import Choice, Ignored, Only, Same
+from glassformer.families.settings import Activation, Choice, Ignored, Only, Same
 
 FAMILY = Family(
     "gpt_neox",
     "GPTNeoXForCausalLM",
-    fixed={"norm": "layernorm", "activation": "gelu", "fused_qkv": True, "rotary_code": "sliced"},
+    fixed={"norm": "layernorm"},
     settings=(
         Only("head_dim", None),
         *decoder_settings(
             vocab_size=50_432, d_model=6144, d_ff=24_576, n_layers=44, n_heads=64, context=2048
         ),
-        Same("hidden_act", "activation_name", "gelu"),
+        Activation("hidden_act", "gelu"),
         Same("hidden_dropout", "dropout", 0.0),
-        Same("hidden_dropout", "embedding_dropout", 0.0),
         Same("use_parallel_residual", "parallel", True),
         Choice("attention_bias", "bias", True, {True: "all", False: "ffn"}),
         rotary_share("rotary_pct partial_rotary_factor", 0.25),

@@ -7,13 +7,7 @@ from glassformer.families.settings import Choice, Ignored, Same
 FAMILY = Family(
     "gpt_oss",
     "GptOssForCausalLM",
-    fixed={
-        "sinks": True,
-        "explicit_only": True,
-        "clamped_gate": True,
-        "norm_narrows": "after",
-        "rotary_code": "halves",
-    },
+    fixed={"sinks": True},
     settings=(
         *decoder_settings(
             vocab_size=201_088,
@@ -27,9 +21,10 @@ FAMILY = Family(
         ),
         Choice("attention_bias", "bias", True, {True: "all", False: "ffn"}),
         alternating_windows(128, lambda _: 2),
-        Same("num_local_experts num_experts", "experts_count", 128),
-        Same("num_experts_per_tok", "experts_active", 4),
-        Ignored("experts_per_token initial_context_length router_aux_loss_coef"),
-        Ignored("swiglu_alpha swiglu_limit"),
+        Same("num_local_experts num_experts", "experts.count", 128),
+        Same("num_experts_per_tok", "experts.active", 4),
+        Ignored("hidden_act experts_per_token initial_context_length router_aux_loss_coef"),
+        Same("swiglu_limit", "gate_clamp.limit", 7.0),
+        Same("swiglu_alpha", "gate_clamp.sharpness", 1.702),
     ),
 )

@@ -1,6 +1,6 @@
 """Mixtral: a Mistral whose feed-forward networks are experts."""
 
-from glassformer.families.costed._common import decoder_settings
+from glassformer.families.costed._common import GATE, decoder_settings
 from glassformer.families.family import Family
 from glassformer.families.settings import Ignored, Only, Same
 
@@ -18,9 +18,10 @@ FAMILY = Family(
             head_dim=None,
             context=131_072,
         ),
+        GATE,
         Same("sliding_window", "window", None),
-        Same("num_local_experts num_experts", "experts_count", 8),
-        Same("num_experts_per_tok", "experts_active", 2),
+        Same("num_local_experts num_experts", "experts.count", 8),
+        Same("num_experts_per_tok", "experts.active", 2),
         Only("router_jitter_noise", 0.0),
         Ignored("router_aux_loss_coef"),
     ),

@@ -1,19 +1,12 @@
 """OLMo 2: norms on each sublayer's output instead of its input, and across all heads at once."""
 
-from glassformer.families.costed._common import OPTIONAL_BIAS, decoder_settings
+from glassformer.families.costed._common import GATE, OPTIONAL_BIAS, decoder_settings
 from glassformer.families.family import Family
 
 FAMILY = Family(
     "olmo2",
     "Olmo2ForCausalLM",
-    fixed={
-        "input_norms": False,
-        "output_norms": True,
-        "qk_norm": True,
-        "qk_norm_over": "all",
-        "norm_narrows": "after",
-        "rotary_code": "fp32",
-    },
+    fixed={"norm_placement": "output", "qk_norm": True, "qk_norm_over": "all"},
     settings=(
         *decoder_settings(
             vocab_size=50_304,
@@ -25,6 +18,7 @@ FAMILY = Family(
             head_dim=None,
             context=2048,
         ),
+        GATE,
         OPTIONAL_BIAS,
     ),
 )

@@ -1,7 +1,7 @@
 """OPT: close to GPT-2, with ReLU, and in one size post-norm and narrower embeddings."""
 
 from glassformer.families.family import Family
-from glassformer.families.settings import Choice, Custom, Ignored, Only, Same, Values
+from glassformer.families.settings import Activation, Choice, Custom, Ignored, Only, Same, Values
 from glassformer.families.source import Source
 
 
@@ -10,7 +10,6 @@ def _read_the_rest(source: Source, ours: Values) -> Values:
     return {
         "d_embedding": None if width == ours["d_model"] else width,
         "final_norm": not source.get("_remove_final_layer_norm", bool, False),
-        "activation_name": source.get("activation_function", str, "relu"),
     }
 
 
@@ -19,10 +18,9 @@ FAMILY = Family(
     "OPTForCausalLM",
     fixed={
         "norm": "layernorm",
-        "activation": "relu",
         "positions": "learned",
         "position_offset": 2,
-        "scaled_query": True,
+        "embedding_dropout": 0.0,
     },
     settings=(
         Same("vocab_size", "vocab_size", 50_272),
@@ -36,6 +34,7 @@ FAMILY = Family(
         Same("attention_dropout", "attention_dropout", 0.0),
         Choice("do_layer_norm_before", "norm_placement", True, {True: "pre", False: "post"}),
         Choice("enable_bias", "bias", True, {True: "all", False: "none"}),
+        Activation("activation_function", "relu"),
         Custom(_read_the_rest),
         Only("layer_norm_elementwise_affine", True),
         Ignored("activation_dropout layerdrop"),

@@ -1,13 +1,13 @@
 """Phi-3: a Llama with one matrix for queries, keys and values, and one for SwiGLU's halves."""
 
-from glassformer.families.costed._common import decoder_settings, rotary_share
+from glassformer.families.costed._common import GATE, decoder_settings, rotary_share
 from glassformer.families.family import Family
 from glassformer.families.settings import Ignored, Same
 
 FAMILY = Family(
     "phi3",
     "Phi3ForCausalLM",
-    fixed={"fused_qkv": True, "fused_gate": True, "rotary_code": "sliced"},
+    fixed={"embedding_dropout": 0.0},
     settings=(
         *decoder_settings(
             vocab_size=32_064,
@@ -19,6 +19,7 @@ FAMILY = Family(
             head_dim=None,
             context=4096,
         ),
+        GATE,
         rotary_share("partial_rotary_factor", 1.0),
         Same("sliding_window", "window", None),
         Same("resid_pdrop", "dropout", 0.0),

@@ -1,7 +1,7 @@
 """Qwen3 with experts, in every layer or in some."""
 
 from glassformer.config.model import MAX_LAYERS
-from glassformer.families.costed._common import OPTIONAL_BIAS, decoder_settings
+from glassformer.families.costed._common import GATE, OPTIONAL_BIAS, decoder_settings
 from glassformer.families.family import Family
 from glassformer.families.settings import Custom, Ignored, Same, Values
 from glassformer.families.source import Source
@@ -13,7 +13,7 @@ def _read_layers(source: Source, ours: Values) -> Values:
     layers = range(min(ours["n_layers"], MAX_LAYERS))
     window = source.get("sliding_window", int | None, 4096)
     return {
-        "experts_dense_layers": tuple(i for i in layers if i in dense or (i + 1) % step),
+        "experts.dense_layers": tuple(i for i in layers if i in dense or (i + 1) % step),
         "window": window if source.get("use_sliding_window", bool, False) else None,
     }
 
@@ -33,10 +33,11 @@ FAMILY = Family(
             head_dim=None,
             context=32_768,
         ),
+        GATE,
         OPTIONAL_BIAS,
-        Same("num_local_experts num_experts", "experts_count", 128),
-        Same("num_experts_per_tok", "experts_active", 8),
-        Same("moe_intermediate_size", "experts_d_ff", 768),
+        Same("num_local_experts num_experts", "experts.count", 128),
+        Same("num_experts_per_tok", "experts.active", 8),
+        Same("moe_intermediate_size", "experts.d_ff", 768),
         Custom(_read_layers),
         Ignored("max_window_layers norm_topk_prob router_aux_loss_coef"),
     ),

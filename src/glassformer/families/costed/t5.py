@@ -2,7 +2,7 @@
 
 from glassformer.config.model import MAX_SIZE
 from glassformer.families.family import Family
-from glassformer.families.settings import Custom, Ignored, Same, Values
+from glassformer.families.settings import Activation, Custom, Ignored, Same, Values
 from glassformer.families.source import Source
 
 
@@ -10,24 +10,19 @@ def _read_the_rest(source: Source, ours: Values) -> Values:
     kind = source.get("feed_forward_proj", str, "relu")
     name = "gelu_new" if kind == "gated-gelu" else kind.removeprefix("gated-")
     gated = source.get("is_gated_act", bool, kind.startswith("gated-"))
-    places = ("dropout", "attention_dropout", "embedding_dropout", "activation_dropout")
-    return dict.fromkeys((*places, "final_dropout"), source.get("dropout_rate", float, 0.1)) | {
+    places = ("dropout", "attention_dropout", "activation_dropout", "final_dropout")
+    return {
+        **Activation("dense_act_fn", name, gated).read(source, ours),
+        **dict.fromkeys(places, source.get("dropout_rate", float, 0.1)),
         "n_layers": ours["n_layers"] or ours["n_encoder_layers"],
-        "activation": "swiglu" if gated else "relu",
-        "activation_name": source.get("dense_act_fn", str, name),
-        "scaled_output": source.get("scale_decoder_outputs", bool, ours["tie_embeddings"]),
+        "scale_output": source.get("scale_decoder_outputs", bool, ours["tie_embeddings"]),
     }
 
 
 FAMILY = Family(
     "t5",
     "T5ForConditionalGeneration",
-    fixed={
-        "positions": "none",
-        "context": MAX_SIZE,
-        "norm_narrows": "to_gain",
-        "fp32_softmax": False,
-    },
+    fixed={"positions": "none", "context": MAX_SIZE, "attention_scale": 1.0},
     settings=(
         Same("vocab_size", "vocab_size", 32_128),
         Same("d_model hidden_size", "d_model", 512),
@@ -36,9 +31,10 @@ FAMILY = Family(
         Same("num_layers num_hidden_layers", "n_encoder_layers", 6),
         Same("num_decoder_layers", "n_layers", None),
         Same("num_heads num_attention_heads", "n_heads", 8),
-        Same("relative_attention_num_buckets", "relative_buckets", 32),
+        Same("relative_attention_num_buckets", "relative_bias.buckets", 32),
+        Same("relative_attention_max_distance", "relative_bias.max_distance", 128),
         Same("tie_word_embeddings", "tie_embeddings", True),
         Custom(_read_the_rest),
-        Ignored("relative_attention_max_distance layer_norm_epsilon n_positions"),
+        Ignored("layer_norm_epsilon n_positions"),
     ),
 )

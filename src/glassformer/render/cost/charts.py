@@ -54,7 +54,7 @@ def timeline_chart(report: Report, say: Wording) -> str:
 def context_chart(report: Report, say: Wording) -> str:
     """Both axes are logarithmic, so growth with T² climbs twice as steeply as growth with T."""
     job = report.job
-    longest = min(max(4 * job.workload.seq, 32_768), max(2, job.blueprint.config.context))
+    longest = min(max(4 * job.workload.seq, 32_768), max(2, job.config.context))
     lengths = sorted({max(1, longest >> halvings) for halvings in range(9)})
     peaks = {
         name: [timeline_of(job.but(seq=length, **changes)).peak for length in lengths]

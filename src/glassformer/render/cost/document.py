@@ -141,7 +141,7 @@ def inference(report: Report, say: Wording) -> Section:
     total = report.figures["memory.kv_cache_bytes"]
     rows.append(Row((say("figures.memory_kv_cache_bytes"), in_bytes(total)), tone="total"))
     for layer, count in layers.items():
-        kind = "window" if layer.window else "latent" if report.job.blueprint.latent else "full"
+        kind = "window" if layer.window else "latent" if report.job.config.latent else "full"
         label = say(f"inference.{kind}", n=count, window=layer.window)
         steps = [working.step(report.totals.sizes, layer.formula)]
         rows.append(Row((label, in_bytes(layer.bytes)), steps=steps))
@@ -153,7 +153,7 @@ def notes(report: Report, say: Wording) -> Section:
 
 
 def caveats(report: Report, say: Wording) -> list[str]:
-    keys = f"{', '.join(report.job.blueprint.ignored):.200}"
+    keys = f"{', '.join(report.job.ignored):.200}"
     return [say(f"notes.{key}", keys=keys) for key in report.caveats]
 
 
