@@ -7,6 +7,7 @@ import shutil
 from dataclasses import replace
 
 import pytest
+import safetensors.torch
 import torch
 from damage import garble, mutate
 from hypothesis import given, settings
@@ -154,3 +155,69 @@ def test_a_fuzzed_folder_works_or_is_refused_clearly(data, kind, originals, tmp_
     except UserError as error:
         assert len(str(error)) < 600
     shutil.rmtree(folder)
+
+
+def test_a_trainers_folder_is_told_to_give_its_last_checkpoint(originals, tmp_path):
+    for step in (500, 1000):
+        shutil.copytree(originals / "hf", tmp_path / f"checkpoint-{step}")
+    with pytest.raises(UserError, match=r"has 2 inside it.*checkpoint-1000\.$"):
+        load(tmp_path)
+    assert load(tmp_path / "checkpoint-1000").model.config.d_model == CONFIG.d_model
+
+
+def test_a_trainers_folder_of_adapters_is_told_to_merge_one(tmp_path):
+    (tmp_path / "checkpoint-500").mkdir()
+    (tmp_path / "checkpoint-500/adapter_config.json").write_bytes(b"{}")
+    with pytest.raises(UserError, match=r"checkpoint-500 holds a PEFT adapter.*merge_and_unload"):
+        load(tmp_path)
+
+
+def test_another_programs_checkpoints_are_not_taken_for_a_run(tmp_path):
+    for name in ("checkpoint", "checkpoints"):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "last.ckpt").touch()
+    with pytest.raises(UserError, match=r"it has no config\.json"):
+        load(tmp_path)
+
+
+def rename_tensors(folder, rename):
+    path = folder / "model.safetensors"
+    tensors = safetensors.torch.load(path.read_bytes())
+    save_file({new: tensors[old].clone() for old in tensors for new in rename(old)}, path)
+
+
+@pytest.mark.parametrize(
+    "rename",
+    [
+        lambda name: [f"_orig_mod.{name}"],
+        lambda name: [f"module._orig_mod.{name}"],
+        lambda name: [name.replace(".0.", ".0._fsdp_wrapped_module._checkpoint_wrapped_module.")],
+    ],
+)
+def test_the_names_of_wrappers_are_ignored(folder, rename):
+    ids = torch.tensor([[1, 2, 3]])
+    expected = load(folder, "cpu").model(ids)
+    rename_tensors(folder, rename)
+    assert torch.equal(load(folder, "cpu").model(ids), expected)
+
+
+def test_a_compiled_models_pickle_loads(originals, tmp_path):
+    folder = shutil.copytree(originals / "pickled", tmp_path / "model")
+    tensors = torch.load(folder / "pytorch_model.bin")
+    torch.save({f"_orig_mod.{k}": v for k, v in tensors.items()}, folder / "pytorch_model.bin")
+    assert torch.equal(load(folder, "cpu").model.head.weight, tensors["lm_head.weight"])
+
+
+@pytest.mark.parametrize(
+    ("rename", "cause"),
+    [
+        (lambda name: [f"student.{name}"], "inside a wrapper.*an extra 'student'"),
+        (lambda name: [name.replace(".0.", ".0.inner.")], "inside a wrapper.*an extra 'inner'"),
+        (lambda name: [name, f"module.{name}"], "one tensor twice"),
+        (lambda name: [name.replace("head", "score")], "config disagrees"),
+    ],
+)
+def test_other_strange_names_get_their_true_cause(folder, rename, cause):
+    rename_tensors(folder, rename)
+    with pytest.raises(UserError, match=cause):
+        load(folder)

@@ -93,6 +93,7 @@ def _spans_both_stacks(names: list[str]) -> bool:
 
 
 def _check_complete(missing: Collection[str], leftover: Collection[str]) -> None:
+    _check_for_wrapper(missing, leftover)
     faults = []
     for verb, names in (("they lack", missing), ("it has no place for", leftover)):
         if names:
@@ -100,6 +101,24 @@ def _check_complete(missing: Collection[str], leftover: Collection[str]) -> None
             faults.append(f"{verb} {min(names):.120}{more}")
     if faults:
         raise _mismatch("; ".join(faults))
+
+
+def _check_for_wrapper(missing: Collection[str], leftover: Collection[str]) -> None:
+    """Where a needed tensor is there under a longer name, the config is not to blame."""
+    if not missing:
+        return
+    needed = min(missing)
+    parts = needed.split(".")
+    for name in sorted(leftover):
+        found = name.split(".")
+        rest = iter(found)
+        extra = [part for part in dict.fromkeys(found) if found.count(part) > parts.count(part)]
+        if all(part in rest for part in parts):  # in this order, with others between them
+            raise UserError(
+                f"The weights were saved from inside a wrapper: they have {name:.160} for "
+                f"{needed}, with an extra {'.'.join(extra)!r:.80}. Save the model that is "
+                "inside it (for peft, the result of `merge_and_unload()`)."
+            )
 
 
 def _read(names: list[str], files: Mapping[str, WeightFile], shape: tuple[int, ...]) -> Tensor:

@@ -11,6 +11,13 @@ from glassformer.errors import UserError
 
 MAX_JSON_BYTES = 32 * 2**20  # real configs have a few kB, and the largest vocabularies a few MB
 MAX_DEPTH = 32
+# In order of preference.
+WEIGHT_FILES = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
 
 
 def read_bytes(path: Path, limit: int = MAX_JSON_BYTES) -> bytes:

@@ -46,8 +46,9 @@ def save_folder(bundle: Bundle, folder: Path) -> None:
     }
     weights = partial(write_weights, named_tensors(model))
     files = vocabulary_files(tokenizer)
+    # The weights go first: Windows refuses to replace them while a loaded model has them mapped.
     write_files(
-        Path(folder), {**files, "model.safetensors": weights, "config.json": to_json(settings)}
+        Path(folder), {"model.safetensors": weights, **files, "config.json": to_json(settings)}
     )
 
 

@@ -1,57 +1,127 @@
-"""A model on the Hugging Face Hub. A file that is in the cache needs no network."""
+"""One commit of a model on the Hugging Face Hub, through the Hub's own client and cache.
 
-import os
-from contextlib import suppress
+The client takes a while to import, so this module is imported only once a name needs it.
+"""
+
+from functools import cached_property
 from pathlib import Path
 
+from huggingface_hub import (
+    errors,
+    get_hf_file_metadata,
+    hf_hub_download,
+    hf_hub_url,
+    try_to_load_from_cache,
+)
+
 from glassformer.errors import UserError
+from glassformer.store.files import WEIGHT_FILES
+from glassformer.store.notes import note_once
+
+_CONFIG = "config.json"
+# A model runs without these, but as another model. They are fetched before its weights, so a
+# cache that holds the weights also holds each of these that the model has.
+_OPTIONAL_FILES = (
+    "chat_template.jinja",
+    "generation_config.json",
+    "special_tokens_map.json",
+    "target_vocab.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+)
 
 
 class Repository:
+    """Every file comes from the commit that config.json came from."""
+
     def __init__(self, name: str) -> None:
         self.name = name
-        self.failure: UserError | None = None  # once the Hub has been silent, it is asked no more
-        # The cache's layout is documented, and reading it here saves importing the Hub's client.
-        home = os.getenv("HF_HOME") or Path(os.getenv("XDG_CACHE_HOME", "~/.cache"), "huggingface")
-        self._cache = Path(os.getenv("HF_HUB_CACHE") or Path(home, "hub")).expanduser()
-        self._folder = self._cache / f"models--{name.replace('/', '--')}"
+        self.failure: UserError | None = None  # why a file that is not cached was taken as absent
+        self._commit: str | None = None
+        self._absent: set[str] = set()
+        try:
+            cached = try_to_load_from_cache(name, _CONFIG)
+        except errors.HFValidationError:
+            raise self._no_such_model() from None
+        self._pin(Path(cached) if isinstance(cached, str) else self._download(_CONFIG))
+
+    def _pin(self, config: Path | None) -> None:
+        if config is None:
+            raise UserError(
+                f"{self.name} is not a path or a preset, and the Hugging Face Hub has no "
+                f"{_CONFIG} for it. Check the spelling."
+            )
+        self.config, self._commit = config, config.parent.name
 
     def file(self, filename: str) -> Path | None:
-        """The file, or None if the model has no such file or if `failure` kept it from us."""
-        if (cached := self._entry("snapshots", filename)).is_file():
-            return cached
-        if self.failure or self._entry(".no_exist", filename).is_file():
+        """The file, downloaded if need be, or None if the model has no such file."""
+        cached = try_to_load_from_cache(self.name, filename, revision=self._commit)
+        if isinstance(cached, str):
+            return Path(cached)
+        if cached is not None or filename in self._absent:
             return None
+        if self._obstacle and self._has_cached_weights:
+            # Behind some mirrors the cache does not record which files a model lacks.
+            self.failure = self.failure or self._unavailable(filename, self._obstacle)
+            if filename in _OPTIONAL_FILES:
+                note_once(
+                    f"{self.name}: going on without a {filename}. The cache has none, and the "
+                    "Hub cannot be asked whether the model does."
+                )
+            return None
+        if filename in WEIGHT_FILES and not self._obstacle and not self._has_cached_weights:
+            for optional in _OPTIONAL_FILES:
+                self.file(optional)
         return self._download(filename)
 
-    def _entry(self, kind: str, filename: str) -> Path:
-        main = self._folder / "refs" / "main"
-        commit = main.read_text().strip() if main.is_file() else "main"
-        return self._folder / kind / commit / filename
+    def renew_if_withdrawn(self) -> bool:
+        """Move to the newest commit if ours has no weights here and is gone from the Hub."""
+        if self._has_cached_weights or not isinstance(self._obstacle, _WithdrawnError):
+            return False
+        del self._obstacle
+        self._commit = None
+        self._pin(self._download(_CONFIG))
+        return True
+
+    @property
+    def _has_cached_weights(self) -> bool:
+        found = (try_to_load_from_cache(self.name, x, revision=self._commit) for x in WEIGHT_FILES)
+        return any(isinstance(path, str) for path in found)
+
+    @cached_property
+    def _obstacle(self) -> Exception | None:
+        """What no retry would cure: there is no network, or the Hub does not have our commit.
+
+        This one request fails at once, where a download would retry for half a minute.
+        """
+        try:
+            found = get_hf_file_metadata(hf_hub_url(self.name, _CONFIG, revision=self._commit))
+        except errors.HfHubHTTPError as error:
+            return _WithdrawnError() if self._commit and _is_not_found(error) else None
+        except Exception as error:  # which ones, depends on the client's HTTP library
+            return error
+        return _WithdrawnError() if self._commit not in (None, found.commit_hash) else None
 
     def _download(self, filename: str) -> Path | None:
-        """With the client's own progress bar."""
-        from huggingface_hub import errors, get_hf_file_metadata, hf_hub_download, hf_hub_url
-
+        """With the client's own retries and progress bar."""
+        if self._obstacle:
+            raise self._unavailable(filename, self._obstacle)
         try:
-            # With no network this fails at once, where a download would retry for half a minute.
-            get_hf_file_metadata(hf_hub_url(self.name, filename))
-            return Path(hf_hub_download(self.name, filename, cache_dir=self._cache))
-        except errors.RemoteEntryNotFoundError:
-            self._remember_absent(filename)
+            path = Path(hf_hub_download(self.name, filename, revision=self._commit))
         except errors.GatedRepoError:
             raise UserError(
                 f"{self.name} is gated. Accept its terms at https://huggingface.co/{self.name}, "
                 "then sign in with `hf auth login`."
             ) from None
-        except (errors.RepositoryNotFoundError, errors.HFValidationError):
-            raise UserError(
-                f"{self.name} is not a path or a preset, and the Hugging Face Hub has no such "
-                "model. Check the spelling, or if it is private, sign in with `hf auth login`."
-            ) from None
+        except errors.RepositoryNotFoundError:
+            raise self._no_such_model() from None
+        except errors.RevisionNotFoundError:
+            raise self._unavailable(filename, _WithdrawnError()) from None
         except Exception as error:
-            # A mirror may give a bare 404. It may have the file later, so that is not remembered.
-            if isinstance(error, errors.HfHubHTTPError) and error.response.status_code == 404:
+            # The client wraps a mirror's bare 404 as it does a lost connection.
+            cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) else error
+            if _is_not_found(cause):
+                self._absent.add(filename)
                 return None
             if (
                 isinstance(error, OSError)
@@ -59,18 +129,34 @@ class Repository:
                 and not isinstance(error, ConnectionError)
             ):
                 raise  # the disk's fault, and not the network's
-            cause = str(error.__cause__ or error).strip().partition("\n")[0]
-            self.failure = UserError(
-                f"{self.name} is not a path or a preset, and its {filename} is not in the cache "
-                f"and cannot be had from the Hugging Face Hub ({cause:.200}). Check the name and "
-                "your connection; for a gated or private model, sign in with `hf auth login`."
-            )
-        return None
+            raise self._unavailable(filename, cause or error) from None
+        if self._commit not in (None, path.parent.name):  # a mirror may serve its newest instead
+            raise self._unavailable(filename, _WithdrawnError())
+        return path
 
-    def _remember_absent(self, filename: str) -> None:
-        """The client does this too, but not behind every mirror."""
-        marker = self._entry(".no_exist", filename)
-        if self._entry("snapshots", filename).parent.is_dir():
-            with suppress(OSError):  # the cache may be read-only
-                marker.parent.mkdir(parents=True, exist_ok=True)
-                marker.touch()
+    def _no_such_model(self) -> UserError:
+        return UserError(
+            f"{self.name} is not a path or a preset, and the Hugging Face Hub has no such "
+            "model. Check the spelling, or if it is private, sign in with `hf auth login`."
+        )
+
+    def _unavailable(self, filename: str, cause: BaseException) -> UserError:
+        if isinstance(cause, _WithdrawnError):
+            return UserError(
+                f"The cached copy of {self.name} lacks {filename}, and the Hugging Face Hub does "
+                f"not serve its commit. Get the newest with `hf download {self.name}`."
+            )
+        reason = str(cause).strip().partition("\n")[0]
+        return UserError(
+            f"{self.name} is not a path or a preset, and its {filename} is not in the cache "
+            f"and cannot be had from the Hugging Face Hub ({reason:.200}). Check the name and "
+            "your connection; for a gated or private model, sign in with `hf auth login`."
+        )
+
+
+class _WithdrawnError(Exception):
+    """The model's history was rewritten, or a mirror keeps only the newest commit."""
+
+
+def _is_not_found(error: BaseException | None) -> bool:
+    return isinstance(error, errors.HfHubHTTPError) and error.response.status_code == 404

@@ -39,6 +39,8 @@ def load(
 def locate_trained(model: str | Path) -> Location:
     location = locate(model)
     location.config()  # one that cannot run is refused for that, and before any download
+    if location.repository and location.repository.renew_if_withdrawn():
+        return locate_trained(model)
     if location.folder is None and location.repository is None:
         raise UserError(
             f"{location.name} is a shape with no weights. Give a model folder or a Hub name, or "

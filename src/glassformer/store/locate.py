@@ -4,27 +4,23 @@ import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from glassformer.config.model import ModelConfig
 from glassformer.config.presets import PRESETS
 from glassformer.errors import UserError, unknown_name
 from glassformer.families.family import Reading
 from glassformer.families.registry import read_family
-from glassformer.store.files import read_json
-from glassformer.store.hub import Repository
+from glassformer.store.files import WEIGHT_FILES, is_unused, read_json
+from glassformer.store.notes import note_once
+
+if TYPE_CHECKING:
+    from glassformer.store.hub import Repository
 
 FORMAT_VERSION = 1  # of our own folders
-# In order of preference.
-WEIGHT_FILES = (
-    "model.safetensors",
-    "model.safetensors.index.json",
-    "pytorch_model.bin",
-    "pytorch_model.bin.index.json",
-)
 
+_ADAPTER = "adapter_config.json"
 _HUB_NAME = re.compile(r"(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}(?<!\.json)(?<!\.gguf)", re.ASCII)
 
 
@@ -35,7 +31,7 @@ class Location:
     name: str
     values: Mapping[str, Any]  # its config.json, or a preset's fields
     folder: Path | None = None
-    repository: Repository | None = None
+    repository: "Repository | None" = None
 
     @property
     def is_hugging_face(self) -> bool:
@@ -60,7 +56,7 @@ class Location:
         """A Hugging Face config as its family reads it, whether or not the blocks can run it."""
         reading = read_family(self.values)
         if reading.ignored:
-            _note_once(f"{self.name}: ignoring the unknown {', '.join(reading.ignored):.200}.")
+            note_once(f"{self.name}: ignoring the unknown {', '.join(reading.ignored):.200}.")
         return reading
 
     def config(self) -> ModelConfig:
@@ -106,13 +102,10 @@ def read_config(model: str | Path, changes: Mapping[str, Any] | None = None) -> 
 
 
 def _on_hub(name: str) -> Location:
+    from glassformer.store.hub import Repository
+
     repository = Repository(name)
-    if config := repository.file("config.json"):
-        return Location(name, read_json(config), repository=repository)
-    raise repository.failure or UserError(
-        f"{name} is not a path or a preset, and the Hugging Face Hub has no config.json for it. "
-        "Check the spelling."
-    )
+    return Location(name, read_json(repository.config), repository=repository)
 
 
 def _on_disk(name: str, path: Path) -> Location:
@@ -120,12 +113,33 @@ def _on_disk(name: str, path: Path) -> Location:
         return Location(name, _read_config_file(name, path))
     if (path / "config.json").is_file():
         return Location(name, read_json(path / "config.json"), folder=path)
-    if any(path.glob("checkpoint*")):
-        raise UserError(
+    raise UserError(_why_not_a_model(name, path))
+
+
+def _why_not_a_model(name: str, folder: Path) -> str:
+    """What a folder with no config.json holds instead, and what to do with that."""
+    state = folder / "checkpoint"
+    if state.is_dir() and ((state / "request.json").is_file() or is_unused(state)):
+        return (
             f"{name} holds a run that has not finished, and no model yet. "
             f"Finish it with `glassformer train --resume {name}`."
         )
-    raise UserError(f"{name} is not a model folder: it has no config.json.")
+    if (folder / _ADAPTER).is_file():
+        return (
+            f"{name} holds a PEFT adapter, and not a whole model. Merge it into its base model "
+            "with peft's `merge_and_unload()`, and give the folder that you save that to."
+        )
+    # transformers' Trainer saves into checkpoint-500, checkpoint-1000 and so on.
+    inner = [file.parent for x in ("config.json", _ADAPTER) for file in folder.glob(f"*/{x}")]
+    if not inner:
+        return f"{name} is not a model folder: it has no config.json."
+    last = max(inner, key=lambda path: (list(map(int, re.findall(r"\d+", path.name))), path))
+    if not (last / "config.json").is_file():
+        return _why_not_a_model(str(Path(name, last.name)), last)
+    return (
+        f"{name} is not a model folder, but has {len(inner):,} inside it. "
+        f"Give one of those, such as {Path(name, last.name)}."
+    )
 
 
 def _read_config_file(name: str, path: Path) -> dict[str, Any]:
@@ -141,10 +155,3 @@ def _read_config_file(name: str, path: Path) -> dict[str, Any]:
         raise UserError(
             f"{name} is not a model folder or a JSON config. Give MODEL before any other file."
         ) from error
-
-
-@cache
-def _note_once(message: str) -> None:
-    import logging
-
-    logging.getLogger("glassformer").warning(ascii(message)[1:-1])

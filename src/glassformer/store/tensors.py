@@ -3,7 +3,7 @@
 import re
 import warnings
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 import torch
@@ -12,11 +12,24 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from glassformer.errors import UserError
-from glassformer.store.files import read_json
-from glassformer.store.locate import WEIGHT_FILES, Location
+from glassformer.store.files import WEIGHT_FILES, read_json
+from glassformer.store.locate import Location
 
 _REMEDY = "Download or copy it again."
 _REMAP_BYTES = 2**24
+# A wrapper holds its model under one of these names, which then gets into the saved keys: those of
+# torch.compile, DDP and DeepSpeed, FSDP, activation checkpointing, Lightning Fabric and XLA.
+_WRAPPERS = frozenset(
+    {
+        "_orig_mod",
+        "module",
+        "_fsdp_wrapped_module",
+        "_checkpoint_wrapped_module",
+        "_forward_module",
+        "_original_module",
+        "_orig_module",
+    }
+)
 
 
 class SafetensorsFile:
@@ -25,7 +38,7 @@ class SafetensorsFile:
     def __init__(self, path: Path) -> None:
         self.path, self._bytes_given = path, 0
         self._file = self._open()
-        self.names = list(self._file.keys())
+        self.names = _plain_names(self._file.keys(), path)
 
     def _open(self) -> safe_open:
         try:
@@ -38,7 +51,7 @@ class SafetensorsFile:
             # A new mapping lets go of the pages behind the tensors that have been converted.
             self._file, self._bytes_given = self._open(), 0
         try:
-            tensor = self._file.get_tensor(name)
+            tensor = self._file.get_tensor(self.names[name])
         except (SafetensorError, RuntimeError) as error:
             raise UserError(f"{name} in {self.path} cannot be read ({error}).") from None
         self._bytes_given += tensor.nbytes
@@ -60,10 +73,23 @@ class PickleFile:
                 "run. Use a copy of the model that has a model.safetensors."
             )
         self._tensors: dict[str, Tensor] = found
-        self.names = list(found)
+        self.names = _plain_names(found, path)
 
     def take(self, name: str) -> Tensor:
-        return self._tensors.pop(name).detach()
+        return self._tensors.pop(self.names[name]).detach()
+
+
+def _plain_names(stored: Iterable[str], path: Path) -> dict[str, str]:
+    """Each tensor's name without its wrappers -> the name that it is stored under."""
+    names: dict[str, str] = {}
+    for name in stored:
+        plain = ".".join(part for part in name.split(".") if part not in _WRAPPERS)
+        if names.setdefault(plain, name) != name:
+            raise UserError(
+                f"{path} holds one tensor twice, as {names[plain]:.120} and as {name:.120}. "
+                "Save the model again, once."
+            )
+    return names
 
 
 def _is_named_tensor(item: tuple[object, object]) -> bool:
@@ -84,7 +110,7 @@ def open_weights(location: Location) -> dict[str, WeightFile]:
     holders: dict[str, WeightFile] = {}
     for shard in _shards(location, path) if path.suffix == ".json" else [path]:
         file = kind(shard)
-        if repeated := holders.keys() & file.names:
+        if repeated := holders.keys() & file.names.keys():
             raise UserError(f"{location.name} has {min(repeated)} in two of its files.")
         holders |= dict.fromkeys(file.names, file)
     return holders

@@ -60,6 +60,8 @@ def prepare(
         remedy = f"Add --from {recipe.base}" if recipe.base else "Leave out --from"
         raise UserError(f"The recipe is{' not' * (not recipe.base)} for fine-tuning. {remedy}.")
     wishes = Wishes(json.loads(request.changes))
+    if request.base:
+        locate_trained(request.base)  # settles which commit of a Hub model the config comes from
     named = request.base or request.shape
     given = recipe.model if recipe else read_config(named) if named else None
     material = read_material(request, given.has_encoder if given else None, folder.state, listen)
