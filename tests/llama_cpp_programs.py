@@ -35,6 +35,12 @@ def complete(model, prompt, n_tokens, chat=False):
     return text
 
 
+def log_of_sampling(model):
+    """What llama.cpp says of its sampler, when no flag sets any part of that."""
+    command = ["llama-completion", "-m", model, "-p", "Hello", "-n", "8", "-no-cnv", *_EXACT]
+    return subprocess.run(command, capture_output=True, timeout=120).stderr.decode(errors="replace")
+
+
 def last_logits(model, prompt):
     folder = model.with_suffix(".logits")
     _run(

@@ -1,6 +1,7 @@
 """Our own models in transformers and in llama.cpp."""
 
 import json
+import re
 from dataclasses import replace
 
 import gguf
@@ -184,6 +185,35 @@ def test_llama_cpp_splits_awkward_text_as_we_do(make, tmp_path):
     bundle, text = bundle_of(LLAMA, make()), " ".join(AWKWARD)
     export(bundle, "gguf", tmp_path / "m.gguf")
     assert llama_cpp.tokenize(tmp_path / "m.gguf", text) == bundle.tokenizer.encode_prompt(text)
+
+
+@pytest.mark.parametrize(
+    ("generation", "expected"),
+    [
+        ({}, {"temp": 0.8, "top_k": 0, "top_p": 1, "min_p": 0.05}),
+        ({"do_sample": False, "top_k": 5}, {"temp": 0}),
+        (
+            {"do_sample": True, "temperature": 0.6, "top_k": 20, "repetition_penalty": 1.25},
+            {"temp": 0.6, "top_k": 20, "top_p": 1, "min_p": 0, "penalty_repeat": 1.25},
+        ),
+    ],
+)
+def test_gguf_has_the_sampling_defaults(generation, expected, tmp_path):
+    export(replace(bundle_of(LLAMA), generation=generation), "gguf", tmp_path / "m.gguf")
+    fields = gguf.GGUFReader(tmp_path / "m.gguf").fields
+    found = {key: fields[f"general.sampling.{key}"].contents() for key in expected}
+    assert found == pytest.approx(expected)
+
+
+@llama_cpp.needed
+def test_llama_cpp_samples_with_the_models_defaults(tmp_path):
+    generation = {"temperature": 0.6, "top_k": 20, "top_p": 0.9, "repetition_penalty": 1.25}
+    export(replace(bundle_of(LLAMA), generation=generation), "gguf", tmp_path / "m.gguf")
+    log = llama_cpp.log_of_sampling(tmp_path / "m.gguf")
+    for setting in ("temp = 0.600", "top_k = 20", "top_p = 0.900", "min_p = 0.000"):
+        assert setting in log
+    assert "repeat_last_n = 256, repeat_penalty = 1.250" in log
+    assert re.search(r"penalties -> temp\S* -> top-k -> top-p", log)
 
 
 @llama_cpp.needed

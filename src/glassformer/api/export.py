@@ -7,6 +7,7 @@ from typing import Any, Literal
 import torch
 
 from glassformer.config.fields import convert
+from glassformer.decode.sample import Sampling
 from glassformer.errors import UserError
 from glassformer.families.registry import RUNNABLE
 from glassformer.model.transformer import Transformer
@@ -59,8 +60,14 @@ def export(
     assert tokenizer is not None
     precision = precision or ("f16" if network.head.weight.itemsize == 2 else "f32")
     out.parent.mkdir(parents=True, exist_ok=True)
-    write_gguf(network, tokenizer, out, precision)
+    write_gguf(network, tokenizer, _sampling(generation), out, precision)
     return Exported(out, to, gguf_architecture(network.config), precision, out.stat().st_size)
+
+
+def _sampling(generation: dict[str, Any]) -> dict[str, Any]:
+    """The model's settings, with the gaps filled as `generate` fills them."""
+    settled = vars(Sampling().with_defaults(generation, samples=True))
+    return generation | {key: value for key, value in settled.items() if value is not None}
 
 
 def _open(

@@ -1,6 +1,6 @@
 """Write a GGUF file that llama.cpp runs."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, Literal
 
@@ -55,13 +55,21 @@ def gguf_architecture(config: ModelConfig) -> str:
     return name
 
 
-def write_gguf(model: Transformer, tokenizer: Tokenizer, path: Path, precision: GgufType) -> None:
+def write_gguf(
+    model: Transformer,
+    tokenizer: Tokenizer,
+    sampling: Mapping[str, Any],
+    path: Path,
+    precision: GgufType,
+) -> None:
+    """`sampling` has the names of a generation_config.json."""
     architecture = gguf_architecture(model.config)
     writer = gguf.GGUFWriter(None, architecture)
     writer.add_name(path.stem)
     writer.add_file_type(_FILE_TYPES[precision])
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     _add_shape(writer, model.config)
+    _add_sampling(writer, sampling, model.config)
     add_vocabulary(writer, tokenizer, model.config.vocab_size)
     # The index comes before the data, so the tensors are gone through twice and never all held.
     for name, tensor in _tensors(model, architecture):
@@ -99,6 +107,21 @@ def _add_shape(writer: gguf.GGUFWriter, config: ModelConfig) -> None:
     if config.positions == "rotary":
         writer.add_rope_dimension_count(config.d_head)
         writer.add_rope_freq_base(config.rope_theta)
+
+
+def _add_sampling(
+    writer: gguf.GGUFWriter, sampling: Mapping[str, Any], config: ModelConfig
+) -> None:
+    """A filter that is off is written too, since llama.cpp would switch on one of its own."""
+    writer.add_sampling_temp(sampling["temperature"])
+    writer.add_sampling_top_k(min(sampling.get("top_k", 0), config.vocab_size))
+    writer.add_sampling_top_p(sampling.get("top_p", 1.0))
+    writer.add_sampling_min_p(sampling.get("min_p", 0.0))
+    # The order of transformers and of our own sampler. llama.cpp's has the temperature last.
+    writer.add_sampling_sequence("penalties;temperature;top_k;top_p;min_p")
+    if (penalty := sampling.get("repetition_penalty", 1)) != 1:
+        writer.add_sampling_penalty_repeat(penalty)
+        writer.add_sampling_penalty_last_n(config.context)
 
 
 def _tensors(model: Transformer, architecture: str) -> Iterator[tuple[str, Tensor]]:
