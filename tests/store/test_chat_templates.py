@@ -68,7 +68,7 @@ def test_text_and_ids_are_those_of_transformers(template):
     [
         (None, [f"明月 yes{END}", f"<think>hm</think>No.{END}"]),
         (TURNS, ["明月 yes<|close|>", "No.<|close|>"]),
-        (BRACKETS, [f"明月 yes {END}", f"<think>hm</think>No. {END}"]),
+        (BRACKETS, [f" 明月 yes {END}", f" <think>hm</think>No. {END}"]),
     ],
 )
 def test_the_answers_and_their_closing_tokens_are_scored(template, answers):

@@ -14,6 +14,7 @@ from glassformer.training.logs import metrics_lines
 from glassformer.training.recipe import Recipe
 
 if TYPE_CHECKING:
+    from glassformer.store.bundle import Bundle
     from glassformer.training.run import Outcome
 
 _SAMPLE_TOKENS = 80
@@ -117,5 +118,16 @@ def _sample(outcome: "Outcome") -> str:
         opening = decode(ids[:8]).strip("� \n")
         return opening + write(opening, temperature=0.7).text
     question = ids[: 1 + int((batch.labels[0] >= 0).int().argmax())]
-    prompt = bundle.tokenizer.backend.decode(question, skip_special_tokens=False)
-    return decode(question) + write(prompt, temperature=0).text
+    return decode(question) + _answer(bundle, question)
+
+
+def _answer(bundle: "Bundle", prompt: list[int]) -> str:
+    """From the very tokens that training showed, which their text might not give back."""
+    from glassformer.decode.engines import open_engine
+    from glassformer.decode.generate import Decoding, Plan, Row
+    from glassformer.decode.sample import Sampling
+    from glassformer.text.chat import without_preamble
+
+    plan = Plan(bundle, Sampling(_SAMPLE_TOKENS, temperature=0), lambda _: None)
+    pieces = Decoding(open_engine(bundle, None), streaming=True).stream(Row(plan, prompt))
+    return "".join(without_preamble(bundle.tokenizer, pieces))

@@ -3,6 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Generator
 from dataclasses import replace
+from itertools import takewhile
 from typing import TYPE_CHECKING, NamedTuple
 
 from glassformer.decode.detokenize import whole_tail
@@ -10,7 +11,7 @@ from glassformer.decode.generate import Decoding, Plan, Row
 from glassformer.decode.sample import Sampling
 from glassformer.decode.state import Engine, State
 from glassformer.errors import UserError
-from glassformer.text.chat import encode_chat, for_chat
+from glassformer.text.chat import encode_chat, for_chat, without_preamble
 from glassformer.text.files import Note
 
 if TYPE_CHECKING:
@@ -37,6 +38,7 @@ class Conversation:
         self.plan = Plan(replace(bundle, tokenizer=self.tokenizer), sampling, note, MAX_ANSWER)
         self.engine, self.note = engine, note
         self._opening = [{"role": "system", "content": system}] if system else []
+        self._pinned = self._encode_opening() if system else []
         self.reset()
 
     def reset(self) -> None:
@@ -50,16 +52,34 @@ class Conversation:
         question = {"role": "user", "content": message}
         prompt = self._encode_to_fit(question)
         row = Row(self.plan, prompt, number=len(self.messages))
+        row.pinned = self._pinned
         state = self._resume(row) or self.engine.start(1)
         self._last = None
+        pieces = Decoding(self.engine, streaming=True).stream(row, state)
         try:
-            yield from Decoding(self.engine, streaming=True).stream(row, state)
+            yield from without_preamble(self.tokenizer, pieces)
         finally:
-            self.messages += [question, {"role": "assistant", "content": row.text}]
+            answer = "".join(without_preamble(self.tokenizer, [row.text]))
+            self.messages += [question, {"role": "assistant", "content": answer}]
         if row.ending == "length":
             self.note(f"The answer was cut at {self.plan.max_tokens:,} tokens (--max-tokens).")
         if row.new and not row.window_moved:
             self._last = _Turn(prompt, row, state)
+
+    def _encode_opening(self) -> list[int]:
+        """The system message in the template's wrapping: all that precedes the first question."""
+        questions = [{"role": "user", "content": text} for text in ("a", "1")]
+        prompts = [encode_chat(self.tokenizer, [*self._opening, x]) for x in questions]
+        if prompts[0] == encode_chat(self.tokenizer, questions[:1]):
+            self.note("This model's chat template leaves out the system message.")
+        same = takewhile(lambda pair: pair[0] == pair[1], zip(*prompts, strict=False))
+        ids, room = [token for token, _ in same], self.engine.config.context * 3 // 4
+        if len(ids) > room:
+            self.note(
+                f"The system message takes {len(ids):,} tokens. "
+                f"Once the context is full, the model reads only the first {room:,} of them."
+            )
+        return ids[:room]
 
     def _encode_to_fit(self, question: dict[str, str]) -> list[int]:
         """When the context is nearly full, drop old turns down to half, so that it is rare."""
@@ -75,8 +95,9 @@ class Conversation:
             prompt = encode(self._first_kept)
             self.note(f"The context is full, so the model forgets the oldest turns: {dropped}.")
         if len(prompt) > context:
+            kept = ", less the room that the system message keeps" if self._pinned else ""
             self.note(
-                f"This turn has {len(prompt):,} tokens. The model reads the last {context:,}."
+                f"This turn has {len(prompt):,} tokens. The model reads the last {context:,}{kept}."
             )
         return prompt
 

@@ -57,6 +57,7 @@ class Row:
         self.ending: Ending | None = None if plan.max_tokens else "length"
         self.unread, self.n_read = prompt, 0  # by the state that holds this row
         self.window_moved = False
+        self.pinned: list[int] = []  # stays at the front when the window moves
         seed = plan.sampling.seed
         # A stream of its own, so that a row's text does not depend on its neighbours.
         self._random = Random(None if seed is None else f"{seed} {number}")
@@ -88,9 +89,10 @@ class Row:
                 self.ending = "stop"
 
     def move_window(self, size: int) -> None:
-        """Start again from the last `size` tokens, of which the first stays a BOS if it was one."""
+        """Start again from the last `size` tokens, with the pinned ones or a BOS kept in front."""
         bos = self.plan.tokenizer.encode_all([""], framed=True)[0][:1]
         lead = self.prompt[: int(size > 1 and (self.prompt[:1] == bos or bool(self.source)))]
+        lead = self.pinned or lead
         self.unread = lead + (self.prompt + self.new[-size:])[len(lead) - size :]
         self.n_read, self.window_moved = 0, True
 
@@ -116,7 +118,7 @@ class Decoding:
         while rows := [row for row in rows if not row.ending]:
             for row in rows:
                 if row.n_read == self.context:
-                    row.move_window(max(1, self.context // 2))
+                    row.move_window(max(1, (self.context + len(row.pinned)) // 2))
             sources = [row.source for row in rows if row.source is not None] or None
             remedy = "Lower --batch." if len(rows) > 1 else _REMEDY_FOR_ONE
             with needing_memory("generate", remedy):

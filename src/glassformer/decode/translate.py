@@ -14,7 +14,7 @@ from glassformer.decode.memory import needing_memory
 from glassformer.decode.rules import Rules, first_set, require
 from glassformer.errors import UserError
 from glassformer.store.bundle import Bundle
-from glassformer.text.chat import encode_chat, for_chat
+from glassformer.text.chat import encode_chat, for_chat, without_preamble
 from glassformer.text.files import Note
 from glassformer.text.sentences import join_parts
 
@@ -164,7 +164,10 @@ class Translator:
     def _text(self, hypothesis: Hypothesis) -> str:
         """On one line, whatever bytes the model chose."""
         ids = [token for token in hypothesis.tokens if token not in self.tokenizer.end_ids]
-        return " ".join(self.tokenizer.decode(ids).splitlines()).strip()
+        text = self.tokenizer.decode(ids)
+        if not self.config.has_encoder:
+            text = "".join(without_preamble(self.tokenizer, [text]))
+        return " ".join(text.splitlines()).strip()
 
     def _report(self, kind: str, message: str) -> None:
         self.n_notes[kind] = count = self.n_notes.get(kind, 0) + 1

@@ -70,12 +70,14 @@ def _tokenizer_config(config: ModelConfig, tokenizer: Tokenizer) -> dict[str, An
         "bos_token": name(_opening_id(config, tokenizer)),
         "eos_token": name(tokenizer.end_id),
         "pad_token": name(_pad_id(tokenizer)),
-        "chat_template": tokenizer.chat_template,
+        "chat_template": tokenizer.named_templates or tokenizer.chat_template,
         "model_max_length": config.context,
         "model_input_names": ["input_ids", "attention_mask"],
         "clean_up_tokenization_spaces": False,
         **source_lengths_entry(tokenizer.source_lengths),
     }
+    if tokenizer.named_tokens is not None:
+        settings |= {"bos_token": None, **tokenizer.named_tokens}
     if pieces := tokenizer.sentence_pieces:
         separate = pieces.source.vocabulary != pieces.target.vocabulary
         settings |= {"tokenizer_class": "MarianTokenizer", "separate_vocabs": separate}

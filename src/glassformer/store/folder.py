@@ -1,6 +1,6 @@
 """Our model folder: config.json, model.safetensors and the tokenizer's files."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -29,6 +29,7 @@ class _Roles:
     start_id: int
     end_ids: tuple[int, ...]
     chat_template: str | None = None
+    tool_template: str | None = None
 
     def __post_init__(self) -> None:
         normalize(self)
@@ -40,7 +41,7 @@ def save_folder(bundle: Bundle, folder: Path) -> None:
     settings = {
         "format_version": FORMAT_VERSION,
         "model": model.config.to_dict(),
-        "tokenizer": vars(_Roles(tokenizer.start_id, tokenizer.end_ids, tokenizer.chat_template)),
+        "tokenizer": _describe(tokenizer),
         "generation": dict(bundle.generation),
         **source_lengths_entry(tokenizer.source_lengths),
     }
@@ -52,12 +53,24 @@ def save_folder(bundle: Bundle, folder: Path) -> None:
     )
 
 
+def _describe(tokenizer: Tokenizer) -> dict[str, Any]:
+    values = {role.name: getattr(tokenizer, role.name) for role in fields(_Roles)}
+    if not tokenizer.tool_template:
+        del values["tool_template"]
+    if tokenizer.named_tokens is not None:
+        values["named_tokens"] = dict(tokenizer.named_tokens)
+    return values
+
+
 def read_companions(location: Location) -> tuple[Tokenizer, dict[str, Any]]:
     """The tokenizer, and the decoding defaults."""
     values = location.values.get("tokenizer")
     if not isinstance(values, dict) or not values.get("end_ids"):
         raise UserError(f"The config of {location.name} does not give the tokenizer's end_ids.")
-    roles = build(_Roles, values)
+    named = values.get("named_tokens")
+    if not (named is None or (isinstance(named, dict) and {*map(type, named.values())} <= {str})):
+        raise UserError(f"The named_tokens of {location.name} must give each name a token's text.")
+    roles = build(_Roles, {key: value for key, value in values.items() if key != "named_tokens"})
     backend, pieces = read_vocabulary(location, {})
     generation = read_generation(location.values.get("generation", {}))
     # A translator whose folder does not say is taken to know single sentences. A model that must
@@ -66,6 +79,6 @@ def read_companions(location: Location) -> tuple[Tokenizer, dict[str, Any]]:
     translates = location.config().has_encoder and not summarises
     lengths = read_source_lengths(location.values, SourceLengths() if translates else None)
     tokenizer = Tokenizer(
-        backend, roles.start_id, roles.end_ids, roles.chat_template, pieces, lengths
+        backend, **vars(roles), sentence_pieces=pieces, source_lengths=lengths, named_tokens=named
     )
     return tokenizer, generation

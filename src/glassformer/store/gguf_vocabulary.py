@@ -98,4 +98,4 @@ def _add_roles(writer: gguf.GGUFWriter, tokenizer: Tokenizer) -> None:
     writer.add_add_bos_token(framed[0] == tokenizer.start_id)
     writer.add_add_eos_token(framed[-1] == tokenizer.end_id)
     if tokenizer.chat_template:
-        writer.add_chat_template(tokenizer.chat_template)
+        writer.add_chat_template(tokenizer.named_templates or tokenizer.chat_template)

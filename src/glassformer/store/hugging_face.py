@@ -1,6 +1,7 @@
 """A Hugging Face folder's tokenizer and decoding defaults, which are spread over several files."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from glassformer.config.model import ModelConfig
@@ -13,6 +14,7 @@ from glassformer.text.source_lengths import SourceLengths, read_source_lengths
 from glassformer.text.tokenizer import Tokenizer
 
 _USUAL_ENDS = ("</s>", "<|endoftext|>")
+_PLAIN_CLASSES = ("PreTrainedTokenizerFast", "TokenizersBackend")
 
 
 def read_companions(location: Location, config: ModelConfig) -> tuple[Tokenizer, dict[str, Any]]:
@@ -20,7 +22,9 @@ def read_companions(location: Location, config: ModelConfig) -> tuple[Tokenizer,
     settings = _optional_json(location, "tokenizer_config.json")
     decoding = _optional_json(location, "generation_config.json") or location.values
     backend, pieces = read_vocabulary(location, settings)
-    template = _read_template(location, settings)
+    template, tool_template = _read_templates(location, settings)
+    if template and "added_tokens_decoder" not in settings:  # as in older folders
+        settings |= _optional_json(location, "special_tokens_map.json")
 
     def stated(role: str) -> list[int]:
         value = decoding.get(f"{role}_token_id", location.values.get(f"{role}_token_id"))
@@ -28,7 +32,7 @@ def read_companions(location: Location, config: ModelConfig) -> tuple[Tokenizer,
         return [index for index in ids if type(index) is int and 0 <= index < config.vocab_size]
 
     def named(*names: Any) -> list[int]:
-        names = tuple(name.get("content") if isinstance(name, dict) else name for name in names)
+        names = tuple(map(_text_of, names))
         ids = (backend.token_to_id(x) for x in names if isinstance(x, str) and x.isprintable())
         return [index for index in ids if index is not None]
 
@@ -43,7 +47,9 @@ def read_companions(location: Location, config: ModelConfig) -> tuple[Tokenizer,
     is_marian = location.reading().family.model_type == "marian"
     lengths = read_source_lengths(settings, SourceLengths() if is_marian else None)
     ends = tuple(dict.fromkeys(end_ids))
-    tokenizer = Tokenizer(backend, start_id, ends, template, pieces, lengths)
+    tokenizer = Tokenizer(backend, start_id, ends, template, pieces, lengths, tool_template)
+    if template:
+        tokenizer = replace(tokenizer, named_tokens=_named_tokens(settings, tokenizer))
     return tokenizer, read_generation(decoding)
 
 
@@ -52,13 +58,35 @@ def _optional_json(location: Location, name: str) -> dict[str, Any]:
     return read_json(path) if path else {}
 
 
-def _read_template(location: Location, settings: Mapping[str, Any]) -> str | None:
-    if path := location.file("chat_template.jinja"):
-        return read_bytes(path).decode("utf-8-sig", errors="replace")
-    template = settings.get("chat_template")
-    if isinstance(template, list):  # of named templates
-        entries = [entry for entry in template if isinstance(entry, dict)]
-        template = next((x.get("template") for x in entries if x.get("name") == "default"), None)
-    if not isinstance(template, str | None):
+def _read_templates(location: Location, settings: Mapping[str, Any]) -> list[str | None]:
+    """The usual template, and the one for conversations with tools."""
+    if usual := location.file("chat_template.jinja"):
+        paths = usual, location.file("additional_chat_templates/tool_use.jinja")
+        return [read_bytes(x).decode("utf-8-sig", errors="replace") if x else None for x in paths]
+    stated = settings.get("chat_template")
+    if isinstance(stated, list):
+        stated = {str(x.get("name")): x.get("template") for x in stated if isinstance(x, dict)}
+    by_name = stated if isinstance(stated, dict) else {"default": stated}
+    templates = [by_name.get("default"), by_name.get("tool_use")]
+    if not all(isinstance(template, str | None) for template in templates):
         raise UserError(f"The chat_template of {location.name} must be text.")
-    return template
+    return templates
+
+
+def _named_tokens(settings: Mapping[str, Any], tokenizer: Tokenizer) -> dict[str, str]:
+    """Such as "pad_token". One that is null is left out: a template finds it undefined."""
+    stated = {key: value for key, value in settings.items() if key.endswith("_token")}
+    if isinstance(extra := settings.get("extra_special_tokens"), dict):
+        stated |= extra
+    if settings.get("tokenizer_class") not in _PLAIN_CLASSES:  # the others have these by default
+        name = tokenizer.backend.id_to_token
+        stated = {
+            "bos_token": name(tokenizer.start_id),
+            "eos_token": name(tokenizer.end_id),
+        } | stated
+    texts = {key: _text_of(value) for key, value in stated.items()}
+    return {key: text for key, text in texts.items() if isinstance(text, str)}
+
+
+def _text_of(token: Any) -> Any:
+    return token.get("content") if isinstance(token, dict) else token

@@ -1,33 +1,49 @@
 """A conversation -> the text and tokens that a chat model reads."""
 
-import re
+from bisect import bisect_left, bisect_right
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from os.path import commonprefix
-from typing import NamedTuple
+from functools import lru_cache
+from itertools import groupby
+from operator import itemgetter
+from typing import Any, NamedTuple
 
 from glassformer.errors import UserError
+from glassformer.text.answers import Marked, find_answers
+from glassformer.text.chat_template import ChatTemplate
+from glassformer.text.markup import BREAK, any_of, defuse, encode_markup, restore_breaks
 from glassformer.text.messages import Conversation
-from glassformer.text.templates import render_template
-from glassformer.text.tokenizer import Tokenizer, cannot_encode
+from glassformer.text.templates import render_all
+from glassformer.text.tokenizer import Tokenizer
 
-Messages = Sequence[Mapping[str, str]]  # each with a "role" and a "content"
-Span = tuple[int, int]  # of characters
+Messages = Sequence[Mapping[str, Any]]
+
+_GROUP = 64  # conversations that go to the template's process together
 
 # For a model without one. Its labels are plain text, so that it suits any vocabulary.
 DEFAULT_TEMPLATE = (
+    "{% if tools %}{{ 'Tools:\\n' }}"
+    "{% for tool in tools %}{{ tool | tojson }}{{ '\\n' }}{% endfor %}"
+    "{% endif %}"
     "{% for message in messages %}"
-    "{{ message['role'] | capitalize }}{{ ':\\n' }}{{ message['content'] }}"
+    "{{ message['role'] | capitalize }}{{ ':\\n' }}"
+    "{% if message['reasoning_content'] %}"
+    "{{ '<think>\\n' }}{{ message['reasoning_content'] }}{{ '\\n</think>\\n' }}"
+    "{% endif %}"
+    "{% if message['content'] %}{{ message['content'] }}{% endif %}"
+    "{% if message['tool_calls'] %}{% for call in message['tool_calls'] %}"
+    "{% set function = call['function'] or call %}"
+    "{% if message['content'] or not loop.first %}{{ '\\n' }}{% endif %}"
+    '<tool_call>{"name": {{ function[\'name\'] | tojson }}, "arguments": '
+    "{% if function['arguments'] is string %}{{ function['arguments'] or '{}' }}"
+    "{% else %}{{ (function['arguments'] or {}) | tojson }}{% endif %}"
+    "}</tool_call>"
+    "{% endfor %}{% endif %}"
     "{% if message['role'] == 'assistant' %}{{ eos_token }}{% endif %}{{ '\\n' }}"
     "{% endfor %}"
     "{% if add_generation_prompt %}{{ 'Assistant:\\n' }}{% endif %}"
 )
-
-# Unicode keeps these noncharacters for a program's own use. They pass through a template, to break
-# up a special token's name in a message, and to show where each answer has gone.
-_BREAK, _OPEN, _CLOSE = "\ufdd0", "\ufdd1", "\ufdd2"
-_MARKS = re.compile(f"[{_BREAK}{_OPEN}{_CLOSE}]")
 
 
 class Encoded(NamedTuple):
@@ -52,20 +68,16 @@ def render_chat(
     tokenizer: Tokenizer, messages: Messages, add_generation_prompt: bool = True
 ) -> str:
     """The conversation as one text. The generation prompt is the opening of the next answer."""
-    variables = {
-        "messages": [dict(message) for message in messages],
-        "add_generation_prompt": add_generation_prompt,
-        "bos_token": tokenizer.backend.id_to_token(tokenizer.start_id) or "",
-        "eos_token": tokenizer.backend.id_to_token(tokenizer.end_id) or "",
-        "tools": None,
-        "documents": None,
-    }
-    return render_template(tokenizer.chat_template or _default_template(tokenizer), variables)
+    template = _template(tokenizer, {})
+    variables = template.variables(template.suit(messages), add_generation_prompt, {})
+    return _text(*render_all(template.source, [variables]))
 
 
 def encode_chat(tokenizer: Tokenizer, messages: Messages) -> list[int]:
     """What the model reads before its next answer. Special tokens' names in messages stay text."""
-    return _encode(tokenizer, render_chat(tokenizer, _defuse(tokenizer, messages)))[0]
+    defused = defuse(messages, any_of(tuple(tokenizer.special_ids)))
+    text = render_chat(tokenizer, defused)
+    return encode_markup(tokenizer, text if defused == messages else restore_breaks(text))[0]
 
 
 def encode_conversation(tokenizer: Tokenizer, conversation: Conversation) -> Encoded:
@@ -75,116 +87,139 @@ def encode_conversation(tokenizer: Tokenizer, conversation: Conversation) -> Enc
 def encode_conversations(
     tokenizer: Tokenizer, conversations: Sequence[Conversation]
 ) -> list[Encoded]:
-    """One for each conversation. Each answer is scored, with the token that closes it."""
-    encoded = []
-    for index, conversation in enumerate(conversations):
-        try:
-            encoded.append(_encode_one(tokenizer, conversation))
-        except UserError as error:
-            raise RefusedConversation(str(error), index) from error
+    """One for each. All that follows an answer's prompt is scored, up to its closing token."""
+    encoded: list[Encoded] = []
+    try:
+        for start in range(0, len(conversations), _GROUP):
+            for one in _encode_group(tokenizer, conversations[start : start + _GROUP]):
+                encoded.append(one)
+    except RefusedConversation as error:
+        raise RefusedConversation(str(error), len(encoded) + error.index) from error
+    except UserError as error:
+        raise RefusedConversation(str(error), len(encoded)) from error
     return encoded
-
-
-def _encode_one(tokenizer: Tokenizer, conversation: Conversation) -> Encoded:
-    messages = _defuse(tokenizer, conversation.messages)
-    text, answers = _render_with_answers(tokenizer, messages)
-    ids, spans = _encode(tokenizer, text)
-    scored = [False] * len(ids)
-    closing = {*tokenizer.special_ids.values(), *tokenizer.end_ids}
-    index = 0
-    turns = [turn for turn, message in enumerate(messages) if message["role"] == "assistant"]
-    parts = []
-    for turn, (start, end) in zip(turns, answers, strict=True):
-        if turn in conversation.unscored:
-            continue
-        while index < len(ids) and spans[index][1] <= start:
-            index += 1
-        while index < len(ids) and not text[end : spans[index][1]].strip():
-            scored[index], index = True, index + 1  # the answer, and any space after it
-        if index < len(ids) and (ids[index] in closing or spans[index][0] < end):
-            scored[index], index = True, index + 1
-        parts.append(text[start : spans[index - 1][1]].replace(_BREAK, ""))
-    return Encoded(ids, scored, text.replace(_BREAK, ""), parts, Counter())
 
 
 def for_chat(tokenizer: Tokenizer) -> Tokenizer:
     """With a chat template, and with the token that closes that template's answers as an end."""
-    tokenizer = replace(
-        tokenizer, chat_template=tokenizer.chat_template or _default_template(tokenizer)
-    )
-    example = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Hi"}]
-    ids, scored, *_ = encode_conversation(tokenizer, Conversation(example))
-    answer = [index for index, is_scored in zip(ids, scored, strict=True) if is_scored]
-    closing = [index for index in answer[-1:] if index in tokenizer.special_ids.values()]
-    return replace(tokenizer, end_ids=tuple(dict.fromkeys([*tokenizer.end_ids, *closing])))
+    template = _template(tokenizer, {})
+    closer = tokenizer.special_ids.get(template.last_closer or "", tokenizer.end_id)
+    end_ids = tuple(dict.fromkeys([*tokenizer.end_ids, closer]))
+    return replace(tokenizer, chat_template=template.source, end_ids=end_ids)
 
 
-def _default_template(tokenizer: Tokenizer) -> str:
-    wants_start = tokenizer.encode_all([""], framed=True)[0][:1] == [tokenizer.start_id]
-    return "{{ bos_token }}" * wants_start + DEFAULT_TEMPLATE
+def for_training(tokenizer: Tokenizer) -> Tokenizer:
+    """For chat, and with templates that will prompt the model just as it was trained."""
+    tokenizer = for_chat(tokenizer)
+    with_tools = tokenizer.tool_template and _template(tokenizer, {"tools": []}).as_trained()
+    source = _template(tokenizer, {}).as_trained()
+    return replace(tokenizer, chat_template=source, tool_template=with_tools)
 
 
-def _names(tokenizer: Tokenizer) -> str:
-    """A pattern for the special tokens' names."""
-    longest_first = sorted(tokenizer.special_ids, key=len, reverse=True)
-    return "|".join(map(re.escape, longest_first)) or "(?!)"
+def without_preamble(tokenizer: Tokenizer, pieces: Iterable[str]) -> Iterator[str]:
+    """An answer as it arrives, less what the template puts before it: an empty think block, say."""
+    preambles, pieces, held = _template(tokenizer, {}).preambles, iter(pieces), ""
+    for piece in pieces:
+        held += piece
+        if not any(preamble.startswith(held) for preamble in preambles):
+            break
+    if held := held.removeprefix(next((x for x in preambles if held.startswith(x)), "")):
+        yield held
+    yield from pieces
 
 
-def _defuse(tokenizer: Tokenizer, messages: Messages) -> Messages:
-    name_start = re.compile(f"(?={_names(tokenizer)})(.)", re.DOTALL)
+class _Job(NamedTuple):
+    """A conversation on its way through a template."""
 
-    def defuse(text: object) -> str:
-        if not isinstance(text, str):
-            raise UserError(f"A message's role and content must be text, not {text!r:.80}.")
-        return name_start.sub(rf"\1{_BREAK}", _MARKS.sub("\ufffd", text))
-
-    return [
-        {**message, "role": defuse(message.get("role")), "content": defuse(message.get("content"))}
-        for message in messages
-    ]
+    template: ChatTemplate
+    conversation: Conversation
+    marked: Marked
+    renderings: list[dict[str, Any]]  # the variables without marks, and with them
+    was_defused: bool
 
 
-def _render_with_answers(tokenizer: Tokenizer, messages: Messages) -> tuple[str, list[Span]]:
-    marked, turns = [dict(message) for message in messages], []
-    for turn, message in enumerate(marked):
-        if message["role"] == "assistant":
-            # Inside any space at the edges, which many templates trim.
-            content = message["content"]
-            core = content.strip()
-            message["content"] = content.replace(core, _OPEN + core + _CLOSE, 1)
-            turns.append(turn)
-    *stretches, rest = render_chat(tokenizer, marked, add_generation_prompt=False).split(_CLOSE)
-    if len(stretches) != len(turns):
-        raise UserError("The model's chat template does not write each answer exactly once.")
-    text, answers = "", []
-    for turn, stretch in zip(turns, stretches, strict=True):
-        start = len(text) + stretch.find(_OPEN)
-        text += stretch.replace(_OPEN, "")
-        if _OPEN not in stretch:  # the template has rewritten the answer's beginning
-            start = len(commonprefix([text, render_chat(tokenizer, messages[:turn])]))  # noqa: RUF071
-        answers.append((start, len(text)))
-    return text + rest, answers
+def _encode_group(tokenizer: Tokenizer, conversations: Sequence[Conversation]) -> Iterator[Encoded]:
+    jobs = []
+    for index, conversation in enumerate(conversations):
+        try:
+            jobs.append(_prepare(tokenizer, conversation))
+        except UserError as error:
+            raise RefusedConversation(str(error), index) from error
+    for source, group in groupby(jobs, lambda job: job.template.source):
+        alike = list(group)
+        texts = render_all(source, [variables for job in alike for variables in job.renderings])
+        for job, text, marked_text in zip(alike, texts[::2], texts[1::2], strict=True):
+            yield _finish(tokenizer, job, _text(text), _text(marked_text))
 
 
-def _encode(tokenizer: Tokenizer, text: str) -> tuple[list[int], list[Span]]:
-    """Ids, and where each lies in `text`."""
-    if _BREAK not in text:
-        return _encode_plain(tokenizer, text, markup=True)
-    ids, spans, start = [], [], 0
-    for part in filter(None, re.split(f"({_names(tokenizer)})", text)):
-        places = [start + at for at, letter in enumerate(part + " ") if letter != _BREAK]
-        is_name = part in tokenizer.special_ids
-        part_ids, part_spans = _encode_plain(tokenizer, part.replace(_BREAK, ""), markup=is_name)
-        ids += part_ids
-        spans += [(places[left], places[right]) for left, right in part_spans]
-        start += len(part)
-    return ids, spans
+def _prepare(tokenizer: Tokenizer, conversation: Conversation) -> _Job:
+    template = _template(tokenizer, conversation.variables)
+    given = [template.suit(conversation.messages), conversation.variables]
+    messages, variables = defused = defuse(given, template.specials)
+    marked = Marked(messages)
+    renderings = [template.variables(x, False, variables) for x in (messages, marked.messages)]
+    return _Job(template, conversation, marked, renderings, defused != given)
 
 
-def _encode_plain(tokenizer: Tokenizer, text: str, markup: bool) -> tuple[list[int], list[Span]]:
-    tokenizer.backend.encode_special_tokens = not markup
-    try:
-        encoding = tokenizer.backend.encode(text, add_special_tokens=False)
-    except Exception as error:
-        raise cannot_encode(error) from error
-    return encoding.ids, encoding.offsets
+def _finish(tokenizer: Tokenizer, job: _Job, text: str, marked_text: str) -> Encoded:
+    if job.was_defused:
+        text, marked_text = restore_breaks(text), restore_breaks(marked_text)
+    answers, dropped = find_answers(job.template, job.marked, marked_text, text)
+    dropped.update(_dropped_beforehand(job))
+    ids, spans = encode_markup(tokenizer, text)
+    scored, parts = [False] * len(ids), []
+    for turn, start, end in answers:
+        if start < end and turn not in job.conversation.unscored:
+            first = bisect_right(spans, start, key=itemgetter(1))
+            last = bisect_left(spans, end, key=itemgetter(0))
+            scored[first:last] = [True] * (last - first)
+            parts.append(text[start:end].replace(BREAK, ""))
+    return Encoded(ids, scored, text.replace(BREAK, ""), parts, dropped)
+
+
+def _dropped_beforehand(job: _Job) -> Iterator[str]:
+    """The variables that the template does not write, and text that gave way to calls."""
+    for name, value in job.conversation.variables.items():
+        if value and not isinstance(value, bool):
+            is_read = job.template.writes_tools if name == "tools" else name in job.template.source
+            if not is_read:
+                yield "lists of tools" if name == "tools" else name
+    for given, suited in zip(job.conversation.messages, job.marked.messages, strict=True):
+        if given.get("content") and not suited.get("content"):
+            yield "text beside tool calls"
+
+
+def _text(reply: str | UserError) -> str:
+    if isinstance(reply, UserError):
+        raise reply
+    return reply
+
+
+def _template(tokenizer: Tokenizer, variables: Mapping[str, Any]) -> ChatTemplate:
+    """The template that transformers would choose for a conversation with these variables."""
+    has_tools, name = variables.get("tools") is not None, tokenizer.backend.id_to_token
+    source = tokenizer.chat_template
+    if has_tools and tokenizer.tool_template:
+        source = tokenizer.tool_template
+    if not source:
+        wants_start = tokenizer.encode_all([""], framed=True)[0][:1] == [tokenizer.start_id]
+        source = ("{{ bos_token }}" if wants_start else "") + DEFAULT_TEMPLATE
+    usual = {"bos_token": name(tokenizer.start_id), "eos_token": name(tokenizer.end_id)}
+    tokens = usual if tokenizer.named_tokens is None else tokenizer.named_tokens
+    settings: dict[str, Any] = {key: value for key, value in tokens.items() if value}
+    switches = {key: value for key, value in variables.items() if isinstance(value, bool)}
+    ends = tuple(filter(None, map(name, tokenizer.end_ids)))
+    specials = tuple(tokenizer.special_ids)
+    return _studied(source, tuple((settings | switches).items()), specials, ends, has_tools)
+
+
+@lru_cache(maxsize=32)
+def _studied(
+    source: str,
+    settings: tuple[tuple[str, Any], ...],
+    specials: tuple[str, ...],
+    ends: tuple[str, ...],
+    has_tools: bool,
+) -> ChatTemplate:
+    """Kept, so that its habits are learned once."""
+    return ChatTemplate(source, dict(settings), any_of(specials), ends, has_tools)

@@ -18,6 +18,7 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 MAX_MEMORY = 2**30
+_DICT_ATTRIBUTES = frozenset(dir(dict))
 
 
 class _GenerationTag(Extension):
@@ -28,6 +29,15 @@ class _GenerationTag(Extension):
     def parse(self, parser: Parser) -> list[nodes.Node]:
         next(parser.stream)
         return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+class _Sandbox(ImmutableSandboxedEnvironment):
+    """Reads `message.role` at once. Jinja would first try it as an attribute, and fail slowly."""
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        if type(obj) is dict and attribute not in _DICT_ATTRIBUTES:
+            return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
+        return super().getattr(obj, attribute)
 
 
 def _refuse(message: str) -> NoReturn:
@@ -42,7 +52,7 @@ def _to_json(value: Any, ensure_ascii: bool = False, **layout: Any) -> str:
 @lru_cache(maxsize=8)
 def _compile(source: str) -> Template:
     """With the options and names that templates written for transformers rely on."""
-    sandbox = ImmutableSandboxedEnvironment(
+    sandbox = _Sandbox(
         trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", _GenerationTag]
     )
     sandbox.filters["tojson"] = _to_json
@@ -51,16 +61,16 @@ def _compile(source: str) -> Template:
     return sandbox.from_string(source)
 
 
-def _answer(request: dict[str, Any]) -> dict[str, str]:
+def _answer(template: str, variables: dict[str, Any], room: int) -> str | dict[str, str]:
     try:
-        text = _compile(request["template"]).render(request["variables"])
+        text = _compile(template).render(variables)
     except MemoryError:
         return {"error": "it takes too much memory"}
     except Exception as error:
         return {"error": f"{error!s:.300}"}
-    if len(text) > request["max_length"]:
-        return {"error": f"it writes more than {request['max_length']:,} characters"}
-    return {"text": text}
+    if len(text) > room and len(text) > (limit := room + 2 * len(json.dumps(variables))):
+        return {"error": f"it writes more than {limit:,} characters"}
+    return text
 
 
 def serve() -> None:
@@ -71,7 +81,7 @@ def serve() -> None:
     for line in sys.stdin.buffer:
         request = json.loads(line)
         faulthandler.dump_traceback_later(request["seconds"], exit=True)
-        reply = _answer(request)
+        reply = [_answer(request["template"], job, request["room"]) for job in request["jobs"]]
         faulthandler.cancel_dump_traceback_later()
         sys.stdout.buffer.write(json.dumps(reply).encode() + b"\n")
         sys.stdout.buffer.flush()

@@ -6,7 +6,7 @@ import os
 import subprocess
 import sys
 import threading
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -20,13 +20,22 @@ _workers: dict[int, "subprocess.Popen[bytes]"] = {}  # by process id: a fork sta
 _lock = threading.Lock()
 
 
-def render_template(template: str, variables: Mapping[str, Any]) -> str:
-    request = {
-        "template": template,
-        "variables": variables,
-        "seconds": MAX_SECONDS,
-        "max_length": MAX_ADDED_LENGTH + 2 * len(json.dumps(variables)),
-    }
+def render_all(template: str, jobs: Sequence[Mapping[str, Any]]) -> list[str | UserError]:
+    """The template's text for each set of variables, or the reason why it gives none."""
+    if replies := _try_together(template, jobs):
+        return replies
+    too_slow = _unusable(f"it takes over {MAX_SECONDS:g} seconds")
+    if len(jobs) > 1:  # the limits are for each job alone
+        for job in jobs:
+            if not (reply := _try_together(template, [job])):
+                break
+            replies += reply
+    return replies + [too_slow] * (len(jobs) - len(replies))
+
+
+def _try_together(template: str, jobs: Sequence[Mapping[str, Any]]) -> list[str | UserError]:
+    """Nothing, if the worker dies."""
+    request = {"template": template, "jobs": jobs, "seconds": MAX_SECONDS, "room": MAX_ADDED_LENGTH}
     with _lock:
         line = b""
         try:
@@ -34,10 +43,12 @@ def render_template(template: str, variables: Mapping[str, Any]) -> str:
         finally:
             if not line:  # it has died, or an interrupt has left its answer unread
                 _stop()
-    reply = json.loads(line) if line else {"error": f"it takes over {MAX_SECONDS:g} seconds"}
-    if "error" in reply:
-        raise UserError(f"The model's chat template cannot be used: {reply['error']}.")
-    return reply["text"]
+    replies = json.loads(line or "[]")
+    return [reply if isinstance(reply, str) else _unusable(reply["error"]) for reply in replies]
+
+
+def _unusable(cause: str) -> UserError:
+    return UserError(f"The model's chat template cannot be used: {cause.rstrip('.')}.")
 
 
 def _ask(request: bytes) -> bytes:

@@ -1,7 +1,7 @@
 """Text <-> token ids."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import tokenizers
@@ -21,6 +21,9 @@ class Tokenizer:
     chat_template: str | None = None
     sentence_pieces: SentencePieces | None = None  # if set, these encode and `backend` decodes
     source_lengths: SourceLengths | None = None  # in training, where that is known
+    tool_template: str | None = None  # takes the chat template's place when there are tools
+    # What templates know as "bos_token", "pad_token" and so on. None means the start and the end.
+    named_tokens: Mapping[str, str] | None = field(default=None, compare=False)
 
     @property
     def vocab_size(self) -> int:
@@ -29,6 +32,14 @@ class Tokenizer:
     @property
     def end_id(self) -> int:
         return self.end_ids[0]
+
+    @property
+    def named_templates(self) -> list[dict[str, str]]:
+        """The templates as other programs list them, if there is one for tools."""
+        if not self.tool_template:
+            return []
+        by_name = {"default": self.chat_template, "tool_use": self.tool_template}
+        return [{"name": name, "template": text} for name, text in by_name.items() if text]
 
     @cached_property
     def special_ids(self) -> dict[str, int]:

@@ -19,7 +19,7 @@ from glassformer.store.load import load_companions, locate_trained
 from glassformer.store.locate import read_config
 from glassformer.store.tensors import open_weights
 from glassformer.text.bpe import MIN_VOCAB_SIZE, train_tokenizer, wrap_backend
-from glassformer.text.chat import for_chat
+from glassformer.text.chat import for_training
 from glassformer.text.tokenizer import Tokenizer
 from glassformer.training import sizing
 from glassformer.training.checkpoint import checksums
@@ -110,7 +110,7 @@ def open_companions(request: Request, kind: str, shelf: Shelf) -> tuple[Tokenize
         backend = tokenizers.Tokenizer.from_file(str(shelf.folder / _TOKENIZER))
         tokenizer, generation = wrap_backend(backend), {}
     tokenizer = with_source_lengths(tokenizer, shelf.folder, kind == "pairs" and not request.base)
-    return for_chat(tokenizer) if kind == "conversations" else tokenizer, generation
+    return for_training(tokenizer) if kind == "conversations" else tokenizer, generation
 
 
 def _fingerprint(base: str | None) -> str:
