@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from tokenizers import pre_tokenizers
 
 from glassformer.errors import UserError
-from glassformer.text import corpus, records
+from glassformer.text import corpus, files
 from glassformer.text.account import Account
 from glassformer.text.bpe import WORD_PATTERN
 from glassformer.text.corpus import cut_document, read_corpus
@@ -108,7 +108,7 @@ def test_records_are_those_of_the_json_module_however_the_text_is_cut(values, si
 
 def test_an_unclear_field_is_asked_for(tmp_path):
     path, content = tmp_path / "a.jsonl", '{"question": "Why?", "answer": "Because."}\n' * 2
-    with pytest.raises(UserError, match=r"answer, question\. Use --field"):
+    with pytest.raises(UserError, match=r"answer \(67%\), question \(33%\)\. Use --field"):
         documents(path, content)
     assert documents(path, field="Question") == ["Why?"] * 2
     with pytest.raises(UserError, match="Did you mean 'answer'"):
@@ -125,7 +125,7 @@ def test_records_without_text_are_counted(tmp_path):
     ("content", "message"),
     [
         ("[" * 1_000_000, "nested too deeply"),
-        ('{"a":' * 200_000, "nested too deeply"),
+        ('{"a":' * 90_000, "nested too deeply"),
         ('{"text": "a"}\n{"text": "b"}\n{"text": c}', "Line 3 .* not valid JSON"),
         ('[{"text": "a"}, {"text": "b"}', "not valid JSON"),
         ('{"text": "' + "x" * 2_000_000, "record of over"),
@@ -134,7 +134,7 @@ def test_records_without_text_are_counted(tmp_path):
     ids=range(6),
 )
 def test_broken_json_is_refused(tmp_path, monkeypatch, content, message):
-    monkeypatch.setattr(records, "MAX_RECORD", 500_000)
+    monkeypatch.setattr(files, "MAX_RECORD", 500_000)
     with pytest.raises(UserError, match=message):
         documents(tmp_path / "a.json", content)
 

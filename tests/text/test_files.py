@@ -3,7 +3,7 @@ import gzip
 import pytest
 
 from glassformer.errors import UserError
-from glassformer.text import files
+from glassformer.text import archives
 from glassformer.text.files import group_lines, read_chunks, read_text
 
 GERMAN = (
@@ -38,8 +38,8 @@ def test_every_way_of_saving_gives_the_same_text(tmp_path, text, encoding, line_
 
 @pytest.mark.parametrize("block", [2, 3, 5, 7])
 def test_a_character_or_a_line_end_may_straddle_blocks(tmp_path, monkeypatch, block):
-    monkeypatch.setattr(files, "BLOCK_BYTES", block)
-    monkeypatch.setattr(files, "SAMPLE_BYTES", 100)
+    monkeypatch.setattr(archives, "BLOCK_BYTES", block)
+    monkeypatch.setattr(archives, "SAMPLE_BYTES", 100)
     assert read_text(saved(tmp_path, CHINESE.replace("\n", "\r\n").encode("utf-8-sig"))) == CHINESE
 
 
@@ -58,7 +58,7 @@ def test_only_real_line_ends_split(tmp_path):
 
 
 def test_bytes_that_go_wrong_after_the_sample_are_never_replaced(tmp_path, monkeypatch):
-    monkeypatch.setattr(files, "SAMPLE_BYTES", 100)
+    monkeypatch.setattr(archives, "SAMPLE_BYTES", 100)
     assert read_text(saved(tmp_path, ("plain\n" * 50 + "é").encode())).endswith("é")
     with pytest.raises(UserError, match=r"Line 51 of .* not valid utf-8.*--encoding"):
         read_text(saved(tmp_path, b"plain\n" * 50 + b"caf\xe9\n"))

@@ -2,6 +2,8 @@ import csv
 import gzip
 import io
 import json
+from contextlib import chdir
+from pathlib import Path
 
 import pytest
 from hypothesis import given
@@ -39,7 +41,8 @@ def json_lines(records):
 
 def read(tmp_path, content, columns=None, encoding="utf-8"):
     (tmp_path / "pairs").write_bytes(content.encode(encoding))
-    return read_pairs(tmp_path / "pairs", columns)
+    with chdir(tmp_path):
+        return read_pairs(Path("pairs"), columns)
 
 
 def listed(pairs):
@@ -55,7 +58,7 @@ LAYOUTS = {
     "three bars": raw(PAIRS, " ||| "),
     "Excel's hint": "sep=;\r\n" + sheet(PAIRS, ";"),
     "a header": sheet([("English", "German"), *PAIRS]),
-    "a header of unknown words": sheet([("Vorlage", "Mein Versuch"), *PAIRS]),
+    "a header of field names": sheet([("satz_a", "satz_b"), *PAIRS]),
     "a header that turns the columns round": raw([("Target", "Source"), *(p[::-1] for p in PAIRS)]),
     "a title": sheet([("My sentences", ""), ("", ""), ("en", "de"), *PAIRS], ";"),
     "a title and no header": "Sentences for Monday\n\n" + raw(PAIRS),
@@ -87,11 +90,27 @@ LAYOUTS = {
 }
 
 
+LEFT_OUT = {
+    "a title": {"title rows of pairs, from 'My sentences'": 1},
+    "a title and no header": {"title rows of pairs, from 'Sentences for Monday'": 1},
+    "metadata": {"title rows of pairs, from 'Exported, 2024-01-05'": 2},
+    "metadata and no header": {"title rows of pairs, from 'Exported:, 2024-01-05'": 2},
+    "a comment": {"title rows of pairs, from '# from class, week 2'": 1},
+    "credits": {"column 3": 6},
+    "ids": {"column 1": 6, "column 3": 6},
+    "an index from pandas": {"column 1": 6},
+    "a column of notes": {"the column 'Notes'": 6},
+    "a few notes under any name": {"the column 'Tipp'": 1},
+    "a date after the pair": {"column 3": 6},
+    "the languages in every row": {"column 1": 6, "column 2": 6},
+}
+
+
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_every_layout_gives_the_same_pairs(tmp_path, layout):
     for encoding in ("utf-8", "utf-8-sig", "utf-16", "cp1252"):
         pairs = read(tmp_path, LAYOUTS[layout], encoding=encoding)
-        assert (listed(pairs), pairs.left_out) == (PAIRS, {})
+        assert (listed(pairs), pairs.left_out) == (PAIRS, LEFT_OUT.get(layout, {}))
 
 
 sentences = st.text('ab ,;"\t\n好', max_size=12).map(lambda text: f"A{text}.")
@@ -154,9 +173,9 @@ def test_what_is_left_out_is_counted_and_the_layout_is_said(tmp_path):
     rows = [("Title",), ("en", "de"), *PAIRS, ("Alone.",), ("", "Allein."), ("A", "tab.", "B.")]
     pairs = read(tmp_path, raw(rows))
     assert listed(pairs) == PAIRS
-    assert pairs.left_out == {"no source or no target": 2, "more columns than the other rows": 1}
+    assert pairs.left_out == {"no source or no target": 2, "more columns than the other rows": 1, "title rows of pairs, from 'Title'": 1}
     assert pairs.layout == (
-        "Columns separated by tabs (title rows skipped: 1): "
+        "Columns separated by tabs: "
         "the source is 'en' and the target is 'de'."
     )
 
@@ -165,7 +184,7 @@ def test_what_is_left_out_is_counted_and_the_layout_is_said(tmp_path):
     ("content", "columns", "message"),
     [
         (raw([(a, b, a[::-1]) for a, b in PAIRS]), None, "not clear.*--columns"),
-        (json_lines([{"instruction": "a", "input": "b", "output": "c"}]), None, "not clear"),
+        (json_lines([{"instruction": "a", "input": "b", "reply": "c"}]), None, "not clear"),
         (sheet([(*date, a) for date, a in zip(DATES, ENGLISH, strict=True)]), None, "not clear"),
         (sheet([("Satz", "Translation", "Source"), *((*p, "Book") for p in PAIRS)]), None, "clear"),
         (json_lines({"source": "web", "text": a, "target": b} for a, b in PAIRS), None, "clear"),

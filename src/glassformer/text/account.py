@@ -15,7 +15,7 @@ class Account:
     def leave_out(self, reason: str, count: int = 1) -> None:
         """`reason` names what is left out and why, as in "records with no text in 'body'"."""
         if count:
-            self.left_out[reason] += count
+            self.left_out[reason] += int(count)
 
     def add(self, other: "Account") -> None:
         self.notes += other.notes

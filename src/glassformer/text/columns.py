@@ -16,19 +16,27 @@ TARGETS = _words(
     "target tgt trg output answer response completion translation translated to "
     "译文 翻译 目标语言 目标文本 输出 答案"
 )
-LANGUAGES = _words(
-    "en eng english de deu ger german deutsch englisch fr fra fre french français es spa spanish "
-    "español zh zho cmn cn chinese mandarin ja jp jpn japanese ko kor korean ru rus russian it ita "
-    "italian pt por portuguese nl nld dutch ar ara arabic hin hindi vi vie vietnamese tr tur "
-    "turkish pl pol polish cs ces czech ro ron romanian sv swe swedish uk ukr ukrainian "
-    "中文 汉语 英文 英语 德文 德语 法文 法语 日文 日语 韩语 俄语 西班牙语 日本語"
+_LANGUAGE_NAMES = (
+    "en eng english englisch 英文 英语, de deu ger german deutsch 德文 德语, "
+    "fr fra fre french français 法文 法语, es spa spanish español 西班牙语, "
+    "zh zho cmn cn chinese mandarin 中文 汉语, ja jp jpn japanese 日文 日语 日本語, "
+    "ko kor korean 韩语, ru rus russian 俄语, it ita italian, pt por portuguese, nl nld dutch, "
+    "ar ara arabic, hin hindi, vi vie vietnamese, tr tur turkish, pl pol polish, cs ces czech, "
+    "ro ron romanian, sv swe swedish, uk ukr ukrainian"
 )
+_CODES = {name: names[0] for names in map(str.split, _LANGUAGE_NAMES.split(",")) for name in names}
+LANGUAGES = frozenset(_CODES)
+TEXTS = _words("text content body paragraphs article story document code")
 ASIDES = _words(
     "id index no number credit credits attribution license licence author url note notes comment "
     "comments remark remarks score split tags 序号 编号 备注 来源"
 )
+# Columns that say whether a row is to be learned, and the values that say no.
+VERDICTS = {"label": "false", "kto_tag": "false", "weight": r"false|0+(\.0*)?"}
 _FILLERS = _words("text sentence sentences phrase")
-_KNOWN = SOURCES | TARGETS | LANGUAGES | ASIDES
+_OTHERS = _words("title label weight summary instruction system chosen rejected messages")
+_KNOWN = SOURCES | TARGETS | LANGUAGES | ASIDES | TEXTS | _OTHERS
+_EVERYDAY = _words("no to it from number")  # these open a phrase book more often than a table
 
 _NUMBER_OR_ID = re.compile(r"[\W\d_]+|[A-Za-z_#-]*+\d[\w-]*|[\da-f-]{16,}|https?://\S+", re.ASCII)
 _FIGURES = re.compile(r"\d++(?:[-+*/.,: ]++\d++)++")
@@ -37,7 +45,16 @@ _SENTENCE_END = re.compile(r"[.!?。！？…][\"'”’»」]?$")
 
 
 def is_known_header(row: Sequence[str]) -> bool:
-    return len({_meaning(cell) for cell in row} & _KNOWN) >= 2
+    return len({_meaning(cell) or cell.lower() for cell in row} & _KNOWN) >= 2
+
+
+def is_text_name(cell: str) -> bool:
+    return cell.lower() in TEXTS | _FILLERS
+
+
+def is_id(cell: str) -> bool:
+    """Also a number, a date or a link."""
+    return cell.isascii() and bool(_NUMBER_OR_ID.fullmatch(cell))
 
 
 def is_sentence(cell: str) -> bool:
@@ -45,31 +62,66 @@ def is_sentence(cell: str) -> bool:
 
 
 def stands_out(row: Sequence[str], below: Sequence[Sequence[str]]) -> bool:
-    """Whether a row is a few plain words, above a column whose cells are all of another kind."""
+    """Whether a row is a few plain words that cannot be data like the rows below it.
+
+    Words above sentences may be a short pair, so they count only if one of them is a name.
+    """
     wordy = (len(cell.split()) > 3 or is_sentence(cell) or re.search(r"\d\d", cell) for cell in row)
     if len(below) < 2 or any(wordy):
         return False
-    traits: list[Callable[[str], object]] = [
-        is_sentence,
-        lambda cell: len(cell.split()) > 3,
-        lambda cell: not cell.isascii(),
-        lambda cell: re.search(r"\d", cell),
-    ]
-    return any(
-        not trait(name) and _share(_column(below, index), trait) >= 0.9
-        for index, name in enumerate(row)
-        for trait in traits
-    )
+    if 2 * sum(0 < len(other) < len(row) for other in below) > len(below):
+        return True  # as data, it would have a cell too many
+    traits: list[Callable[[str], object]] = [is_id]
+    if any(map(_is_name, row)):
+        traits += [
+            is_sentence,
+            lambda cell: len(cell.split()) > 3,
+            lambda cell: not cell.isascii(),
+            lambda cell: re.search(r"\d", cell),
+        ]
+    for index, name in enumerate(row):
+        cells = _column(below, index)
+        if any(not trait(name) and _share(cells, trait) >= 0.9 for trait in traits):
+            return True
+        labels = set(cells)
+        are_words = not any(is_sentence(label) or len(label.split()) > 2 for label in labels)
+        if name and name not in labels and 0 < 5 * len(labels) <= len(cells) and are_words:
+            return True
+    return False
+
+
+def split_names(columns: str) -> list[str]:
+    return [word.strip().lower() for word in re.split("[,，]", columns)]
+
+
+def match_columns(names: Sequence[str], header: Sequence[str]) -> list[int] | None:
+    """Where a header has each of these names, in any spelling. None if it lacks one."""
+    for sense in (str.lower, _sense):
+        senses = list(map(sense, header))
+        found = [senses.index(x) for x in map(sense, names) if x and senses.count(x) == 1]
+        if len(set(found)) == len(names):
+            return found
+    return None
+
+
+def names_conflict(ours: Sequence[str], theirs: Sequence[str]) -> bool:
+    """Whether two sources and targets, by their names, are turned round or in other languages."""
+    a, b = list(map(_sense, ours)), list(map(_sense, theirs))
+    is_turned = any(x and x == y for x, y in zip(a, b[::-1], strict=True))
+    differ = any(x != y and {x, y} <= LANGUAGES for x, y in zip(a, b, strict=True))
+    return differ or (is_turned and a != b)
 
 
 def parse_columns(columns: str, header: Sequence[str], width: int) -> tuple[int, int]:
     """Names or numbers, as in "de,en" or "2,1" -> the indexes of source and target."""
-    wanted = [word.strip().lower() for word in re.split("[,，]", columns)]
+    wanted = split_names(columns)
     if len(wanted) != 2:
         raise UserError(f"--columns takes a source and a target, as in 2,1, not {columns!r}.")
     numbers = {str(index + 1): index for index in range(width)}
     names = {name.lower(): index for index, name in enumerate(header) if name}
     known = {name.rpartition(".")[2]: index for name, index in names.items()} | names | numbers
+    if not known.keys() >= set(wanted) and (found := match_columns(wanted, header)):
+        return found[0], found[1]
     for word in wanted:
         if word not in known:
             raise unknown_name("column", word, [*names, *numbers][:20])
@@ -110,11 +162,12 @@ def guess_columns(
             return source, target
     if len(cells) < 2:
         raise UserError(f"{name} needs two columns or fields of text: a source and a target.")
-    shown = [
-        f"{index + 1} ({(header[index] if index in meanings else cells[index][0])[:30]!r})"
-        for index in list(cells)[:8]
-    ]
-    raise UserError(
+    raise unclear_columns({i: header[i] if i in meanings else cells[i][0] for i in cells}, name)
+
+
+def unclear_columns(names: dict[int, str], name: str) -> UserError:
+    shown = [f"{index + 1} ({names[index][:30]!r})" for index in list(names)[:8]]
+    return UserError(
         f"It is not clear which columns of {name} are the source and the target: "
         f"{', '.join(shown)}. Choose two, as in --columns 1,2."
     )
@@ -126,6 +179,17 @@ def _meaning(name: str) -> str:
     words = [word for word in re.split(r"[\s_-]+", name) if word not in _FILLERS]
     regional = re.fullmatch(r"[a-z]{2}[_-][a-z]{2,4}", name)
     return words[0] if words and regional else " ".join(words)
+
+
+def _sense(name: str) -> str:
+    """One word for all the names of a language."""
+    meaning = _meaning(name)
+    return _CODES.get(meaning, meaning)
+
+
+def _is_name(cell: str) -> bool:
+    is_known = (_meaning(cell) or cell.lower()) in _KNOWN and cell.lower() not in _EVERYDAY
+    return is_known or is_text_name(cell) or bool(re.fullmatch(r"\w+_\w+|[A-Za-z]+ ?\d", cell))
 
 
 def _sentence_columns(cells: dict[int, list[str]]) -> list[int]:
@@ -142,7 +206,7 @@ def _sentence_columns(cells: dict[int, list[str]]) -> list[int]:
 
 def _is_aside(cells: list[str]) -> bool:
     """Numbers, links, labels that repeat, and credits that all open alike."""
-    if _share(cells, lambda cell: cell.isascii() and _NUMBER_OR_ID.fullmatch(cell)) >= 0.9:
+    if _share(cells, is_id) >= 0.9:
         return True
     openings = Counter(cell[:12] for cell in cells)
     return len(cells) > 1 and len(openings) <= max(1, len(cells) // 20)

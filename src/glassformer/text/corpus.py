@@ -3,23 +3,24 @@
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain
+from itertools import chain, groupby
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from glassformer.errors import UserError, unknown_name
+from glassformer.errors import UserError
 from glassformer.text.account import Account
-from glassformer.text.files import (
-    NotText,
-    read_chunks,
-)
+from glassformer.text.archives import NotText
+from glassformer.text.documents import read_documents
 from glassformer.text.parts import Part, Source, as_source
-from glassformer.text.records import fields_of, text_of
 
 PIECE = 1 << 16  # characters; a piece is at most twice as long
-SAMPLE_RECORDS = 200  # the text field is chosen from these
 MAX_REMARKS = 10  # on the files of one folder
-TEXT_FIELDS = ("text", "content", "body", "paragraphs", "article", "story", "document", "code")
+END_OF_TEXT = "<|endoftext|>"
+
+_REACH = 64  # characters on each side of an end token that show what it is
+_QUOTES = "\"'`“”‘’«»「」"
+_WORD_BEFORE = re.compile(rf"(?:\S +|[{_QUOTES}(])\Z")
+_WORD_AFTER = re.compile(rf" +\S|[{_QUOTES}).,;:]")
 
 # Places where byte-level tokenizers start a new word whatever stands around them, best first.
 # Each pattern opens with the character to find, which is far faster than opening with a look back.
@@ -46,17 +47,19 @@ def read_corpus(
 
     `end_tokens` are names that end a document in running text, besides <|endoftext|>.
     """
-    account = account or Account()
+    account, ends = account or Account(), _Ends(end_tokens)
     for path in paths:
         source = as_source(path, encoding)
         if source.is_folder:
-            yield from _read_folder(source, field, account)
-            continue
-        pieces = _read_part(source.parts[0], field, account)
-        if not (first := next(pieces, None)):
-            raise UserError(f"{source.path} is empty.")
-        yield first
-        yield from pieces
+            yield from _read_folder(source, field, ends, account)
+        else:
+            pieces = _read_part(source.parts[0], field, ends, account)
+            if not (first := next(pieces, None)):
+                raise UserError(f"{source.path} is empty.")
+            yield first
+            yield from pieces
+        source.report(account)
+    ends.report(account)
 
 
 def cut_document(chunks: Iterable[str]) -> Iterator[Piece]:
@@ -80,101 +83,94 @@ def _find_cut(text: str, earliest: int, latest: int) -> int:
     return latest
 
 
-def _read_folder(source: Source, field: str | None, account: Account) -> Iterator[Piece]:
+class _Ends:
+    """Cuts text into documents at the name of an end token, unless a sentence mentions it."""
+
+    def __init__(self, tokens: Sequence[str]) -> None:
+        self.tokens = sorted({END_OF_TEXT, *filter(str.strip, tokens)}, key=len, reverse=True)
+        pattern = re.compile("|".join(map(re.escape, self.tokens)))
+        self.find, self.occur_in = pattern.finditer, pattern.search
+        self.n_ends: Counter[str] = Counter()
+        self.n_mentions: Counter[str] = Counter()
+
+    def split(self, chunks: Iterable[str]) -> Iterator[Piece]:
+        for is_end, texts in groupby(self._mark(chunks), lambda text: text is None):
+            if not is_end:
+                yield from cut_document(filter(None, texts))
+
+    def report(self, account: Account) -> None:
+        for token, count in self.n_ends.items():
+            account.note(f"Documents that {token} ends: {count:,}.")
+        for token, count in self.n_mentions.items():
+            account.note(f"Places where {token} is a word in a sentence, and is text: {count:,}.")
+
+    def _mark(self, chunks: Iterable[str]) -> Iterator[str | None]:
+        """The text, with None for each end. `text[:start]` is already given, and is context."""
+        text, start = "", 0
+        for chunk in chain(chunks, [None]):
+            text += chunk or ""
+            known = len(text) if chunk is None else len(text) - _REACH - len(self.tokens[0])
+            for found in self.find(text, start):
+                at, end = found.span()
+                if at >= known:
+                    break
+                before, after = text[max(0, at - _REACH) : at], text[end : end + _REACH]
+                if _WORD_AFTER.match(after) and _WORD_BEFORE.search(before):
+                    self.n_mentions[found[0]] += 1
+                    yield text[start:end]
+                    start = end
+                else:
+                    self.n_ends[found[0]] += 1
+                    yield from (text[start:at].rstrip(" ").removesuffix("\n"), None)
+                    start = end + len(after) - len(after.lstrip(" ").removeprefix("\n"))
+            # The line break before an end that is yet to be seen must not be given out.
+            if (given := known if chunk is None else known - _REACH) > start:
+                yield text[start:given]
+                start = given
+            kept = max(0, start - _REACH)
+            text, start = text[kept:], start - kept
+
+
+def _read_folder(
+    source: Source, field: str | None, ends: _Ends, account: Account
+) -> Iterator[Piece]:
     found_text, problem, remarks = False, "", Account()
     for part in source.parts:
-        pieces = _read_part(part, field, remarks)
+        own = Account()
+        pieces = _read_part(part, field, ends, own)
         try:
-            if part.encoding:
-                _refuse_binary(Path(part.name))
             first = next(pieces, None)
+        except NotText:
+            source.skip(part, "binary")
+            continue
         except UserError as error:
-            is_binary = isinstance(error, NotText)
-            source.skip(part, "binary" if is_binary else "unusable")
-            problem = problem or ("" if is_binary else str(error))
+            source.skip(part, "unusable")
+            problem = problem or str(error)
             continue
         if first and "\0" in first.text:  # a program can pass for UTF-16
             source.skip(part, "binary")
-        elif first:
+            continue
+        if first:
             found_text = True
             yield from chain([first], pieces)
+        remarks.add(own)
     if not found_text:
-        raise UserError(f"The folder {source.path} has no text. {problem}".strip())
+        raise UserError(f"{source.path} has no text. {problem}".strip())
     if (n_more := len(remarks.notes) - MAX_REMARKS) > 0:
         more = f"Further notes on the files in {source.path}, not shown: {n_more:,}."
         remarks.notes[MAX_REMARKS:] = [more]
     account.add(remarks)
-    source.report(account)
+    if problem:
+        account.note(f"Why a file in {source.path} is unusable: {problem}")
 
 
-def _refuse_binary(path: Path) -> None:
-    """Naming an encoding does not make the pictures in a folder text."""
-    try:
-        next(read_chunks(path), "")
-    except UserError as error:
-        if isinstance(error, NotText):
-            raise
-
-
-def _read_part(part: Part, field: str | None, account: Account) -> Iterator[Piece]:
-    if part.open().is_text:
-        yield from cut_document(part.read(account))
+def _read_part(part: Part, field: str | None, ends: _Ends, account: Account) -> Iterator[Piece]:
+    if part.is_text(field):
+        yield from ends.split(part.read(account))
         return
-    path, in_folder, note = Path(part.name), part.in_folder, account.note
-    records = map(fields_of, part.read(account))
-    if not (sample := _take_sample(records)):
-        return
-    sizes = _text_sizes(sample)
-    # One object among other files is far more often a settings file than a document.
-    may_guess = not in_folder or len(sample) > 1
-    chosen = _choose_field(sizes, field, path, may_guess)
-    if not field and not in_folder and len(sizes) > 1:
-        note(f"Reading the field {chosen!r} of {path}. --field chooses another.")
-    n_without = 0
-    for record in chain(sample, records):
-        text = text_of(record.get(chosen)) or ""
-        n_without += not text.strip()
-        yield from cut_document([text])
-    account.leave_out(f"records with no valid text in {chosen!r}", n_without)
-
-
-def _take_sample(records: Iterator[dict[str, Any]]) -> list[dict[str, Any]]:
-    """The first records; fewer of them if they are long."""
-    sample, size = [], 0
-    for record in records:
-        sample.append(record)
-        size += _text_sizes([record]).total()
-        if len(sample) == SAMPLE_RECORDS or size > SAMPLE_RECORDS * PIECE:
-            break
-    return sample
-
-
-def _text_sizes(records: list[dict[str, Any]]) -> Counter[str]:
-    """The bytes of text in each field that has any."""
-    sizes: Counter[str] = Counter()
-    for record in records:
-        for name, value in record.items():
-            if text := (text_of(value) or "").strip():
-                sizes[name] += len(text.encode())
-    return sizes
-
-
-def _choose_field(sizes: Counter[str], field: str | None, path: Path, may_guess: bool) -> str:
-    if not sizes:
-        raise UserError(f"The records of {path} have no field that holds text.")
-    if field:
-        if field.strip().lower() not in sizes:
-            raise unknown_name(f"text field of {path}:", field, sizes)
-        return field.strip().lower()
-    if "text" in sizes:
-        return "text"
-    (largest, most), *others = sizes.most_common()
-    rivals = [size for name, size in others if not re.search(r"(\b|_)(uu)?(id|url)$", name)]
-    dominant = 3 * max(rivals, default=0) <= most
-    if largest.rpartition(".")[2] in TEXT_FIELDS or (may_guess and dominant):
-        return largest
-    names = ", ".join(name for name, _ in sizes.most_common(8))
-    raise UserError(
-        f"It is not clear which field of {path} is the text: {names}. "
-        "Use --field, or --pairs for sources and targets."
-    )
+    records = part.read(account, field)
+    for text in read_documents(records, field, part.name, part.in_folder, account):
+        if len(text) > 2 * PIECE or ends.occur_in(text):
+            yield from ends.split([text])
+        else:
+            yield Piece(text, True)

@@ -1,56 +1,104 @@
 """A user's file as a stream of text, whatever its compression, encoding and line ends."""
 
 import codecs
-import gzip
 import re
-import zlib
 from collections.abc import Callable, Iterable, Iterator
 from io import BufferedReader
 from itertools import chain
 from pathlib import Path
 
 from glassformer.errors import UserError
+from glassformer.text.archives import SAMPLE_BYTES, File, NotText, is_hidden
 
-SAMPLE_BYTES = 4 << 20  # the encoding is judged from this much
-BLOCK_BYTES = 1 << 17
 MAX_LINE = 1 << 20  # characters, where a file is read line by line
+MAX_RECORD = 1 << 26  # characters in a record or a row
 MAX_WHOLE = 1 << 29  # characters, where a file is held in memory
 JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 TABLE_SUFFIXES = (".csv", ".tsv")
 
-_GZIP_MAGIC = b"\x1f\x8b"
+# chardet's confidence is often under 0.2 when it is right, but then no other reading comes close.
+_NEAR_TIE = 0.9
+_PACKED_SUFFIX = re.compile(r"\.(gz|xz|bz2|zstd?|zip)$")
+_DECLARED_ENCODING = re.compile(rb"<\?xml[^>]*encoding=.([\w-]+)[^>]*>\s*<(!DOCTYPE )?tmx")
 
 Note = Callable[[str], None]
 
 
-class NotText(UserError):
-    """A binary file."""
+class Empty(UserError):
+    """A file with nothing but spaces."""
 
 
-def has_suffix(path: Path, suffixes: tuple[str, ...]) -> bool:
-    return Path(path).name.lower().removesuffix(".gz").endswith(suffixes)
+def has_suffix(path: Path | str, suffixes: tuple[str, ...]) -> bool:
+    return _PACKED_SUFFIX.sub("", Path(path).name.lower()).endswith(suffixes)
 
 
 def read_chunks(path: Path, encoding: str | None = None, note: Note | None = None) -> Iterator[str]:
     """The text of a file, a part at a time. `note` hears of an encoding that is only a guess."""
-    try:
-        stream = Path(path).open("rb")  # noqa: SIM115
-    except OSError as error:
-        raise UserError(f"Cannot read {path}: {error.strerror}.") from error
-    with stream:
-        yield from decode_stream(stream, str(path), encoding, note)
+    yield from decode(_only_text(File.open(path)), encoding, note)
+
+
+def decode_stream(
+    stream: BufferedReader, name: str, encoding: str | None = None, note: Note | None = None
+) -> Iterator[str]:
+    """As `read_chunks`, for a stream that stays open."""
+    yield from decode(_only_text(File(stream, name, borrowed=True)), encoding, note)
 
 
 def read_text(path: Path, encoding: str | None = None, note: Note | None = None) -> str:
+    return join_text(read_chunks(path, encoding, note), str(path))
+
+
+def join_text(chunks: Iterable[str], name: str) -> str:
     """The whole of a file, which must not be empty."""
-    parts, size = [], 0
-    for chunk in read_chunks(path, encoding, note):
-        parts.append(chunk)
-        if (size := size + len(chunk)) > MAX_WHOLE:
-            raise UserError(f"{path} has over {MAX_WHOLE:,} characters. Use a part of it.")
-    if all(part.isspace() for part in parts):
-        raise UserError(f"{path} is empty.")
+    parts = list(limit_size(chunks, name))
+    if not any(part.strip() for part in parts):
+        raise Empty(f"{name} is empty.")
     return "".join(parts)
+
+
+def limit_size(chunks: Iterable[str], name: str) -> Iterator[str]:
+    size = 0
+    for chunk in chunks:
+        if (size := size + len(chunk)) > MAX_WHOLE:
+            raise too_large(name)
+        yield chunk
+
+
+def too_large(name: str) -> UserError:
+    return UserError(f"{name} has over {MAX_WHOLE:,} characters. Use a part of it.")
+
+
+def too_long(name: str) -> UserError:
+    return UserError(
+        f"{name} has a record of over {MAX_RECORD:,} characters. "
+        "Save it as JSON Lines with shorter records, or as plain text."
+    )
+
+
+def take(chunks: Iterator[str], size: int) -> tuple[str, bool]:
+    """Text until there is more than `size`, and whether that is all."""
+    parts = []
+    for chunk in chunks:
+        parts.append(chunk)
+        if (size := size - len(chunk)) < 0:
+            break
+    return "".join(parts), size >= 0
+
+
+def end_at(mark: str, chunks: Iterable[str], name: str) -> Iterator[str]:
+    """The same text, in chunks that all but the last end with `mark`."""
+    held: list[str] = []
+    size = 0
+    for chunk in chunks:
+        end = chunk.rfind(mark) + 1
+        if size + (chunk.find(mark) if end else len(chunk)) > MAX_RECORD:
+            raise too_long(name)
+        if end:
+            yield "".join([*held, chunk[:end]])
+            held, size = [], 0
+        held.append(chunk[end:])
+        size += len(chunk) - end
+    yield "".join(held)
 
 
 def group_lines(chunks: Iterable[str], name: str) -> Iterator[list[str]]:
@@ -70,20 +118,21 @@ def group_lines(chunks: Iterable[str], name: str) -> Iterator[list[str]]:
         yield [unfinished]
 
 
-def decode_stream(
-    stream: BufferedReader, name: str, encoding: str | None = None, note: Note | None = None
-) -> Iterator[str]:
+def decode(file: File, encoding: str | None = None, note: Note | None = None) -> Iterator[str]:
     """Text with "\\n" for line ends and no BOM. What a pipe has delivered is never held back."""
-    blocks = _read_blocks(stream, name)
-    sample = next(blocks, b"")
-    if not sample:
+    if not file.sample:
         return
+    if not encoding and (declared := _DECLARED_ENCODING.match(file.sample)):
+        # A memory that is saved again in UTF-8 keeps its old declaration.
+        is_stale = declared[1].lower().startswith(b"utf") or _is_utf8(file.sample)
+        encoding = None if is_stale else declared[1].decode()
     if not encoding:
-        encoding = _detect_encoding(sample, name)
+        encoding = _detect_encoding(file.sample, file.name)
         if note and not encoding.startswith("utf"):
-            note(_describe_guess(sample, name, encoding))
-    first = (sample[at : at + BLOCK_BYTES] for at in range(0, len(sample), BLOCK_BYTES))
-    chunks = _decode(chain(first, blocks), name, encoding)
+            # Any bytes are some text in a legacy encoding, and only a reader can tell a wrong one.
+            reading = f"{encoding}: {_excerpt(file.sample, encoding)!r}"
+            note(f"{file.name} is read as {reading}. If that looks wrong, give its --encoding.")
+    chunks = _decode(file.blocks(), file.name, encoding)
     opening = next(chunks, "").removeprefix("\ufeff")
     # A lone CR ends lines in files from old Macs. Among other line ends it is a stray character.
     line_end = "\r" if "\n" not in opening and "\r" in opening[:-1] else "\r\n"
@@ -97,53 +146,85 @@ def decode_stream(
         yield "\n"
 
 
-def _read_blocks(stream: BufferedReader, name: str) -> Iterator[bytes]:
-    """A large first block, then small ones."""
-    if not stream.peek(2).startswith(_GZIP_MAGIC):
-        yield stream.read(SAMPLE_BYTES) if stream.seekable() else stream.read1()
-        yield from iter(lambda: stream.read1(BLOCK_BYTES), b"")
-        return
-    try:
-        with gzip.open(stream) as unpacked:
-            yield unpacked.read(SAMPLE_BYTES)
-            yield from iter(lambda: unpacked.read(BLOCK_BYTES), b"")
-    except (EOFError, gzip.BadGzipFile, zlib.error) as error:
-        raise UserError(f"{name} is a damaged gzip file ({error}). Get a new copy.") from error
+def refuse_binary(file: File) -> None:
+    """Naming an encoding does not make the pictures in a folder text."""
+    if file.sample:
+        _rank_encodings(file.sample, file.name)
 
 
-def _detect_encoding(sample: bytes, name: str) -> str:
+def _only_text(file: File) -> File:
+    if file.format == "zip":
+        members = [name for name in file.members() if not is_hidden(name)]
+        if len(members) != 1:
+            raise UserError(
+                f"{file.name} holds {len(members):,} files, and one is needed here. "
+                "Unpack it, and name the file."
+            )
+        file = file.open_member(members[0])
+    if file.format:
+        raise NotText(
+            f"{file.name} is not lines of text, but in the {file.format} format. "
+            "Save the lines as plain text, or give a table of pairs with --pairs."
+        )
+    return file
+
+
+def _rank_encodings(sample: bytes, name: str) -> list[str]:
+    """The likeliest encoding, and after it those that are nearly as likely."""
     import chardet
 
-    found = chardet.detect(
+    best, *others = chardet.detect_all(
         sample,
+        ignore_threshold=True,
         encoding_era=chardet.EncodingEra.MODERN_WEB,
         max_bytes=SAMPLE_BYTES - 1,  # a full sample then counts as cut, perhaps inside a character
         compat_names=False,
     )
-    if found["encoding"] is None:
+    if best["encoding"] is None:
         raise NotText(
-            f"{name} is not text: it looks like {found['mime_type']}. "
+            f"{name} is not text: it looks like {best['mime_type']}. "
             "Save it as plain text, CSV or JSON; if it is text, name its --encoding."
         )
-    if found["encoding"] in ("ascii", "utf-8") or _is_damaged_utf8(sample):
+    close = [x for x in others if x["confidence"] >= _NEAR_TIE * best["confidence"]]
+    return [x["encoding"] for x in (best, *close) if x["encoding"]]
+
+
+def _detect_encoding(sample: bytes, name: str) -> str:
+    best, *rivals = _rank_encodings(sample, name)
+    if best in ("ascii", "utf-8") or _is_utf8(sample):
         return "utf-8"
-    return found["encoding"]
+    if not rivals or best.startswith("utf"):
+        return best
+    text = sample.decode(best, "replace")
+    if text == sample.decode("cp1252", "replace"):  # the commonest by far, so it wins a tie
+        return best
+    for rival in rivals:
+        if (other := sample.decode(rival, "replace")) != text:
+            at = next(
+                (n for n, (a, b) in enumerate(zip(text, other, strict=False)) if a != b), len(text)
+            )
+            raise UserError(
+                f"The encoding of {name} is not clear: it has {_around(text, at)!r} as {best}, "
+                f"and {_around(other, at)!r} as {rival}. Name the right one with --encoding."
+            )
+    return best
 
 
-def _describe_guess(sample: bytes, name: str, encoding: str) -> str:
-    """Any bytes are some text in a legacy encoding, and only a reader can tell the wrong one."""
+def _excerpt(sample: bytes, encoding: str) -> str:
     text = sample.decode(encoding, "ignore")
-    at = found.start() if (found := re.search(r"[^\0-\x7f]", text)) else 0
-    excerpt = " ".join(text[max(0, at - 10) : at + 20].split())
-    return f"{name} is read as {encoding}: {excerpt!r}. If that looks wrong, give its --encoding."
+    return _around(text, found.start() if (found := re.search(r"[^\0-\x7f]", text)) else 0)
 
 
-def _is_damaged_utf8(sample: bytes) -> bool:
-    """One bad byte rules UTF-8 out. Reporting it is better than garbling all the good ones."""
+def _around(text: str, at: int) -> str:
+    return " ".join(text[max(0, at - 10) : at + 20].split())
+
+
+def _is_utf8(sample: bytes) -> bool:
+    """Also with a few bad bytes. Reporting them is better than garbling all the good ones."""
     text = sample.decode("utf-8", "replace")
     n_bad = text.count("\ufffd")
     n_good = len(text) - len(text.encode("ascii", "ignore")) - n_bad
-    return n_good >= 4 * n_bad > 0
+    return n_good >= max(1, 4 * n_bad)
 
 
 def _decode(blocks: Iterable[bytes], name: str, encoding: str) -> Iterator[str]:

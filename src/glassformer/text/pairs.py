@@ -1,22 +1,43 @@
-"""Sources with their targets, from a table, from JSON or from two aligned files."""
+"""Sources with their targets, from a table, from records or from two aligned files."""
 
 import random
-from collections import Counter
-from collections.abc import Iterable, Sequence
+import re
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass, field
+from itertools import filterfalse, product
+from operator import itemgetter
 from pathlib import Path
-from typing import Any
 
 from glassformer.errors import UserError
 from glassformer.text.account import Account
-from glassformer.text.columns import guess_columns, parse_columns
-from glassformer.text.files import read_text
+from glassformer.text.archives import NotText
+from glassformer.text.columns import (
+    VERDICTS,
+    guess_columns,
+    match_columns,
+    names_conflict,
+    parse_columns,
+    split_names,
+    unclear_columns,
+)
+from glassformer.text.delimited import NotTable
+from glassformer.text.files import MAX_WHOLE, Empty, read_text, too_large
 from glassformer.text.parts import Source, as_source
-from glassformer.text.records import cell_of, fields_of
-from glassformer.text.tables import MAX_COLUMNS, SAMPLE_ROWS, Table, read_table, too_wide
+from glassformer.text.tables import (
+    EXTRA_CELLS,
+    SAMPLE_ROWS,
+    Row,
+    Scalar,
+    Table,
+    join_tables,
+    trim,
+    width_of,
+)
 
 EMPTY_SIDE = "no source or no target"
-EXTRA_CELLS = "more columns than the other rows"
+
+_VERDICT = re.compile(r"true|false|[\d.]*", re.IGNORECASE)
+_README = re.compile(r"_?(about|readme|licen[cs]e|copying|dataset_infos?)\b", re.IGNORECASE)
 
 
 @dataclass
@@ -25,13 +46,14 @@ class Pairs:
     targets: list[str]
     left_out: dict[str, int] = field(default_factory=dict)  # reason -> count
     layout: str = ""  # how the file was understood, in words
+    columns: dict[int, str] = field(default_factory=dict)  # those read, by index; the target last
 
     def __len__(self) -> int:
         return len(self.sources)
 
     def take(self, rows: Sequence[int]) -> "Pairs":
         sources, targets = [self.sources[i] for i in rows], [self.targets[i] for i in rows]
-        return Pairs(sources, targets, layout=self.layout)
+        return Pairs(sources, targets, layout=self.layout, columns=self.columns)
 
 
 def read_pairs(
@@ -49,44 +71,43 @@ def read_pairs(
     `keep_lines` keeps line breaks and indentation, for a model that can write them.
     `account` hears all that the result's `layout` and `left_out` say.
     """
-    given, own = as_source(path, encoding), Account()
-    if given.is_folder:
-        raise UserError(f"{given.path} is a folder. Name one file.")
-    part, guesses = given.parts[0], own.notes
-    name = part.name
-    if part.open().is_text:
-        table = read_table("".join(part.read(own)), name)
-    else:
-        table = _tabulate(part.read(own), name)
-    if not table.rows:
+    source, own = as_source(path, encoding), Account()
+    name, like_names = str(source.path), list(like.columns.values()) if like else []
+    table = _read_tables(source, split_names(columns) if columns else [], own)
+    rows, header = list(table.rows), table.header or ()
+    if not rows:
         raise UserError(f"{name} has no pairs.")
-    header = table.header or ()
-    usual_width = Counter(map(len, table.rows)).most_common(1)[0][0]
-    width = max(len(header), usual_width, 2)
-    if width > MAX_COLUMNS:
-        raise too_wide(name)
-    # A row with a cell too many has a separator inside a sentence, and nothing says in which.
-    rows = [row + ("",) * (width - len(row)) for row in table.rows if len(row) <= width]
-    if columns:
-        source, target = parse_columns(columns, header, width)
-    else:
-        sample = rows[:: len(rows) // SAMPLE_ROWS + 1]
-        source, target = guess_columns(sample, header, width, name)
-    pairs = _collect(
-        ((row[source], row[target]) for row in rows),
-        Counter({EXTRA_CELLS: len(table.rows) - len(rows)}),
-        "\n".join([*guesses, _describe(table, source, target)]),
-        name,
-    )
+    width, n_rows = max(width_of(header, rows, name), 2), len(rows)
+    rows = [row + ("",) * (width - len(row)) for row in rows if len(row) <= width]
+    own.leave_out(EXTRA_CELLS, n_rows - len(rows))
+    verdicts = _find_verdicts(rows, header) if width > 2 else {}
+    used = match_columns(like_names, header) if like_names else None
+    if not used:
+        used = _choose_columns(table, rows, columns, verdicts, name)
+        if like:
+            _check_like(table, used, like, bool(columns), name)
+    for index, unwanted in verdicts.items():
+        if index not in used:
+            n_rows, rows = len(rows), [row for row in rows if not unwanted.fullmatch(row[index])]
+            own.leave_out(f"rows that their {table.name_of(index)} rejects", n_rows - len(rows))
+    _count_unread(table, rows, used, verdicts, own)
+    own.note(_describe(table, used))
+    sides: Iterable[Row] = map(itemgetter(*used), rows)
+    if len(used) == 3:
+        sides = ((f"{task}\n\n{detail}", answer) for task, detail, answer in sides)
+    pairs = _collect(sides, keep_lines, name, own)
+    pairs.columns = {index: header[index] if index < len(header) else "" for index in used}
     if account:
-        account.add(Account([pairs.layout], Counter(pairs.left_out)))
+        account.add(own)
     return pairs
 
 
-def read_aligned(source: Path, target: Path, encoding: str | None = None) -> Pairs:
+def read_aligned(
+    source: Path, target: Path, encoding: str | None = None, account: Account | None = None
+) -> Pairs:
     """Read two files, in which line n of one goes with line n of the other."""
-    guesses: list[str] = []
-    texts = (read_text(path, encoding, guesses.append) for path in (source, target))
+    own = Account()
+    texts = (read_text(path, encoding, own.note) for path in (source, target))
     sides = [text.removesuffix("\n").split("\n") for text in texts]
     shorter = min(map(len, sides))
     if any(line.strip() for lines in sides for line in lines[shorter:]):
@@ -94,9 +115,11 @@ def read_aligned(source: Path, target: Path, encoding: str | None = None) -> Pai
             f"{source} has {len(sides[0]):,} lines but {target} has {len(sides[1]):,}. "
             "Each line of one must go with the same line of the other."
         )
-    roles = f"Two aligned files: sources in {Path(source).name}, targets in {Path(target).name}."
-    layout = "\n".join([*guesses, roles])
-    return _collect(zip(*sides, strict=False), Counter(), layout, f"{source} with {target}")
+    own.note(f"Two aligned files: sources in {Path(source).name}, targets in {Path(target).name}.")
+    pairs = _collect(zip(*sides, strict=False), False, f"{source} with {target}", own)
+    if account:
+        account.add(own)
+    return pairs
 
 
 def split_pairs(pairs: Pairs, n_validation: int, seed: int) -> tuple[Pairs, Pairs]:
@@ -116,49 +139,118 @@ def split_pairs(pairs: Pairs, n_validation: int, seed: int) -> tuple[Pairs, Pair
     return pairs.take(training), pairs.take(validation)
 
 
-def _tabulate(records: Iterable[Any], name: str) -> Table:
-    """Objects become rows under their fields' names. Lists are rows already."""
-    records = [record if isinstance(record, list) else fields_of(record) for record in records]
-    if len(records) == 1 and isinstance(records[0], dict):
-        _refuse_uneven_columns(records[0], name)
-    # The fullest record gives the order, or one that lacks its source would swap the two sides.
-    objects = sorted((x for x in records if isinstance(x, dict)), key=len, reverse=True)
-    header = tuple(dict.fromkeys(key for fields in objects for key in fields))
-    if len(header) > MAX_COLUMNS:
-        raise too_wide(name)
-    values = (map(x.get, header) if isinstance(x, dict) else x for x in records)
-    rows = [tuple(cell_of(value) or "" for value in row) for row in values]
-    return Table(rows, header or None, "JSON records")
+def _read_tables(source: Source, wanted: list[str], account: Account) -> Table:
+    """The one table in a file, or the tables with like columns in a folder or a zip."""
+    if not source.is_folder:
+        source.report(account)
+        return source.parts[0].table(account, wanted)
+    tables, size, others = {}, 0, []
+    for part in source.parts:
+        if _README.match(Path(part.name).name):
+            source.skip(part, "no data")
+            continue
+        try:
+            table = part.table(account, wanted)
+        except NotTable as error:
+            source.skip(part, "no table")
+            others.append((error.size, str(error)))
+        except (NotText, Empty) as error:
+            source.skip(part, "empty" if isinstance(error, Empty) else "binary")
+        else:
+            tables[source.short_name(part.name)] = table
+            if (size := size + table.hold()) > MAX_WHOLE:
+                raise too_large(str(source.path))
+    if size <= sum(other for other, _ in others):
+        problem = max(others, default=(0, ""))[1]
+        raise UserError(f"{source.path} is not mostly tables of pairs. {problem}".strip())
+    source.report(account)
+    return join_tables(tables, "file", str(source.path), account)
 
 
-def _refuse_uneven_columns(fields: dict[str, Any], name: str) -> None:
-    lengths = [f"{key!r:.30} has {len(x):,}" for key, x in fields.items() if isinstance(x, list)]
-    if len(lengths) > 1:
+def _find_verdicts(rows: list[Row], header: Row) -> dict[int, re.Pattern[str]]:
+    """The columns that say whether to learn a row. A `label` of other words is plain text."""
+    verdicts = {}
+    for index, name in enumerate(header):
+        if unwanted := VERDICTS.get(name.lower()):
+            values = {value.lower() for value in map(itemgetter(index), rows)}
+            if all(map(_VERDICT.fullmatch, values)) or any(
+                re.fullmatch(unwanted, x) for x in values
+            ):
+                verdicts[index] = re.compile(unwanted, re.IGNORECASE)
+    return verdicts
+
+
+def _choose_columns(
+    table: Table, rows: list[Row], columns: str | None, verdicts: Iterable[int], name: str
+) -> list[int]:
+    """The source and the target, and between them an Alpaca record's input."""
+    header, width = table.header or (), len(rows[0])
+    if columns:
+        return list(parse_columns(columns, header, width))
+    if table.noun == "language" and width > 2:
+        raise unclear_columns(dict(enumerate(header)), name)
+    for detail, answer in product(("input", "context"), ("output", "response")):
+        if found := match_columns(["instruction", detail, answer], header):
+            return found
+    sample = [list(row) for row in rows[:: len(rows) // SAMPLE_ROWS + 1]]
+    for row, index in product(sample, verdicts):
+        row[index] = ""
+    return list(guess_columns(sample, header, width, name))
+
+
+def _count_unread(
+    table: Table, rows: list[Row], used: list[int], verdicts: Container[int], account: Account
+) -> None:
+    for index in range(len(rows[0]) if rows else 0):
+        if index in used:
+            continue
+        what = table.name_of(index)
+        what = what if what.startswith("column") else f"the {table.noun} {what}"
+        cells: Iterable[str] = filter(None, map(itemgetter(index), rows))
+        if index in verdicts:
+            cells = filterfalse(_VERDICT.fullmatch, cells)
+        account.leave_out(what, sum(type(cell) is not Scalar for cell in cells))
+
+
+def _check_like(table: Table, used: list[int], like: Pairs, is_chosen: bool, name: str) -> None:
+    """Refuse validation pairs that may run the other way, or be in other languages."""
+    (first, source), *_, (last, target) = like.columns.items() or [(0, ""), (1, "")]
+    header = (table.header or ()) + ("",) * (max(used) + 1)
+    theirs = header[used[0]], header[used[-1]]
+    may_be_turned = first > last and not (is_chosen or any(theirs))
+    if may_be_turned or names_conflict((source, target), theirs):
         raise UserError(
-            f"{name} is one object of lists: {', '.join(lengths[:8])}. "
-            "Keep only the sources and the targets, in lists of one length."
+            f"The training pairs go from {source!r} to {target!r}, but {name} would go from "
+            f"{table.name_of(used[0])} to {table.name_of(used[-1])}. "
+            "Give its columns the same names."
         )
 
 
-def _collect(
-    sides: Iterable[tuple[str, ...]], left_out: Counter[str], layout: str, name: str
-) -> Pairs:
-    sources, targets = [], []
-    for source, target in sides:
-        source, target = source.strip(), target.strip()
-        if source and target:
-            sources.append(source.replace("\n", " "))
-            targets.append(target.replace("\n", " "))
-        elif source or target:
-            left_out[EMPTY_SIDE] += 1
+def _collect(sides: Iterable[Row], keep_lines: bool, name: str, account: Account) -> Pairs:
+    sources, targets, n_flattened = [], [], 0
+    for raw_source, raw_target in sides:
+        source, target = raw_source.strip(), raw_target.strip()
+        if not (source and target):
+            account.leave_out(EMPTY_SIDE, bool(raw_source.strip() or target))
+            continue
+        if "\n" in source or "\n" in target:
+            if keep_lines:
+                source, target = trim(raw_source), trim(raw_target)
+            else:
+                source, target = source.replace("\n", " "), target.replace("\n", " ")
+                n_flattened += 1
+        sources.append(source)
+        targets.append(target)
     if not sources:
         raise UserError(f"{name} has no pair with both a source and a target.")
-    return Pairs(sources, targets, dict(+left_out), layout)
+    if n_flattened:
+        account.note(f"Pairs in which line breaks become spaces: {n_flattened:,}.")
+    return Pairs(sources, targets, dict(account.left_out), "\n".join(account.notes))
 
 
-def _describe(table: Table, source: int, target: int) -> str:
-    names = {index: repr(name) for index, name in enumerate(table.header or []) if name}
-    first, second = (names.get(index, f"column {index + 1}") for index in (source, target))
-    titles = f" (title rows skipped: {table.n_title_rows})" if table.n_title_rows else ""
+def _describe(table: Table, used: list[int]) -> str:
+    *sources, target = map(table.name_of, used)
     header = "" if table.header else ", with no header"
-    return f"{table.form}{header}{titles}: the source is {first} and the target is {second}."
+    return (
+        f"{table.form}{header}: the source is {' with '.join(sources)} and the target is {target}."
+    )

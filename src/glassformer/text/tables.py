@@ -1,124 +1,232 @@
-"""TSV and CSV as spreadsheets and people write them -> rows of cells, and their header."""
+"""Rows of cells from any format: their header, rows as records and back, and several as one."""
 
-import re
 from collections import Counter
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from itertools import chain, islice
+from typing import Any
 
 from glassformer.errors import UserError
-from glassformer.text.columns import is_known_header, is_sentence, stands_out
-from glassformer.text.files import MAX_LINE
+from glassformer.text.account import Account
+from glassformer.text.columns import (
+    VERDICTS,
+    is_known_header,
+    is_sentence,
+    is_text_name,
+    stands_out,
+)
+from glassformer.text.files import MAX_LINE, MAX_WHOLE, too_large
+from glassformer.text.json_values import object_of
+from glassformer.text.records import cell_of, fields_of, has_text, text_of
 
-# In order of preference: the rarer a character is in sentences, the more its presence means.
-SEPARATORS = {"\t": "tabs", "|||": "|||", "|": "bars", ";": "semicolons", ",": "commas"}
 SAMPLE_ROWS = 1_000
 MAX_TITLE_ROWS = 10
 MAX_COLUMNS = 1_000
+EXTRA_CELLS = "more columns than the other rows"
 
 Row = tuple[str, ...]
 
-_QUOTED = r'"((?:[^"]++|"")*+)"'
+
+class Scalar(str):
+    """The cell of a number or a truth value, which is no text that could be lost."""
 
 
 @dataclass
 class Table:
-    rows: list[Row]  # none is empty, or ends with an empty cell
+    rows: Iterable[Row]  # none is empty, or ends with an empty cell
     header: Row | None
     form: str  # in words
-    n_title_rows: int = 0
+    noun: str = "column"  # or "field", or "language"
+
+    def hold(self) -> int:
+        """Read all the rows into memory, and count their characters."""
+        self.rows = list(self.rows)
+        return sum(map(len, chain.from_iterable(self.rows)))
+
+    def name_of(self, index: int) -> str:
+        name = self.header[index] if self.header and index < len(self.header) else ""
+        return repr(name) if name else f"column {index + 1}"
 
 
-def read_table(text: str, name: str) -> Table:
-    text = text.lstrip("\n").removesuffix("\n") + "\n"
-    if declared := re.match(r'"?sep=([\t|;,])"?\n', text, re.IGNORECASE):  # Excel's own hint
-        separator, text = declared[1], text[declared.end() :]
-    else:
-        separator = _find_separator(text, name)
-    if text[:MAX_LINE].partition("\n")[0].count(separator) > 10 * MAX_COLUMNS:
-        raise too_wide(name)  # before a file that is one huge line is split
-    rows = list(_split(text, separator))
-    start, has_header = _find_start(rows[:SAMPLE_ROWS])
-    header = rows[start] if has_header else None
-    form = f"Columns separated by {SEPARATORS[separator]}"
-    body = [row for row in rows[start + has_header :] if row]
-    return Table(body, header, form, n_title_rows=sum(map(bool, rows[:start])))
+def find_header(
+    rows: Iterator[Row], form: str, name: str, account: Account, wanted: Collection[str] = ()
+) -> Table:
+    """The table below any titles, which are counted."""
+    first, size = [], 0
+    for row in islice(rows, SAMPLE_ROWS):
+        first.append(row)
+        if (size := size + sum(map(len, row))) > 4 * MAX_LINE and len(first) > MAX_TITLE_ROWS:
+            break
+    if not any(first):
+        first = list(islice(filter(None, rows), MAX_TITLE_ROWS + 3))
+    start, has_header = _find_start(first, wanted)
+    header = first[start] if has_header else None
+    if titles := [row for row in first[:start] if row]:
+        account.leave_out(f"title rows of {name}, from {_show(titles[0])}", len(titles))
+    if header and not is_known_header(header):
+        account.note(f"The row {_show(header)} of {name} is taken as its header.")
+    return Table(filter(None, chain(first[start + has_header :], rows)), header, form)
+
+
+def as_row(cells: list[str]) -> Row:
+    while cells and not cells[-1].strip():
+        cells.pop()
+    return tuple(map(trim, cells))  # unlike lists, these cost the garbage collector nothing
+
+
+def trim(cell: str) -> str:
+    """Without the spaces around it, but a cell of several lines keeps its first indentation."""
+    stripped = cell.strip()
+    if "\n" not in stripped:
+        return stripped
+    return cell[: len(cell) - len(cell.lstrip())].rpartition("\n")[2] + stripped
+
+
+def rows_as_records(table: Table, name: str, account: Account) -> Iterator[dict[str, str]]:
+    """Each row under the names in the header, or under "column 1" and so on."""
+    rows = iter(table.rows)
+    first = list(islice(rows, MAX_TITLE_ROWS if table.header else SAMPLE_ROWS))
+    header = table.header or ()
+    width = width_of(header, first, name)
+    names = [x or f"column {n}" for n, x in enumerate(header + ("",) * (width - len(header)), 1)]
+    names = unique_names(names)
+    for row in chain(first, rows):
+        if len(row) > width:
+            account.leave_out(EXTRA_CELLS)
+        else:
+            yield dict(zip(names, row + ("",) * (width - len(row)), strict=True))
+
+
+def records_as_table(records: Iterable[Any], form: str, name: str, account: Account) -> Table:
+    """Objects become rows under their fields' names. Lists are rows already."""
+    kept: list[tuple[Row | None, Row]] = []
+    shapes: dict[Row, Row] = {}  # the names in a record, held once for all records that have them
+    fields: Iterable[tuple[Any, Any]]
+    size = 0
+    for record in records:
+        if isinstance(record, list):
+            names, fields = None, enumerate(record, 1)
+        else:
+            record = fields_of(record)
+            names, fields = shapes.setdefault(key := tuple(record), key), record.items()
+        row = tuple(
+            [x if type(x) is str and x.isascii() else _cell(k, x, account) for k, x in fields]
+        )
+        kept.append((names, row))
+        if (size := size + sum(map(len, row)) + len(row) + 1) > MAX_WHOLE:
+            raise too_large(name)
+    if len(kept) == 1 and isinstance(record, dict):
+        _refuse_uneven_columns(record, name)
+    # The fullest record gives the order, or one that lacks its source would swap the two sides.
+    header = tuple(dict.fromkeys(chain(*sorted(shapes, key=len, reverse=True))))
+    if len(header) > MAX_COLUMNS:
+        raise too_wide(name)
+    rows = [
+        row
+        if names is None or names == header
+        else _spread(dict(zip(names, row, strict=True)), header)
+        for names, row in kept
+    ]
+    return Table(rows, header or None, form, noun="field")
+
+
+def unique_names(names: Sequence[str]) -> list[str]:
+    """In their order. The first of two equal names keeps it, and the other becomes "name (2)"."""
+    places = object_of([(name, index) for index, name in enumerate(names)][::-1])
+    return sorted(places, key=places.__getitem__)
+
+
+def width_of(header: Row, rows: Sequence[Row], name: str) -> int:
+    """A row with more cells than this has a separator inside one, and nothing says in which."""
+    usual = Counter(map(len, rows)).most_common(1)[0][0] if rows else 0
+    if max(len(header), usual) > MAX_COLUMNS:
+        raise too_wide(name)
+    return max(len(header), usual)
+
+
+def join_tables(tables: dict[str, Table], kind: str, name: str, account: Account) -> Table:
+    """The tables whose like columns hold nearly all the text, as one. The others are counted."""
+    groups: dict[object, dict[str, Table]] = {}
+    sizes: Counter[object] = Counter()
+    for title, table in tables.items():
+        size = table.hold()
+        if rows := list(table.rows):
+            names = sorted(map(str.lower, table.header or ()))
+            key = tuple(names) or width_of((), rows, name)
+            groups.setdefault(key, {})[title] = table
+            sizes[key] += size
+        elif table.header:
+            account.leave_out(f"the {kind} {title!r} of {name}, which has only a header")
+    if not groups:
+        raise UserError(f"{name} has no rows.")
+    ((best, size),) = sizes.most_common(1)
+    if size < 3 * (sizes.total() - size):
+        titles = ", ".join(repr(next(iter(group))) for group in islice(groups.values(), 8))
+        raise UserError(
+            f"The {kind}s of {name} have different columns: {titles}. "
+            "Give the one that you want as a file of its own."
+        )
+    used = groups.pop(best)
+    for title, table in chain(*(group.items() for group in groups.values())):
+        reason = f"rows of the {kind} {title!r} of {name}, which has other columns"
+        account.leave_out(reason, sum(1 for _ in table.rows))
+    if len(tables) > 1:
+        titles = ", ".join(map(repr, islice(used, 8))) + (" and more" if len(used) > 8 else "")
+        account.note(f"The {kind}s of {name} that are read: {titles}.")
+    first = next(iter(used.values()))
+    return replace(first, rows=[*chain(*(_in_order(x, first.header) for x in used.values()))])
 
 
 def too_wide(name: str) -> UserError:
     return UserError(f"{name} has over {MAX_COLUMNS:,} columns. Give each pair a row of its own.")
 
 
-def _find_separator(text: str, name: str) -> str:
-    """The one that cuts the most rows into the same number of cells."""
-    sample = text[: text.find("\n", 1 << 18, MAX_LINE) + 1 or MAX_LINE] + "\n"
-    sample = re.sub(rf"(?<![^\n\t,;]) *+{_QUOTED}(?=[\n\t,;])", "quoted", sample)
-    regularity = {}
-    for separator in SEPARATORS:
-        rows = list(islice(filter(None, _split(sample, separator)), SAMPLE_ROWS))
-        if any(map(is_known_header, rows[:1])):
-            return separator
-        widths = [len(row) for row in rows]
-        usual = Counter(width for width in widths if width > 1).most_common(1)
-        if not usual:
-            continue
-        width, count = usual[0]
-        n_rows = len(widths) - min(widths.index(width), MAX_TITLE_ROWS, count)
-        if separator == "\t" and sum(width > 1 for width in widths) > n_rows / 2:
-            return separator
-        # A spreadsheet pads its rows, so a column with gaps still has a separator in each.
-        padded = Counter(line.count(separator) for line in sample.split("\n")[:SAMPLE_ROWS] if line)
-        if len(padded) == 1:
-            count = sum(width > 1 for width in widths)
-        regularity[separator] = min(count / n_rows, 1)
-    best = max(regularity, key=regularity.__getitem__, default="")
-    if regularity.get(best, 0) < 2 / 3:
+def _show(row: Row) -> str:
+    return repr(", ".join(cell for cell in row if cell)[:80])
+
+
+def _cell(field: str | int, value: Any, account: Account) -> str:
+    if isinstance(value, str | list) and (text := text_of(value)) is not None:
+        return text if text.strip() else ""
+    if has_text(value):
+        what = f"column {field}" if isinstance(field, int) else f"the field {field!r}"
+        account.leave_out(f"{what}, which is not plain text")
+    is_verdict = isinstance(value, bool) and field in VERDICTS
+    return Scalar(str(value).lower() if is_verdict else cell_of(value) or "")
+
+
+def _spread(cells: dict[str, str], header: Row) -> Row:
+    return tuple([cells.get(name, "") for name in header])
+
+
+def _refuse_uneven_columns(fields: dict[str, Any], name: str) -> None:
+    lengths = [f"{key!r:.30} has {len(x):,}" for key, x in fields.items() if isinstance(x, list)]
+    if len(lengths) > 1:
         raise UserError(
-            f"{name} does not have two columns. Separate each source from its target with a tab, "
-            "save it as CSV, or give two files with --source and --target."
+            f"{name} is one object of lists: {', '.join(lengths[:8])}. "
+            "Keep only the sources and the targets, in lists of one length."
         )
-    return best
 
 
-def _split(text: str, separator: str) -> Iterator[Row]:
-    if '"' in text and (separator in ",;" or _quotes_are_syntax(text, separator)):
-        rows = _split_quoted(text, separator)
-    else:
-        rows = (line.split(separator) for line in text.split("\n"))
-    for row in rows:
-        while row and not row[-1].strip():
-            row.pop()
-        yield tuple(map(str.strip, row))  # unlike lists, these cost the garbage collector nothing
+def _in_order(table: Table, header: Row | None) -> Iterable[Row]:
+    """The rows of a table that has the same columns as `header`, perhaps in another order."""
+    ours, theirs = (unique_names([x.lower() for x in row or ()]) for row in (table.header, header))
+    if ours == theirs:
+        return table.rows
+    order, width = list(map(ours.index, theirs)), len(ours)
+    padded = (row + ("",) * (width - len(row)) for row in table.rows)
+    return (as_row([*(row[index] for index in order), *row[width:]]) for row in padded)
 
 
-def _split_quoted(text: str, separator: str) -> Iterator[list[str]]:
-    """As `csv` does, except that a quote with no partner is text, and swallows no later rows."""
-    end = re.escape(separator)
-    row = []
-    for cell in re.finditer(rf"(?: *+{_QUOTED} *+|([^{end}\n]*+))(?:{end}|(\n))", text):
-        quoted, plain, ends_row = cell.groups()
-        row.append(plain if quoted is None else quoted.replace('""', '"'))
-        if ends_row:
-            yield row
-            row = []
-
-
-def _quotes_are_syntax(text: str, separator: str) -> bool:
-    """Spreadsheets quote the cells of a TSV file. In most other TSV files a quote is text."""
-    end = re.escape(separator)
-    cell = rf'(?:"(?:[^"]++|"")*+"|[^"{end}\n]*+)'
-    if len(separator) > 1 or not re.fullmatch(rf"(?:{cell}[{end}\n])*+", text):
-        return False
-    quoted = re.findall(_QUOTED, text)
-    spans_rows = any("\n" in cell and separator in cell for cell in quoted)
-    if spans_rows and len({line.count(separator) for line in text.split("\n") if line}) == 1:
-        return False  # two lone quotes, some rows apart
-    needed = all(re.search(rf'["{end}\n,;]', cell) for cell in quoted)
-    return needed or len(quoted) >= text.strip().count("\n") + 1
-
-
-def _find_start(rows: list[Row]) -> tuple[int, bool]:
+def _find_start(rows: list[Row], wanted: Collection[str]) -> tuple[int, bool]:
     """The first row below any titles and comments, and whether it is a header."""
+    names = {name for name in wanted if not name.isdigit()}
+    for index, row in enumerate(rows[: MAX_TITLE_ROWS + 1]):
+        if names and names <= set(map(str.lower, row)):
+            return index, True
+    if all(len(row) < 2 for row in rows):
+        start = next((index for index, row in enumerate(rows) if row), 0)
+        return start, any(is_text_name(row[0]) for row in rows[start : start + 1] if row)
     full = [index for index, row in enumerate(rows[: MAX_TITLE_ROWS + 1]) if not _is_title(row)]
     for index in full:
         row, below = rows[index], rows[index + 1 :]
