@@ -173,11 +173,12 @@ def test_what_is_left_out_is_counted_and_the_layout_is_said(tmp_path):
     rows = [("Title",), ("en", "de"), *PAIRS, ("Alone.",), ("", "Allein."), ("A", "tab.", "B.")]
     pairs = read(tmp_path, raw(rows))
     assert listed(pairs) == PAIRS
-    assert pairs.left_out == {"no source or no target": 2, "more columns than the other rows": 1, "title rows of pairs, from 'Title'": 1}
-    assert pairs.layout == (
-        "Columns separated by tabs: "
-        "the source is 'en' and the target is 'de'."
-    )
+    assert pairs.left_out == {
+        "no source or no target": 2,
+        "more columns than the other rows": 1,
+        "title rows of pairs, from 'Title'": 1,
+    }
+    assert pairs.layout == ("Columns separated by tabs: the source is 'en' and the target is 'de'.")
 
 
 @pytest.mark.parametrize(

@@ -1,24 +1,26 @@
 """Records -> the documents in one of their fields, with a count of what the others hold."""
 
 import re
-from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections import Counter, defaultdict
+from collections.abc import Generator, Iterable, Iterator
 from itertools import chain
 from typing import Any
 
 from glassformer.errors import UserError, unknown_name
 from glassformer.text.account import Account
 from glassformer.text.columns import ASIDES, TEXTS, is_id
-from glassformer.text.records import MAX_FIELD_DEPTH, fields_of, has_text, text_of
+from glassformer.text.records import MAX_FIELD_DEPTH, field_names, fields_of, has_text
 
 SAMPLE_RECORDS = 200  # the text field is chosen from these
-SAMPLE_CHARACTERS = 1 << 23  # or from fewer, if they are long
-MAX_FIELDS = 1_000  # that are named; some files make a key of every id
+SAMPLE_BYTES = 1 << 23  # or from fewer, if they are long
+MAX_FIELDS = 10_000  # that are named; some files make a key of every id
 
 _ID_NAME = re.compile(r"(\b|_)(uu)?(id|url)$")
 _FURTHER = "(further fields)"
 
-Leaf = tuple[str, str | None]  # a field's name and its text; None for text that cannot be used
+_MAY_HOLD_TEXT = (str, list, dict, bytes)
+
+Leaf = tuple[str, str, int]  # a field's name, its text ("" if it cannot be used), and its bytes
 
 
 def read_documents(
@@ -30,15 +32,15 @@ def read_documents(
     for record in records:
         first_names = first_names or list(fields_of(record))
         sample.append(leaves := _leaves_of(record))
-        size += sum(len(text or "") for _, text in leaves)
-        if len(sample) == SAMPLE_RECORDS or size > SAMPLE_CHARACTERS:
+        size += sum(n_bytes for _, _, n_bytes in leaves)
+        if len(sample) == SAMPLE_RECORDS or size > SAMPLE_BYTES:
             break
     if not sample:
         return
     sizes: Counter[str] = Counter()
-    for key, text in chain(*sample):
+    for key, text, n_bytes in chain(*sample):
         if text:
-            sizes[key] += _n_bytes(text)
+            sizes[key] += n_bytes
     if not sizes:
         raise UserError(f"The records of {name} have no field that holds text.")
     ids = _find_ids(sample)
@@ -49,67 +51,72 @@ def read_documents(
         chosen = [_guess_field(sizes, ids, name, may_guess=not in_folder or len(sample) > 1)]
         if not in_folder and len(sizes) > 1:
             account.note(f"Reading the field {chosen[0]!r} of {name}. --field chooses another.")
-    unread: dict[str, int] = {}
-    sizes, n_without = Counter(), 0
-    is_guess = not field and chosen != ["text"]
-    for leaves in chain(sample, map(_leaves_of, records)):
+    totals = yield from _take_field(chain(sample, map(_leaves_of, records)), chosen, account)
+    if not field and chosen != ["text"] and not _holds_most(chosen[0], totals, ids):
+        raise _unclear(totals, name)
+
+
+def _take_field(
+    records: Iterable[list[Leaf]], chosen: list[str], account: Account
+) -> Generator[str, None, Counter[str]]:
+    """The texts in the chosen fields. Returns the bytes that each field held."""
+    sizes: dict[str, int] = defaultdict(int, dict.fromkeys(chosen, 0))
+    unread: dict[str, int] = defaultdict(int)
+    n_without = 0
+    for leaves in records:
         is_without = True
-        for key, text in leaves:
+        for key, text, n_bytes in leaves:
+            if key not in sizes and len(sizes) >= MAX_FIELDS:
+                key = _FURTHER
+            sizes[key] += n_bytes
             if text and key in chosen:
                 is_without = False
                 yield text
             else:
-                if key not in unread and len(unread) >= MAX_FIELDS:
-                    key = _FURTHER
-                unread[key] = unread.get(key, 0) + 1
-            if is_guess and text:
-                sizes[key] += _n_bytes(text)
+                unread[key] += 1
         n_without += is_without
-    if is_guess and not _holds_most(chosen[0], sizes, ids):
-        raise _unclear(sizes, name)
     account.leave_out(f"records with no valid text in {chosen[0]!r}", n_without)
     for key, count in unread.items():
-        if key in chosen:
-            account.leave_out(f"the field {key!r}, where it is not valid text", count)
-        else:
-            account.leave_out(f"the field {key!r}", count)
+        why = ", where it is not valid text" if key in chosen else ""
+        account.leave_out(f"the field {key!r}{why}", count)
+    return Counter(sizes)
 
 
-def _leaves_of(record: Any, prefix: str = "", depth: int = MAX_FIELD_DEPTH) -> list[Leaf]:
+def _leaves_of(record: Any) -> list[Leaf]:
     """All the text in a record, in its order."""
     leaves: list[Leaf] = []
-    for key, value in fields_of(record).items():
-        if type(value) is str and value.isascii():
-            if value and not value.isspace():
-                leaves.append((prefix + key, value))
-        elif isinstance(value, str | list | dict | bytes):
-            _add_leaves(leaves, prefix + key, value, depth)
+    _add_fields(leaves, "", record if isinstance(record, dict) else {"text": record}, 0)
     return leaves
 
 
-def _add_leaves(leaves: list[Leaf], name: str, value: Any, depth: int) -> None:
-    if (text := text_of(value)) is not None:
-        if text and not text.isspace():
-            leaves.append((name, text))
-    elif not has_text(value):
-        return
-    elif depth and isinstance(value, list) and any(isinstance(x, dict | list) for x in value):
+def _add_fields(leaves: list[Leaf], prefix: str, record: dict[str, Any], depth: int) -> None:
+    for key, value in zip(field_names(tuple(record)), record.values()):  # noqa: B905
+        if value and isinstance(value, _MAY_HOLD_TEXT):
+            _add_value(leaves, prefix + key, value, depth)
+
+
+def _add_value(leaves: list[Leaf], name: str, value: Any, depth: int) -> None:
+    if isinstance(value, str) or (isinstance(value, list) and value and type(value[0]) is str):
+        try:
+            text = value if isinstance(value, str) else "\n".join(value)
+            if text and not text.isspace():
+                leaves.append((name, text, len(text if text.isascii() else text.encode())))
+            return
+        except (TypeError, UnicodeEncodeError):
+            pass  # a list of more than lines, or half of a surrogate pair, which is no character
+    may_descend = depth < MAX_FIELD_DEPTH
+    if may_descend and isinstance(value, dict):
+        _add_fields(leaves, f"{name}.", value, depth + 1)
+    elif may_descend and isinstance(value, list) and {dict, list} & set(map(type, value)):
         for item in value:
-            if isinstance(item, dict):
-                leaves += _leaves_of(item, f"{name}.", depth - 1)
-            else:
-                _add_leaves(leaves, name, item, depth - 1)
-    else:
-        leaves.append((name, None))
-
-
-def _n_bytes(text: str) -> int:
-    return len(text) if text.isascii() else len(text.encode())
+            _add_value(leaves, name, item, depth + 1)
+    elif has_text(value):
+        leaves.append((name, "", 0))
 
 
 def _find_ids(sample: list[list[Leaf]]) -> set[str]:
     """The fields that hold nothing but numbers, ids or links."""
-    leaves = [(key, text) for key, text in chain(*sample) if text]
+    leaves = [(key, text) for key, text, _ in chain(*sample) if text]
     others = {key for key, text in leaves if len(text) > 2_000 or not is_id(text)}
     return {key for key, _ in leaves} - others
 

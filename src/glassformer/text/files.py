@@ -29,7 +29,7 @@ class Empty(UserError):
 
 
 def has_suffix(path: Path | str, suffixes: tuple[str, ...]) -> bool:
-    return _PACKED_SUFFIX.sub("", Path(path).name.lower()).endswith(suffixes)
+    return _PACKED_SUFFIX.sub("", str(path).lower()).endswith(suffixes)
 
 
 def read_chunks(path: Path, encoding: str | None = None, note: Note | None = None) -> Iterator[str]:

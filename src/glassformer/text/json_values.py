@@ -2,11 +2,9 @@
 
 import json
 import re
-from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from decimal import Decimal
-from itertools import chain
-from operator import length_hint
+from itertools import chain, islice
 from typing import Any
 
 from glassformer.errors import UserError
@@ -21,6 +19,7 @@ _SPACE = re.compile(r"[\s\ufeff]*")
 _FIRST_RECORD = re.compile(r'\s*+\[?\s*?(?=[{\[]\s*")')
 _LIST_OF_RECORDS = re.compile(r"\s*+\[(?: *\n|\s*[\[{])")
 _LIST_ON_ONE_LINE = re.compile(r"\s*+\[[^\n]*+\Z")
+_TOKEN = re.compile(r'"(?:[^"\\]++|\\.)*+"?|[][{}]|[^][{}",:\s]++')
 _CONTROLS = bytes(range(32))
 _CONTROL = re.compile(rb"[\0-\x1f]")
 _HALF_CHARACTER = re.compile(
@@ -126,34 +125,35 @@ def _stream(chunks: Iterator[str], name: str, n_lines: int, open_lists: bool) ->
     while not is_last:
         # A batch grows with its record, since the parser rereads a string that it has not finished.
         text, is_last = take(batches, min(n_unfinished, MAX_RECORD - n_unfinished))
-        data, in_string, builder.has_halves = _make_strict(text, in_string, builder.has_halves)
-        lines = data.splitlines(keepends=True)
-        unsent = iter(lines)  # ijson's errors give no position, but this does
+        data, ends_in_string = _make_strict(text, in_string)
         try:
-            deque(map(parser.send, unsent), maxlen=0)
+            if data:
+                parser.send(data)
             if is_last:
                 parser.close()
-            values = builder.add(events)
+            values = builder.add(events, has_halves=_HALF_MARK.encode() in data)
         except (ijson.JSONError, ValueError, ArithmeticError, SystemError) as error:
-            sent = b"".join(lines[: max(0, len(lines) - length_hint(unsent) - 1)])
-            raise _invalid(name, n_lines + sent.count(b"\n") + 1, _cause_of(error)) from error
+            line = n_lines + _line_of_token('"' * in_string + text, len(events))
+            raise _invalid(name, line, _cause_of(error)) from error
         except RecursionError:
             raise _invalid(name, n_lines + 1, _TOO_DEEP) from None
         events.clear()
-        n_lines += text.count("\n")
+        n_lines, in_string = n_lines + text.count("\n"), ends_in_string
         n_unfinished = 0 if values else n_unfinished + len(text)
         if n_unfinished > MAX_RECORD:
             raise too_long(name)
         yield from values
 
 
-def _make_strict(text: str, in_string: bool, has_halves: bool) -> tuple[bytes, bool, bool]:
-    """Respell what the `json` module reads and ijson refuses or garbles."""
+def _make_strict(text: str, in_string: bool) -> tuple[bytes, bool]:
+    """Respell what the `json` module reads and ijson refuses or garbles.
+
+    Also says whether the text ends inside a string.
+    """
     data = text.encode(errors="surrogatepass")
     if b"\\" in data:  # after this, every quote opens or closes a string
         data = data.replace(b"\\\\", b"\\u005c").replace(b'\\"', b"\\u0022")
-        data, n_halves = _HALF_CHARACTER.subn(_HALF_MARK.encode(), data)
-        has_halves |= n_halves > 0
+        data = _HALF_CHARACTER.sub(_HALF_MARK.encode(), data)
     pieces = data.split(b'"')
     strings, syntax = slice(not in_string, None, 2), slice(in_string, None, 2)
     inside, outside = b'"'.join(pieces[strings]), b'"'.join(pieces[syntax])
@@ -163,7 +163,7 @@ def _make_strict(text: str, in_string: bool, has_halves: bool) -> tuple[bytes, b
     if b"N" in outside or b"I" in outside:
         pieces[syntax] = re.sub(rb"NaN|-?Infinity", b"null", outside).split(b'"')
         data = b'"'.join(pieces)
-    return data, in_string == (len(pieces) % 2 == 1), has_halves
+    return data, in_string == (len(pieces) % 2 == 1)
 
 
 class _Builder:
@@ -174,8 +174,9 @@ class _Builder:
         self.stack: list[list[Any]] = [[]]  # an open object is its keys and values in turn
         self.in_opened_list = False
 
-    def add(self, events: list[tuple[str, Any]]) -> list[Any]:
+    def add(self, events: list[tuple[str, Any]], has_halves: bool) -> list[Any]:
         """The values that these events finish."""
+        self.has_halves |= has_halves  # its string may end in a later batch
         if self.has_halves:
             events = [(kind, _restore_halves(value)) for kind, value in events]
         stack = self.stack
@@ -184,9 +185,8 @@ class _Builder:
             if value is not None or kind == "null":
                 top.append(float(value) if type(value) is Decimal else value)
             elif kind == "end_map":
-                turns = iter(stack.pop())
-                top = stack[-1]
-                top.append(object_of(list(zip(turns, turns, strict=True))))
+                turns, top = iter(stack.pop()), stack[-1]
+                top.append(object_of([*zip(turns, turns)]))  # noqa: B905 (`strict` slows it)
             elif kind == "end_array":
                 if len(stack) > 1:
                     items, top = stack.pop(), stack[-1]
@@ -208,6 +208,12 @@ class _Builder:
 
 def _restore_halves(value: Any) -> Any:
     return value.replace(_HALF_MARK, "\ud800") if isinstance(value, str) else value
+
+
+def _line_of_token(text: str, index: int) -> int:
+    """ijson's errors give no position, but it has sent one event for each token before them."""
+    token = next(islice(_TOKEN.finditer(text), index, None), None)
+    return text.count("\n", 0, token.start() if token else len(text)) + 1
 
 
 def _cause_of(error: Exception) -> str:

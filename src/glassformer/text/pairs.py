@@ -2,6 +2,7 @@
 
 import random
 import re
+from collections import Counter
 from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import filterfalse, product
@@ -78,7 +79,8 @@ def read_pairs(
     if not rows:
         raise UserError(f"{name} has no pairs.")
     width, n_rows = max(width_of(header, rows, name), 2), len(rows)
-    rows = [row + ("",) * (width - len(row)) for row in rows if len(row) <= width]
+    if set(map(len, rows)) != {width}:
+        rows = [row + ("",) * (width - len(row)) for row in rows if len(row) <= width]
     own.leave_out(EXTRA_CELLS, n_rows - len(rows))
     verdicts = _find_verdicts(rows, header) if width > 2 else {}
     used = match_columns(like_names, header) if like_names else None
@@ -209,7 +211,8 @@ def _count_unread(
         cells: Iterable[str] = filter(None, map(itemgetter(index), rows))
         if index in verdicts:
             cells = filterfalse(_VERDICT.fullmatch, cells)
-        account.leave_out(what, sum(type(cell) is not Scalar for cell in cells))
+        kinds = Counter(map(type, filterfalse(str.isspace, cells)))
+        account.leave_out(what, kinds.total() - kinds[Scalar])
 
 
 def _check_like(table: Table, used: list[int], like: Pairs, is_chosen: bool, name: str) -> None:
@@ -231,7 +234,7 @@ def _collect(sides: Iterable[Row], keep_lines: bool, name: str, account: Account
     for raw_source, raw_target in sides:
         source, target = raw_source.strip(), raw_target.strip()
         if not (source and target):
-            account.leave_out(EMPTY_SIDE, bool(raw_source.strip() or target))
+            account.leave_out(EMPTY_SIDE, bool(source or target))
             continue
         if "\n" in source or "\n" in target:
             if keep_lines:

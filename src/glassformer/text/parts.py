@@ -37,10 +37,11 @@ _MODEL_MARKS = ("model.safetensors", "checkpoint/request.json")
 
 
 @dataclass
-class _Content:
+class Content:
     form: str  # "text", "JSON", "Parquet", "Excel" or "TMX"
     items: Iterator[Any]  # chunks of text, records, or a workbook's sheets
     account: Account
+    is_text: bool = False  # running text, and no table by its suffix
     first_line: str = ""
 
 
@@ -52,21 +53,22 @@ class Part:
     ) -> None:
         self.name, self.encoding, self.in_folder = name, encoding, in_folder
         self._open_file = open_file
-        self._content: _Content | None = None
+        self._content: Content | None = None
         self._error: UserError | None = None
 
     def is_text(self, field: str | None = None) -> bool:
         """Whether it is running text. A table is known by its suffix, or as it names `field`."""
-        content = self._open()
-        names = map(str.strip, re.split('[\t,;|"]', content.first_line.lower()))
-        names_field = field and not self.in_folder and field.strip().lower() in names
-        return content.form == "text" and not (has_suffix(self.name, TABLE_SUFFIXES) or names_field)
+        content = self.open()
+        if not (content.is_text and field) or self.in_folder:
+            return content.is_text
+        cells = re.split('[\t,;|"]', content.first_line.lower())
+        return field.strip().lower() not in map(str.strip, cells)
 
     def peek(self, n: int = 5) -> list[Any]:
         """The first records, or none if the part is running text. A table's rows are dicts."""
         seen: list[Any] = []
         try:
-            content = self._open()
+            content = self.open()
             if self.is_text():
                 return []
             rest = content.items
@@ -83,14 +85,14 @@ class Part:
     def read(self, account: Account, field: str | None = None) -> Iterator[Any]:
         """All the records, or the text in chunks. `account` is complete once they are used up."""
         is_text = self.is_text(field)
-        content, self._content = self._open(), None
+        content, self._content = self.open(), None
         items = content.items
         yield from items if is_text else self._records(content.form, items, field, account)
         account.add(content.account)
 
     def table(self, account: Account, wanted: Collection[str] = ()) -> Table:
         """All of it in memory, as a table of two or more columns, whatever its suffix."""
-        content, self._content = self._open(), None
+        content, self._content = self.open(), None
         if content.form in ("JSON", "Parquet"):
             table = records_as_table(content.items, f"{content.form} records", self.name, account)
         elif content.form == "text":
@@ -118,7 +120,8 @@ class Part:
             return tabulate_units(items, self.name, account)
         return join_sheets(items, self.name, account, wanted)
 
-    def _open(self) -> _Content:
+    def open(self) -> Content:
+        """The content, which stays open until it is read."""
         if self._error:
             raise self._error
         if not self._content:
@@ -129,11 +132,11 @@ class Part:
                 raise
         return self._content
 
-    def _look_into(self, file: File, account: Account) -> _Content:
+    def _look_into(self, file: File, account: Account) -> Content:
         if file.format == "Parquet":
-            return _Content("Parquet", read_parquet(file), account)
+            return Content("Parquet", read_parquet(file), account)
         if file.format in ("Excel", "Office"):
-            return _Content("Excel", read_workbook(file), account)
+            return Content("Excel", read_workbook(file), account)
         if file.format:
             raise NotText(f"{self.name} is a zip. Give it by its own name.")
         if self.in_folder and self.encoding:
@@ -146,11 +149,12 @@ class Part:
             if self.in_folder
             else holds_json(self.name, opening)
         ):
-            return _Content("JSON", read_records(chunks, self.name, account), account)
+            return Content("JSON", read_records(chunks, self.name, account), account)
         if holds_tmx(opening):
             units = read_tmx(limit_size(chunks, self.name), self.name, account)
-            return _Content("TMX", units, account)
-        return _Content("text", chunks, account, opening[:10_000].partition("\n")[0])
+            return Content("TMX", units, account)
+        is_text = not has_suffix(self.name, TABLE_SUFFIXES)
+        return Content("text", chunks, account, is_text, opening[:10_000].partition("\n")[0])
 
 
 class Source:

@@ -1,6 +1,7 @@
 """JSON and JSON Lines as a stream of records, and the fields of a record."""
 
 from collections.abc import Container, Iterable, Iterator
+from functools import lru_cache
 from itertools import chain, islice
 from math import isnan
 from pathlib import Path
@@ -27,20 +28,26 @@ def read_records(chunks: Iterable[str], name: str, account: Account | None = Non
 
 
 def fields_of(record: Any, depth: int = MAX_FIELD_DEPTH) -> dict[str, Any]:
-    """{"Meta": {"id": 1}} -> {"meta.id": 1}. A record that is no object is one field, "text".
-
-    Of two names that become equal, the last keeps the name, and the other becomes "name (2)".
-    """
+    """{"Meta": {"id": 1}} -> {"meta.id": 1}. A record that is no object is one field, "text"."""
     if not isinstance(record, dict):
         return {"text": record}
-    fields: list[tuple[str, Any]] = []
-    for key, value in record.items():
-        name = key.strip().lower()
-        if isinstance(value, dict) and depth:
-            fields += [(f"{name}.{k}", v) for k, v in fields_of(value, depth - 1).items()]
+    fields = dict(zip(field_names(tuple(record)), record.values(), strict=True))
+    if not depth or dict not in map(type, record.values()):
+        return fields
+    flat: list[tuple[str, Any]] = []
+    for name, value in fields.items():
+        if isinstance(value, dict):
+            flat += [(f"{name}.{k}", v) for k, v in fields_of(value, depth - 1).items()]
         else:
-            fields.append((name, value))
-    return object_of(fields)
+            flat.append((name, value))
+    return object_of(flat)
+
+
+@lru_cache(maxsize=64)  # most records of a file have the same keys
+def field_names(keys: tuple[str, ...]) -> list[str]:
+    """In lower case. Of two that become equal, the last keeps the name; the other is "name (2)"."""
+    places = object_of([(key.strip().lower(), index) for index, key in enumerate(keys)])
+    return sorted(places, key=places.__getitem__)
 
 
 def text_of(value: Any) -> str | None:

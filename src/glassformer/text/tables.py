@@ -110,7 +110,7 @@ def records_as_table(records: Iterable[Any], form: str, name: str, account: Acco
             record = fields_of(record)
             names, fields = shapes.setdefault(key := tuple(record), key), record.items()
         row = tuple(
-            [x if type(x) is str and x.isascii() else _cell(k, x, account) for k, x in fields]
+            [x if type(x) is str and x.isprintable() else _cell(k, x, account) for k, x in fields]
         )
         kept.append((names, row))
         if (size := size + sum(map(len, row)) + len(row) + 1) > MAX_WHOLE:
@@ -187,7 +187,7 @@ def _show(row: Row) -> str:
 
 def _cell(field: str | int, value: Any, account: Account) -> str:
     if isinstance(value, str | list) and (text := text_of(value)) is not None:
-        return text if text.strip() else ""
+        return text
     if has_text(value):
         what = f"column {field}" if isinstance(field, int) else f"the field {field!r}"
         account.leave_out(f"{what}, which is not plain text")

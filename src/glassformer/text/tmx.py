@@ -100,9 +100,9 @@ def _merge_variants(units: list[Unit], account: Account) -> dict[str, str]:
     for language in dict.fromkeys(chain.from_iterable(unit.texts for unit in units)):
         variants.setdefault(_base(language), []).append(language)
     distinct = set(_TWO_SCRIPTS)
-    for languages in {tuple(unit.texts) for unit in units}:
-        distinct |= {base for base, count in Counter(map(_base, languages)).items() if count > 1}
-    names = {}
+    for together in {tuple(unit.texts) for unit in units}:
+        distinct |= {base for base, count in Counter(map(_base, together)).items() if count > 1}
+    names: dict[str, str] = {}
     for base, languages in variants.items():
         is_merged = len(languages) > 1 and base not in distinct
         names |= {language: base if is_merged else language for language in languages}
