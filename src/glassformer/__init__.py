@@ -6,6 +6,8 @@ Public names load on first use, so that `import glassformer` does not import tor
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from glassformer.forks import guard_forks as _guard_forks
+
 if TYPE_CHECKING:
     from glassformer.api.chat import chat as chat
     from glassformer.api.cost import cost as cost
@@ -22,6 +24,10 @@ if TYPE_CHECKING:
     from glassformer.errors import UserError as UserError
     from glassformer.model.transformer import Transformer as Transformer
     from glassformer.store.load import load as load
+
+__version__ = "0.1.0"
+
+_guard_forks()
 
 _HOMES = {
     "ModelConfig": "config.model",
@@ -50,4 +56,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return __all__
+    return [*__all__, "__version__"]

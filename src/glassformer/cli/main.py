@@ -5,20 +5,37 @@ import io
 import os
 import sys
 from importlib import import_module
+from typing import Annotated
 
 import typer
 
+from glassformer import __version__
 from glassformer.errors import UserError
 
 # Each is the function `command` of the module with its name.
 COMMANDS = ("demo", "explain", "cost", "train", "eval", "generate", "translate", "chat", "export")
 
 
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"glassformer {__version__}")
+        raise typer.Exit
+
+
+def _top_level(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Print the version and exit.")
+    ] = False,
+) -> None:
+    """Explain, cost, train and run transformers."""
+
+
 def build_app(arguments: list[str]) -> typer.Typer:
     app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-    app.callback(help="Explain, cost, train and run transformers.")(lambda: None)
+    app.callback()(_top_level)
     # Only the command that was asked for is imported, which keeps every start quick.
-    for name in [name for name in arguments[:1] if name in COMMANDS] or COMMANDS:
+    asked = [name for name in arguments[:1] if name in COMMANDS]
+    for name in asked or (() if arguments[:1] == ["--version"] else COMMANDS):
         app.command(name)(import_module(f"glassformer.cli.{name}").command)
     return app
 
