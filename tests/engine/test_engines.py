@@ -4,6 +4,7 @@ import gc
 import platform
 import subprocess
 import sys
+import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -184,6 +185,71 @@ def test_a_compiler_that_fails_costs_only_speed(monkeypatch):
         assert np.array_equal(logits(open_engine(bundle)), logits(EagerEngine(bundle.model)))
 
 
+def test_a_damaged_kernel_file_is_never_linked(monkeypatch, tmp_path):
+    whole, path, builds = native.object_path().read_bytes(), tmp_path / "kernels.o", []
+    flipped = bytearray(whole)
+    flipped[len(whole) // 2] ^= 1
+    monkeypatch.setattr(native, "object_path", lambda: path)
+    monkeypatch.setattr(native, "_compile_in_background", lambda: builds.append(1))
+    for content in (b"", whole[:20], whole[:-1], flipped, bytes(len(whole))):
+        path.write_bytes(content)
+        assert not native.is_compiled()
+    path.write_bytes(whole)
+    assert native.is_compiled() and len(builds) == 5
+
+
+def test_an_interrupt_stops_the_tasks_that_are_under_way(monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+    engine, threads, finished = open_engine(bundle_of()), [], []
+    both_began, caught = threading.Barrier(2), threading.Event()
+
+    def work(task):
+        threads.append(threading.current_thread())
+        both_began.wait(20)
+        if task == 0:
+            raise KeyboardInterrupt  # the caller meets it where it would meet its own
+        caught.wait(20)
+        finished.append(logits(engine))
+
+    with pytest.raises(KeyboardInterrupt):
+        engine.map(lambda task: work(task) if task < 2 else None, range(4))
+    caught.set()
+    for thread in threads:
+        thread.join()
+    assert not finished
+
+
+FORKING = """
+import multiprocessing, sys, torch, glassformer
+
+def write(bundle):
+    torch.ones(2**20).exp()  # large enough for OpenMP
+    found = glassformer.generate(bundle, ["to be", "or not"] * 4, max_tokens=5, temperature=0)
+    return found.token_ids, torch.get_num_threads()
+
+def write_as_loaded(_):
+    return write(loaded)
+
+torch.set_num_threads(2)
+loaded = glassformer.load(sys.argv[1], device="cpu")
+expected = write(loaded)
+with multiprocessing.get_context("fork").Pool(2) as pool:
+    found = pool.map_async(write, [loaded, loaded]).get(30)
+    found += pool.map_async(write_as_loaded, range(2)).get(30)
+assert found == [expected] * 4 and write(loaded) == expected
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only on Linux is it safe to fork")
+def test_a_forked_pool_generates_after_its_parent_has(monkeypatch, tmp_path):
+    tokenizer = train_tokenizer(["to be or not to be"], 260)
+    model = bundle_of(vocab_size=tokenizer.vocab_size, d_model=256).model
+    save_folder(Bundle(model, tokenizer), tmp_path)
+    monkeypatch.setenv("TOKENIZERS_PARALLELISM", "true")
+    done = subprocess.run([sys.executable, "-c", FORKING, tmp_path], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-2000:]
+
+
 def test_without_a_cache_folder_the_kernels_go_to_a_temporary_one(monkeypatch, tmp_path):
     (tmp_path / "file").touch()
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "file"))
@@ -193,9 +259,10 @@ def test_without_a_cache_folder_the_kernels_go_to_a_temporary_one(monkeypatch, t
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="names an x86 processor")
 def test_the_kernels_compile_and_agree_with_narrow_vectors(monkeypatch, tmp_path):
-    """Four lanes and no fused multiply-add, from an empty cache."""
+    """Four lanes and no fused multiply-add, from a cache whose file is cut short."""
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setenv("NUMBA_CPU_NAME", "x86-64-v2")
+    native.object_path.__wrapped__().write_bytes(native.object_path().read_bytes()[:20_000])
     tests = [Path(__file__).with_name("test_parity.py"), "-k", "awkward or likeliest or huge"]
     done = subprocess.run([sys.executable, "-m", "pytest", *tests], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-2000:]

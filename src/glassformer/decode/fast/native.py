@@ -30,7 +30,7 @@ class CompileError(RuntimeError):
 
 def is_compiled() -> bool:
     """Whether the kernels are ready. If not, they are now being compiled in the background."""
-    if object_path().exists():
+    if read_kernels(object_path()):
         return True
     with suppress(OSError):  # `load` reports what is wrong, should a job come to need them
         _compile_in_background()
@@ -41,14 +41,32 @@ def is_compiled() -> bool:
 def load() -> Work:
     """The kernels' entry point, after compiling them if need be."""
     try:
-        if not object_path().exists():
+        if not (code := read_kernels(object_path())):
             compiler = _start_compiler(subprocess.PIPE)
             _, errors = compiler.communicate()
             if compiler.returncode:
                 raise CompileError(errors.decode(errors="replace")[-500:].strip())
-        return link(object_path().read_bytes())
+            code = read_kernels(object_path())
+        if not code:
+            raise CompileError(f"{object_path()} does not read back as it was written")
+        return link(code)
     except OSError as error:
         raise CompileError(str(error)) from error
+
+
+def with_checksum(code: bytes) -> bytes:
+    """What the kernels' file holds."""
+    return code + hashlib.sha256(code).digest()
+
+
+def read_kernels(path: Path) -> bytes | None:
+    """The code in a file, unless it is missing or damaged: LLVM would crash on that, or run it."""
+    try:
+        content = path.read_bytes()
+    except OSError:
+        return None
+    code = content[: -hashlib.sha256().digest_size]
+    return code if with_checksum(code) == content else None
 
 
 @cache
@@ -79,7 +97,7 @@ def object_path() -> Path:
     with suppress(OSError, RuntimeError):
         folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "glassformer"
         folder.mkdir(parents=True, exist_ok=True)
-        if (folder / name).exists() or os.access(folder, os.W_OK):
+        if os.access(folder, os.W_OK) or read_kernels(folder / name):
             return folder / name
     folder = Path(tempfile.mkdtemp(prefix="glassformer-"))  # nowhere to keep it: this run only
     atexit.register(shutil.rmtree, folder, ignore_errors=True)

@@ -4,7 +4,7 @@ import ctypes
 import os
 import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import CancelledError, ThreadPoolExecutor
 from functools import cache
 from typing import TypeVar
 
@@ -45,7 +45,12 @@ _lane = threading.local()  # in a thread of `side_by_side`, a team of that threa
 
 
 def team() -> Team:
-    return getattr(_lane, "team", None) or _shared_team()
+    """The team for this thread's next job."""
+    if not hasattr(_lane, "team"):
+        return _shared_team()
+    if _lane.abandoned.is_set():
+        raise CancelledError
+    return _lane.team
 
 
 def team_size() -> int:
@@ -60,11 +65,18 @@ def side_by_side(work: Callable[[Task], Result], tasks: Sequence[Task]) -> list[
     if not 1 < team_size() <= len(tasks) // 2:
         return list(map(work, tasks))
     native.load()
-    pool = ThreadPoolExecutor(team_size(), initializer=lambda: setattr(_lane, "team", Team()))
+    abandoned = threading.Event()
+
+    def open_lane() -> None:
+        _lane.team, _lane.abandoned = Team(), abandoned
+
+    pool = ThreadPoolExecutor(team_size(), initializer=open_lane)
     try:
         return list(pool.map(work, tasks))
     finally:
-        pool.shutdown(cancel_futures=True)
+        # After Ctrl-C or an error, a task that is under way ends with its current job, unwaited.
+        abandoned.set()
+        pool.shutdown(wait=False, cancel_futures=True)
 
 
 if hasattr(os, "register_at_fork"):  # a forked child has none of its parent's threads

@@ -14,7 +14,9 @@ from glassformer.decode.fast.native import (
     CompileError,
     link,
     object_path,
+    read_kernels,
     target_machine,
+    with_checksum,
 )
 
 
@@ -45,12 +47,12 @@ def compile_kernels() -> bytes:
 
 
 def write_kernels(path: Path) -> None:
-    if not path.exists():
+    if not read_kernels(path):
         code = compile_kernels()
         link(code)  # if it cannot be loaded, let this process fail and not the user's
         draft = path.with_suffix(f".{os.getpid()}")
         with draft.open("wb") as file:
-            file.write(code)
+            file.write(with_checksum(code))
             file.flush()
             os.fsync(file.fileno())
         draft.replace(path)
