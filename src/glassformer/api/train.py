@@ -12,6 +12,7 @@ from typing import Any
 from glassformer.api.trained import Trained, conclude, recall
 from glassformer.errors import UserError
 from glassformer.render.training import ProgressDisplay
+from glassformer.store.files import require_utf8_name
 from glassformer.training.events import Event, Listener
 from glassformer.training.folder import RunFolder
 from glassformer.training.interrupts import Signals
@@ -96,6 +97,7 @@ def resume(
     started, folder = time.monotonic(), RunFolder(Path(out).expanduser())
     if folder.is_finished:
         return recall(folder) if _leads() else None
+    require_utf8_name(folder.path)
     request = folder.read_request()
     request = replace(request, device=device or request.device)
     with folder.locked() if _leads() else nullcontext():
@@ -104,6 +106,7 @@ def resume(
 
 def _check_paths(request: Request, out: Path) -> None:
     """Before anything in `out` is touched, so that a slip of the finger destroys nothing."""
+    require_utf8_name(out)
     if request.base and Path(request.base).resolve() == out.resolve():
         raise UserError("--from and --out are the same folder. Fine-tune into a new one.")
     for data in filter(None, (request.data, request.validation)):

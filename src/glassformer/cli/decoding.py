@@ -1,14 +1,17 @@
 """What generate, translate and chat share: their options, and text in and out."""
 
+import os
+import stat
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from io import BufferedReader
 from pathlib import Path
-from typing import Annotated, cast
+from typing import Annotated, TextIO, cast
 
 import typer
 
+from glassformer.errors import UserError
 from glassformer.render.terminal import printable, show_note
 from glassformer.text.files import decode_stream, group_lines, read_chunks
 
@@ -39,12 +42,32 @@ def stop_strings(typed: list[str] | None) -> list[str]:
 
 def read_line_groups(file: Path | None, encoding: str | None = None) -> Iterator[list[str]]:
     """The lines of a file, or else of standard input, as soon as they are there."""
+    source: Path | TextIO
     if file and str(file) != "-":
-        return group_lines(read_chunks(file, encoding, show_note), str(file))
-    if sys.stdin.isatty():
+        source, name, chunks = file, str(file), read_chunks(file, encoding, show_note)
+    elif sys.stdin.isatty():
         return _typed_lines()
-    name, stream = "standard input", cast(BufferedReader, sys.stdin.buffer)
-    return group_lines(decode_stream(stream, name, encoding, show_note), name)
+    else:
+        source, name, stream = sys.stdin, "standard input", cast(BufferedReader, sys.stdin.buffer)
+        chunks = decode_stream(stream, name, encoding, show_note)
+    groups = group_lines(chunks, name)
+    if not any(_is_same_file(source, output) for output in (sys.stdout, sys.stderr)):
+        return groups
+    # All is read before anything is written, or the command would go on to read its own output.
+    if not (whole := list(groups)):
+        raise UserError(
+            f"The output goes to the file that is read ({name}), which is empty: a shell empties "
+            "the file after > before the command starts. Write to another file."
+        )
+    return iter(whole)
+
+
+def _is_same_file(source: Path | TextIO, output: TextIO) -> bool:
+    try:
+        read = source.stat() if isinstance(source, Path) else os.fstat(source.fileno())
+        return stat.S_ISREG(read.st_mode) and os.path.samestat(read, os.fstat(output.fileno()))
+    except OSError:  # a stream in memory, or a file whose reader says what is wrong with it
+        return False
 
 
 def text_writer() -> Callable[[str], None]:

@@ -65,7 +65,7 @@ def write_gguf(
     """`sampling` has the names of a generation_config.json."""
     architecture = gguf_architecture(model.config)
     writer = gguf.GGUFWriter(None, architecture)
-    writer.add_name(path.stem)
+    writer.add_name(path.stem.encode(errors="replace").decode())
     writer.add_file_type(_FILE_TYPES[precision])
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     _add_shape(writer, model.config)

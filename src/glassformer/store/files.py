@@ -28,6 +28,18 @@ def read_bytes(path: Path, limit: int = MAX_JSON_BYTES) -> bytes:
     return content
 
 
+def require_utf8_name(path: Path) -> None:
+    """The libraries that read weights and tokenizers open no other path."""
+    try:
+        os.fsencode(path).decode("utf-8")
+    except UnicodeError:
+        shown = os.fsencode(path).decode("utf-8", "backslashreplace")
+        raise UserError(
+            f"The path {shown} is not valid UTF-8, as a model's must be. "
+            "Rename the folder, or use another."
+        ) from None
+
+
 def read_json(path: Path) -> dict[str, Any]:
     """A JSON object, in any Unicode encoding."""
     content = read_bytes(path)

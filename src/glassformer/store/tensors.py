@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from glassformer.errors import UserError
-from glassformer.store.files import WEIGHT_FILES, read_json
+from glassformer.store.files import WEIGHT_FILES, read_json, require_utf8_name
 from glassformer.store.locate import Location
 
 _REMEDY = "Download or copy it again."
@@ -106,6 +106,7 @@ def open_weights(location: Location) -> dict[str, WeightFile]:
     path = next(filter(None, map(location.file, WEIGHT_FILES)), None)
     if path is None:
         raise location.missing(f"{location.name} has no weights: it lacks a model.safetensors.")
+    require_utf8_name(path)
     kind = SafetensorsFile if ".safetensors" in path.name else PickleFile
     holders: dict[str, WeightFile] = {}
     for shard in _shards(location, path) if path.suffix == ".json" else [path]:
