@@ -4,6 +4,9 @@
 
 PYTHON is an interpreter that has joeynmt 2.3 and sentencepiece 0.2.0. With it, glassformer also
 runs in a fifth and in a twentieth of JoeyNMT's time. Other arguments go to `glassformer train`.
+
+Each model also translates the test set with three sentences on a line. Longer lines score a little
+higher by themselves, so its translations of single sentences are scored again, joined in threes.
 """
 
 import argparse
@@ -14,7 +17,7 @@ from pathlib import Path
 
 import sacrebleu
 import sentencepiece
-from harness import glassformer, row, table, timed
+from harness import GLASSFORMER, glassformer, row, table, timed
 
 TEST = "test_2016_flickr"
 
@@ -92,6 +95,28 @@ def run_joeynmt(python, data, folder, languages):
     return seconds, sacrebleu.corpus_bleu(*scored).score, sacrebleu.corpus_chrf(*scored).score
 
 
+def score_in_threes(model, data, languages):
+    """BLEU of sentences given alone, of three on a line, and of such lines left whole."""
+    sources, references = (
+        gzip.decompress((data / f"{TEST}.{language}.gz").read_bytes()).decode().splitlines()
+        for language in languages
+    )
+
+    def in_threes(lines):
+        return [" ".join(lines[start : start + 3]) for start in range(0, len(lines), 3)]
+
+    def translate(lines, *flags):
+        command = [*GLASSFORMER, "translate", model, *flags]
+        return timed(command, input="\n".join(lines), encoding="utf-8")[1].splitlines()
+
+    outputs = (
+        in_threes(translate(sources)),
+        translate(in_threes(sources)),
+        translate(in_threes(sources), "--split", "line"),
+    )
+    return [sacrebleu.corpus_bleu(output, [in_threes(references)]).score for output in outputs]
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("data", type=Path)
@@ -106,6 +131,7 @@ def main():
         source, target = (data / f"{split}.{language}.gz" for language in languages)
         return ["--source", source, "--target", target]
 
+    threes = {}
     table("Program", "Seconds", "BLEU", "chrF")
     with tempfile.TemporaryDirectory() as scratch:
         if arguments.joeynmt:
@@ -119,6 +145,11 @@ def main():
             _, scores = glassformer("eval", out, *sides(TEST))
             name = f"glassformer, `--minutes {minutes:g}`"
             row(name, f"{seconds:.0f}", f"{scores['bleu']:.2f}", f"{scores['chrf']:.2f}")
+            threes[name] = score_in_threes(out, data, languages)
+    print()
+    table("BLEU", "One on a line, joined", "Three on a line", "Three, with `--split line`")
+    for name, scores in threes.items():
+        row(name, *(f"{bleu:.2f}" for bleu in scores))
 
 
 if __name__ == "__main__":
