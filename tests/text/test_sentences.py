@@ -19,6 +19,7 @@ SPACED = [
     "Ein Schild, auf dem „Stop!“ steht.|Er sagte: „Komm.“|»Nein.«|Sie kam.",
     "a dog runs .|a woman sings .|who comes ?",
     'a dog runs.|mr. smith sings, e.g. this song.|"stop!" he said.|am 3. mai kam er.',
+    "We left Calif. at noon, in the morning.|then it rained, approx. an inch.",
     "Il est là.|« Viens ! » dit-il.|M. Dupont arrive.",
     "Он пришёл в 1990 г. в Москву.|А. С. Пушкин писал.",
     "यह घर है।|वह आया।",

@@ -27,6 +27,7 @@ _ENDING = re.compile(
 _LAST_WORD = re.compile(r"(?:(\w+)\s+)?(?<![\w'’])(\w+(?:[.'’]\w+)*)$")  # and the one before it
 _NEXT_WORD = re.compile(rf"[^\w,;:，、{_STOPS}]*(\w+)(\.?)")
 _SHORTENED = re.compile(r"[^\W\d]|(?:[^\W\d]{1,2}\.)+[^\W\d]{1,2}")  # J, or U.S, or z.B
+_LONG_WORD = re.compile(r"[^\W\d]{6}$")
 _REACH = 40  # characters on each side of a stop, which decide whether it ends a sentence
 
 _WORD = re.compile(r"\w")
@@ -66,7 +67,9 @@ def _ends_sentence(text: str, ending: re.Match[str], has_capitals: bool) -> bool
     if not after[0].isspace():  # 3.50, or example.com
         return stop == "." and all(map(_ENDS_UNSPACED.match, (before[-1], after[0])))
     trails_on = stop.endswith(("..", "…")) or (ending["closing"] and stop != ".")
-    if word[0].islower() and (has_capitals or trails_on):
+    # Before a small letter, a short word is more likely an abbreviation that no list here has.
+    follows_whole_word = ending[0] == "." and _LONG_WORD.search(before)
+    if word[0].islower() and (trails_on or (has_capitals and not follows_whole_word)):
         return False
     if stop != "." or ending["closing"]:
         return True
