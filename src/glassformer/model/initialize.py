@@ -10,10 +10,8 @@ from glassformer.config.model import ModelConfig
 def initialize(model: nn.Module, config: ModelConfig) -> None:
     """Draw every matrix afresh and zero the biases. Norms start as they are made."""
     for name, parameter in model.named_parameters():
-        if parameter.is_meta:
-            continue
         if parameter.ndim == 2:
-            parameter.normal_(std=_spread(name, parameter.shape[1], config))
+            nn.init.normal_(parameter, std=_spread(name, parameter.shape[1], config))
         elif name.endswith("bias"):
             parameter.zero_()
 

@@ -12,8 +12,10 @@ class LoRALinear(nn.Module):
         super().__init__()
         self.weight, self.bias = linear.weight, linear.bias
         n_out, n_in = linear.weight.shape
-        self.lora_a = nn.Parameter(linear.weight.new_empty(rank, n_in).normal_(std=n_in**-0.5))
-        self.lora_b = nn.Parameter(linear.weight.new_zeros(n_out, rank))
+        # A weight that waits to be sharded has no values, but its adapters need theirs.
+        like = torch.empty(0) if linear.weight.is_meta else linear.weight
+        self.lora_a = nn.Parameter(like.new_empty(rank, n_in).normal_(std=n_in**-0.5))
+        self.lora_b = nn.Parameter(like.new_zeros(n_out, rank))
 
     def forward(self, x: Tensor) -> Tensor:
         return F.linear(x, self.weight, self.bias) + F.linear(F.linear(x, self.lora_a), self.lora_b)

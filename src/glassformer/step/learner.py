@@ -38,7 +38,7 @@ class Learner:
         self._plain = Objective(model, tuning.label_smoothing).train()
         self.objective: nn.Module = self._plain
         if parallelism == "fsdp":
-            shard(self.objective, self.device)
+            shard(self.objective, self.device, mixed=workload.precision == "bf16-mixed")
         else:
             model.to(self.device)
         self.optimizer = Optimizer(model, workload, tuning)

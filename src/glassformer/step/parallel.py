@@ -6,17 +6,28 @@ import torch
 from torch import nn
 
 from glassformer.model.block import Block
+from glassformer.step.outline import fill_in
 
 
-def shard(objective: nn.Module, device: torch.device) -> None:
-    """Blocks move to the device one by one, so that it never holds the whole model."""
+def shard(objective: nn.Module, device: torch.device, mixed: bool) -> None:
+    """Blocks move to the device one by one, so that it never holds the whole model.
+
+    If `mixed`, a block is gathered in bf16. Left to autocast, its bf16 copy would outlive the
+    gathered weights, until every process held such a copy of the whole model.
+    """
     from torch.distributed.device_mesh import init_device_mesh
-    from torch.distributed.fsdp import fully_shard
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
     mesh = init_device_mesh(device.type, (torch.distributed.get_world_size(),))
+    # The embeddings, the stream between the blocks and the sums of gradients stay in fp32.
+    policy = MixedPrecisionPolicy(
+        torch.bfloat16 if mixed else None, reduce_dtype=torch.float32, cast_forward_inputs=False
+    )
     for module in objective.modules():
         if isinstance(module, Block):
-            fully_shard(module, mesh=mesh)
+            fill_in(module, device)
+            fully_shard(module, mesh=mesh, mp_policy=policy)
+    fill_in(objective, device)
     fully_shard(objective, mesh=mesh, reshard_after_forward=True)
 
 

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch.distributed as dist
 from torch import Tensor
 
 
@@ -17,8 +18,10 @@ def whole(x: Any) -> Tensor:
 
 def own_rows(full: Tensor, like: Any) -> Tensor:
     """The rows of `full` that this process holds of `like`."""
-    if not hasattr(like, "device_mesh"):
-        return full
-    n_rows = -(-len(full) // like.device_mesh.size())
-    start = n_rows * like.device_mesh.get_local_rank()
+    return rows_of_this_process(full) if hasattr(like, "device_mesh") else full
+
+
+def rows_of_this_process(full: Tensor) -> Tensor:
+    n_rows = -(-len(full) // dist.get_world_size())
+    start = n_rows * dist.get_rank()
     return full[start : start + n_rows]

@@ -28,8 +28,12 @@ def assemble(
     files: Mapping[str, WeightFile],
     device: torch.device,
     dtype: torch.dtype | None,
+    convert: Callable[[Tensor], Tensor] | None = None,
 ) -> Transformer:
-    """With no family the names are our own, and with no dtype each tensor keeps its own."""
+    """With no family the names are our own, and with no dtype each tensor keeps its own.
+
+    `convert` is given each stored tensor, and says what the model holds in its place.
+    """
     if (n_layers := config.n_layers + config.n_encoder_layers) > len(files):
         raise _mismatch(f"it has {n_layers} layers, and they are only {len(files)} tensors")
     with torch.device("meta"), _NoInitialValues():
@@ -42,7 +46,10 @@ def assemble(
         stored = _read(plan[place], files, their_shape(blanks, place))
         for name, view in split(stored, place, blanks).items():
             copy = always_copy or not view.is_contiguous() or view.data_ptr() % view.itemsize != 0
-            tensor = view.to(device, dtype, copy=copy, memory_format=torch.contiguous_format)
+            if convert:
+                tensor = convert(view)
+            else:
+                tensor = view.to(device, dtype, copy=copy, memory_format=torch.contiguous_format)
             _install(model, aliases[name], tensor, isinstance(blanks[name], nn.Parameter))
     return model.eval()
 
@@ -137,7 +144,8 @@ def _read(names: list[str], files: Mapping[str, WeightFile], shape: tuple[int, .
 
 
 def _install(model: nn.Module, names: list[str], tensor: Tensor, is_parameter: bool) -> None:
-    value = nn.Parameter(tensor) if is_parameter else tensor
+    is_ready = isinstance(tensor, nn.Parameter) or not is_parameter
+    value = tensor if is_ready else nn.Parameter(tensor)
     for name in names:
         module, _, leaf = name.rpartition(".")
         setattr(model.get_submodule(module), leaf, value)

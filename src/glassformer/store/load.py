@@ -1,5 +1,6 @@
 """MODEL -> a model with its weights and its tokenizer."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -54,13 +55,15 @@ def load_model(
     device: torch.device,
     dtype: torch.dtype | None,
     config: ModelConfig | None = None,
+    convert: Callable[[torch.Tensor], torch.Tensor] | None = None,
 ) -> Transformer:
     """The weights alone. With no dtype, they stay as they are stored.
 
     `config` stands in for the model's own, as it does when fine-tuning changes the dropout.
     """
     family = location.reading().family if location.is_hugging_face else None
-    return assemble(config or location.config(), family, open_weights(location), device, dtype)
+    config = config or location.config()
+    return assemble(config, family, open_weights(location), device, dtype, convert)
 
 
 def load_companions(location: Location, config: ModelConfig) -> tuple[Tokenizer, dict[str, Any]]:

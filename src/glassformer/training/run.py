@@ -7,7 +7,6 @@ import torch
 from glassformer.costing.fit import train_step_flops
 from glassformer.costing.hardware import peak_flops
 from glassformer.model.devices import device_type, has_fast_bf16
-from glassformer.model.lora import merge_lora
 from glassformer.step.batch import Batch
 from glassformer.store.bundle import Bundle
 from glassformer.store.folder import save_folder
@@ -22,7 +21,7 @@ from glassformer.training.prepare import Plan, prepare, read_plan
 from glassformer.training.recipe import Recipe
 from glassformer.training.request import Request
 from glassformer.training.shelf import Shelf
-from glassformer.training.start import starting_point
+from glassformer.training.start import end_point, starting_point
 from glassformer.training.team import Team, assemble_team
 from glassformer.training.trainer import Trainer
 
@@ -53,15 +52,13 @@ def run(
         if request.base and not loop.progress.validations:
             loop.validate()  # the score to improve on
         loop.run(signals)
-        weights = loop.trainer.best_weights()
+        weights = loop.trainer.best_weights(folder.path)
         if not team.leads:
             return None
         progress, held_out = loop.progress, loop.trainer.validation
         recipe = replace(loop.trainer.recipe, schedule=progress.schedule)
         del loop  # its model may be narrowed, sharded or adapted, so a plain one gets the weights
-        bundle = starting_point(request, recipe, shelf)
-    weights = merge_lora(dict(bundle.model.named_parameters()) | weights)
-    bundle.model.eval().load_state_dict(weights, strict=False)
+        bundle = end_point(request, recipe, shelf, team, weights)
     save_folder(bundle, folder.path)
     reason = _why_early(request, plan, progress, clock)
     return Outcome(bundle, recipe, progress, held_out, reason, started - clock.started)
@@ -78,7 +75,7 @@ def _set_up(
         listen(
             Note(f"Getting ready took {clock.elapsed:.0f} s. Give more --minutes to train well.")
         )
-    bundle = starting_point(request, recipe, shelf)
+    bundle = starting_point(request, recipe, shelf, team)
     n_parameters = sum(parameter.numel() for parameter in bundle.model.parameters())
     trainer = Trainer(bundle, recipe, shelf, team)
     batches = trainer.batches

@@ -12,6 +12,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
+from glassformer.config.workload import Parallelism
 from glassformer.errors import UserError
 from glassformer.model.devices import pick_device
 from glassformer.step.batch import IGNORE, Batch
@@ -32,6 +33,10 @@ class Team:
     def leads(self) -> bool:
         """The first process reads the data, keeps the clock, and writes and reports."""
         return self.rank == 0
+
+    def shards(self, parallelism: Parallelism) -> bool:
+        """One process holds the whole model, whatever the recipe says."""
+        return self.size > 1 and parallelism == "fsdp"
 
     def wait(self) -> None:
         if self.size > 1:

@@ -1,21 +1,27 @@
 """A recipe at work: one step, one validation, and the tensors that a checkpoint holds."""
 
 import math
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from glassformer.errors import UserError
+from glassformer.model.lora import merge_lora
 from glassformer.step.batch import Batch
 from glassformer.step.learner import Learner
 from glassformer.step.shards import whole
 from glassformer.store.bundle import Bundle
+from glassformer.store.layout import named_tensors
 from glassformer.training.augment import Augmenter
 from glassformer.training.batches import open_batches
 from glassformer.training.events import Validated
 from glassformer.training.likelihood import scored_bytes
 from glassformer.training.recipe import Recipe
 from glassformer.training.shelf import Shelf
+from glassformer.training.spill import spilled
 from glassformer.training.team import Team
 
 
@@ -91,11 +97,25 @@ class Trainer:
         peaks = [whole(slot.master.abs().max()) for slot in self._slots]
         return bool(torch.stack(peaks).isfinite().all())
 
-    def best_weights(self) -> dict[str, Tensor]:
-        """The trained tensors at their best, whole and on the CPU. Only the leader keeps them."""
-        weights = {}
-        for slot in self._slots:
-            tensor = whole(self.best[slot.name].to(self.team.device))
-            if self.team.leads:
-                weights[slot.name] = tensor.cpu()
-        return weights
+    def best_weights(self, folder: Path) -> dict[str, Tensor]:
+        """The trained tensors at their best, whole and on the CPU.
+
+        Under FSDP they are all of a plain model's, and may be more than a machine's memory. So
+        they wait in a file within `folder`, and only the leader has them.
+        """
+        if not self.team.shards(self.recipe.parallelism):
+            return self.best
+        if self.team.leads:
+            return spilled(self._gathered(), folder)
+        for _ in self._gathered():  # every process must give its rows
+            pass
+        return {}
+
+    def _gathered(self) -> Iterator[tuple[str, Tensor]]:
+        """A layer at a time, with its adapters merged."""
+        layers: dict[str, dict[str, Tensor]] = defaultdict(dict)
+        for name, tensor in (named_tensors(self.learner.model) | self.best).items():
+            layers[name.rpartition(".")[0]][name] = tensor.detach()
+        for layer in layers.values():
+            gathered = {name: whole(x.to(self.team.device)) for name, x in layer.items()}
+            yield from merge_lora(gathered).items()
