@@ -2,6 +2,7 @@
 
 import json
 import re
+from dataclasses import replace
 
 import pytest
 from cost.random_jobs import FAMILIES, own_job, their_job
@@ -9,7 +10,8 @@ from cost.random_jobs import FAMILIES, own_job, their_job
 from glassformer.api.cost import cost
 from glassformer.config.presets import PRESETS
 from glassformer.config.workload import Workload
-from glassformer.costing.fit import largest, largest_micro_batch, peak_bytes
+from glassformer.costing.advice import largest_micro_batch
+from glassformer.costing.fit import largest, peak_bytes
 from glassformer.costing.hardware import find_gpu, peak_flops
 from glassformer.costing.timeline import timeline_of
 from glassformer.errors import UserError
@@ -42,7 +44,8 @@ def test_the_table_agrees_with_a_search_for_each_gpu(stack, attention):
     switches = {"precision": "bf16", "lora": 8, "stack": stack, "attention": attention}
     plan = cost("llama-3.1-8b", seq=256, **switches).plan
     for fit in plan.fits:
-        sizes = [largest(plan.job, axis, fit.gpu.tensor_budget) for axis in ("batch", "seq")]
+        job = replace(plan.job, has_bf16=fit.gpu.has_bf16)
+        sizes = [largest(job, axis, fit.gpu.tensor_budget) for axis in ("batch", "seq")]
         assert [fit.largest_batch, fit.largest_context] == sizes
 
 

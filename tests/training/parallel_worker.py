@@ -1,24 +1,31 @@
-"""Under torchrun: stop each job halfway, keep a copy of its folder, and resume it."""
+"""Under torchrun: stop each job halfway, copy its folder, resume it, and measure memory."""
 
 import json
 import os
 import shutil
 import signal
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
 
 from glassformer import Transformer, Workload, resume, train
+from glassformer.config.model import ModelConfig
 from glassformer.config.optimizer import Tuning
 from glassformer.config.presets import PRESETS
 from glassformer.step.batch import Batch
 from glassformer.step.learner import Learner
+from glassformer.step.outline import Outlining
 from glassformer.step.shards import local
+from glassformer.training import run
 from glassformer.training.events import Stepped
 from glassformer.training.interrupts import Interrupted
+from glassformer.training.start import end_point, starting_point
+from glassformer.verify.instruments import bytes_held, watch_allocator
 
 
 def stop_halfway(event):
@@ -26,9 +33,64 @@ def stop_halfway(event):
         signal.raise_signal(signal.SIGTERM)
 
 
-root = Path(sys.argv[1])
+def noting_start(*arguments):
+    """The share of the whole model that this process holds at the start."""
+    bundle = starting_point(*arguments)
+    parameters = list(bundle.model.parameters())
+    whole = sum(parameter.nbytes for parameter in parameters)
+    kept = bytes_held(x.own_rows if x.is_meta else x for x in parameters)
+    held.setdefault(f"{name} starts", []).append(kept / whole)
+    return bundle
+
+
+def noting_end(*arguments):
+    bundle = end_point(*arguments)
+    storages = [parameter.untyped_storage() for parameter in bundle.model.parameters()]
+    held[f"{name} ends in memory"] = sum(x.nbytes() for x in storages if x.resizable())
+    return bundle
+
+
+def on_copies(collective):
+    """The profiler follows one thread, and would miss a buffer that gloo's threads let go last."""
+
+    def run(buffers, options):
+        output, input_ = buffers.pop(0).data, buffers.pop().detach()
+        collective(result := output.clone(), input_.clone(), **options)
+        output.copy_(result)
+
+    def call(output, input, **options):
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(run, [output, input], options).result()
+
+    return call
+
+
+def peak_of_step(config, workload):
+    learner = Learner(Transformer(config), workload, Tuning(), parallelism="fsdp")
+    ids = torch.ones(workload.batch, workload.seq, dtype=torch.long)
+    step = partial(learner.step, [Batch(ids, ids)] * workload.accumulation)
+    moments = [moment for slot in learner.optimizer.slots for moment in slot.moments]
+    resident = bytes_held(map(local, [*learner.model.parameters(), *moments]))
+    return resident + watch_allocator(step, CPU).tensors
+
+
+def peak_of_building(config):
+    """As a share of the whole model, from nothing to a sharded one."""
+
+    def build():
+        with Outlining():
+            model = Transformer(config)
+        Learner(model, Workload(optimizer="sgd"), Tuning(), CPU, "fsdp")
+
+    whole = bytes_held(Transformer(config).parameters())
+    return watch_allocator(build, CPU).allocator / whole
+
+
+CPU, held = torch.device("cpu"), {}
+root, (jobs, steps) = Path(sys.argv[1]), json.loads(sys.argv[2])
 dist.init_process_group("gloo")
-for name, options in json.loads(sys.argv[2]).items():
+run.starting_point, run.end_point = noting_start, noting_end
+for name, options in jobs.items():
     with suppress(Interrupted):
         train(out=root / name, **options | {"progress": stop_halfway})
     if os.environ["RANK"] == "0":
@@ -37,7 +99,7 @@ for name, options in json.loads(sys.argv[2]).items():
     resume(root / name, progress=False)
 
 # What this process holds of a model's weights, gradients and optimizer state.
-held, config = {}, PRESETS["tiny-transformer"].replace(vocab_size=51, d_ff=21)
+config = PRESETS["tiny-transformer"].replace(vocab_size=51, d_ff=21)
 for way in ("ddp", "fsdp"):
     learner = Learner(Transformer(config), Workload(optimizer="muon"), Tuning(), parallelism=way)
     ids = torch.ones(1, 4, dtype=torch.long)
@@ -48,5 +110,9 @@ for way in ("ddp", "fsdp"):
         "optimizer": [moment for slot in learner.optimizer.slots for moment in slot.moments],
     }
     held[way] = {kind: sum(local(x).nbytes for x in group) for kind, group in tensors.items()}
+held["building"] = peak_of_building(ModelConfig(**steps[0][0] | {"n_layers": 12}))
+dist.all_gather_single = on_copies(dist.all_gather_single)
+dist.reduce_scatter_single = on_copies(dist.reduce_scatter_single)
+held["peaks"] = [peak_of_step(ModelConfig(**model), Workload(**step)) for model, step in steps]
 (root / f"held-{dist.get_rank()}.json").write_text(json.dumps(held))
 dist.destroy_process_group()

@@ -10,12 +10,23 @@ import pytest
 from safetensors.torch import load_file
 from torch.testing import assert_close
 
-from glassformer import Workload, resume, train
+from glassformer import Workload, cost, resume, train
+from glassformer.config.model import ModelConfig
 from glassformer.config.presets import PRESETS
 from glassformer.costing.job import Job
 from glassformer.costing.states import states_of
+from glassformer.costing.timeline import timeline_of
 
 WAYS = [(kind, way) for kind in ("text", "pairs") for way in ("ddp", "fsdp")]
+DEEP = {"vocab_size": 65, "d_model": 64, "n_layers": 4, "n_heads": 2, "d_ff": 192, "context": 8}
+MIXED = {"seq": 4, "precision": "bf16-mixed"}
+STEPS = [
+    (DEEP, {"seq": 4}),
+    (DEEP, MIXED),
+    (DEEP, MIXED | {"lora_rank": 2}),
+    (DEEP, MIXED | {"accumulation": 2, "recompute": True}),
+    (DEEP | {"vocab_size": 3000, "tie_embeddings": True}, MIXED),
+]
 
 
 def options_for(folder, kind, way):
@@ -31,16 +42,32 @@ def options_for(folder, kind, way):
     return data | {"steps": 8, "batch": 7, "changes": changes, "device": "cpu", "progress": False}
 
 
-def test_two_processes_match_one_resume_on_one_and_hold_what_cost_says(book, table, tmp_path):
+@pytest.fixture
+def jobs(book, table, tmp_path):
     jobs = {f"{kind}-{way}": options_for(tmp_path, kind, way) for kind, way in WAYS}
+    jobs["pairs-fsdp"]["changes"] |= {"tie_embeddings": True}
+    train(out=tmp_path / "base", **jobs["text-fsdp"] | {"steps": 2})
+    adapted = options_for(tmp_path, "text", "fsdp") | {"base": str(tmp_path / "base"), "lora": 2}
+    for size in ("d_model", "d_ff", "n_layers", "vocab_size"):
+        del adapted["changes"][size]
+    return jobs | {"lora-fsdp": adapted}
+
+
+def run_two_processes(folder, jobs):
+    """What each of them noted of its memory."""
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nnodes=1", "--nproc-per-node=2"]
     launcher += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    worker = [Path(__file__).with_name("parallel_worker.py"), tmp_path, json.dumps(jobs)]
+    worker = [Path(__file__).with_name("parallel_worker.py"), folder, json.dumps([jobs, STEPS])]
     loopback = {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"}
     done = subprocess.run(
         launcher + worker, env=os.environ | loopback, capture_output=True, text=True, timeout=200
     )
     assert done.returncode == 0, done.stderr
+    return [json.loads((folder / f"held-{n}.json").read_text()) for n in (0, 1)]
+
+
+def test_two_processes_match_one_resume_on_one_and_hold_what_cost_says(jobs, tmp_path):
+    first, second = run_two_processes(tmp_path, jobs)
     for name, options in jobs.items():
         alone = train(out=tmp_path / f"{name}-alone", **options)
         resume(tmp_path / f"{name}-stopped", progress=False)
@@ -50,11 +77,28 @@ def test_two_processes_match_one_resume_on_one_and_hold_what_cost_says(book, tab
                 load_file(tmp_path / folder / "model.safetensors"), expected, atol=1e-5, rtol=0
             )
 
+    for name in ("text-fsdp", "pairs-fsdp", "lora-fsdp"):
+        new, resumed = first[f"{name} starts"]
+        assert max(new, resumed, *second[f"{name} starts"]) < 0.55
+        assert first[f"{name} ends in memory"] == 0
+    assert first["building"] < 0.7  # its half, and one of the twelve blocks
+
     config = PRESETS["tiny-transformer"].replace(vocab_size=51, d_ff=21)
-    first, second = (json.loads((tmp_path / f"held-{n}.json").read_text()) for n in (0, 1))
     for way, sharding in {"ddp": "ddp", "fsdp": "zero3"}.items():
         job = Job(config, Workload(optimizer="muon"), gpus=2, sharding=sharding)
         assert first[way] == states_of(job).bytes_by_kind()
-        assert second[way] == pytest.approx(
-            first[way], rel=0.01
-        )  # it has the odd rows' lesser half
+        # The second has the lesser half of an odd number of rows.
+        assert second[way] == pytest.approx(first[way], rel=0.01)
+
+    for (model, step), peak in zip(STEPS, first["peaks"], strict=True):
+        job = Job(ModelConfig(**model), Workload(**step), gpus=2, sharding="zero3")
+        assert timeline_of(job).peak == pytest.approx(peak, rel=0.01), step
+
+
+def test_mixed_precision_keeps_no_copy_of_a_sharded_model():
+    def peak(precision):
+        switches = {"gpus": 32, "sharding": "fsdp", "recompute": True, "device": "cuda"}
+        deep = {"n_layers": 80, "d_model": 8192, "n_heads": 64, "d_ff": 28_672}
+        return cost("llama-3.1-8b", changes=deep, precision=precision, **switches).peak_bytes
+
+    assert peak("bf16-mixed") <= peak("fp32") < 70e9

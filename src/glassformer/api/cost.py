@@ -105,7 +105,7 @@ def cost(
     if not 0.001 <= utilization <= 1:
         raise UserError(f"utilization is a share of the peak, as in 0.4, not {utilization}.")
     _refuse_options_among(changes or {})
-    subject = _read(model).with_changes(changes or {})
+    subject = given = _read(model).with_changes(changes or {})
     chosen = convert("stack", stack, Stack | None) or _usual_stack(subject)
     subject = subject.for_transformers() if chosen == "transformers" else subject.for_glassformer()
     context = subject.config.context
@@ -123,9 +123,11 @@ def cost(
     )
     longest = max(workload.seq, workload.source_seq or 0)
     subject = subject.stretched(longest) if longest > context else subject
-    job = subject.job(workload, chosen, gpus=gpus, sharding=sharding, adam_kernel=adam_kernel)
+    card = find_gpu(gpu) if gpu else None
+    setup = {"gpus": gpus, "sharding": sharding, "adam_kernel": adam_kernel}
+    job = subject.job(workload, chosen, has_bf16=not card or card.has_bf16, **setup)
     caveats = {"other_stack": stack is None and chosen == "transformers", "long": longest > context}
-    plan = (find_gpu(gpu) if gpu else None, _count_of(tokens), utilization)
+    plan = (card, _count_of(tokens), utilization)
     comparisons: tuple[Comparison, ...] = ()
     if verify:
         from glassformer.api.verification import compare
@@ -133,7 +135,7 @@ def cost(
         comparisons = compare(subject, job, device)
     name = "ModelConfig" if isinstance(model, ModelConfig) else str(model)
     notes = (*(key for key, holds in caveats.items() if holds), *job.caveats)
-    return Cost(name, job, *plan, notes, comparisons, language, working)
+    return Cost(name, job, *plan, notes, comparisons, given, language, working)
 
 
 def count_without_formula(

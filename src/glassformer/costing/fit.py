@@ -1,22 +1,18 @@
-"""What fits in a number of bytes: the largest batch or context, or the cheapest change."""
+"""What fits in a number of bytes: the largest batch or context."""
 
 from bisect import bisect_right
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import replace
+from collections.abc import Callable, Iterable
 from functools import lru_cache, partial
 from itertools import count
-from typing import Literal, NamedTuple
+from typing import Literal
 
 from glassformer.config.model import MAX_SIZE, ModelConfig
 from glassformer.config.workload import Workload
-from glassformer.costing.job import Job, Sharding
+from glassformer.costing.job import Job
 from glassformer.costing.timeline import Timeline, timeline_of
-from glassformer.errors import UserError
 
 Axis = Literal["batch", "seq"]
-
-LORA_RANK = 16  # the rank that is suggested, which hardly changes the memory
 
 
 def peak_bytes(config: ModelConfig, workload: Workload) -> int:
@@ -27,40 +23,6 @@ def peak_bytes(config: ModelConfig, workload: Workload) -> int:
 def train_step_flops(config: ModelConfig, workload: Workload) -> int:
     """The FLOPs of the matrix products that a step of our own trainer runs."""
     return timeline_of(Job(config, workload)).flops
-
-
-def largest_micro_batch(
-    config: ModelConfig, workload: Workload, budget: int, gpus: int = 1, sharding: Sharding = "ddp"
-) -> int:
-    """How many of the batch's sequences our trainer can take at once within `budget` bytes."""
-    job = Job(config, workload, gpus=gpus, sharding=sharding)
-    if rows := _largest_share(job, budget):
-        return rows
-    alone = _split(job, 1)
-    raise UserError(
-        f"Even one sequence at a time needs {timeline_of(alone).peak / 1e9:,.2f} GB, and "
-        f"{budget / 1e9:,.2f} GB is free. {_advice_for_train(alone, budget)}"
-    )
-
-
-def _advice_for_train(job: Job, budget: int) -> str:
-    """In the flags of `train`, which has LoRA only for a model that is already trained."""
-    change, seq = cheapest_change(job, budget), largest(job, "seq", budget)
-    round_seq = 2 ** seq.bit_length() // 2  # with some room, since free memory varies
-    ways = f"--seq {round_seq}, or a smaller model" if seq else "a smaller model"
-    if change is None:
-        return f"Try {ways}."
-    flags = " ".join(map(_as_train_spells, change.flags))
-    if change.job.workload.lora_rank == job.workload.lora_rank:
-        return f"Try {flags}, or {ways}."
-    return f"Try {ways}. If you are fine-tuning with --from, it fits with {flags}."
-
-
-def _as_train_spells(flag: str) -> str:
-    name, _, value = flag.removeprefix("--").partition(" ")
-    if name == "sharding":
-        return f"--set parallelism={value.replace('zero3', 'fsdp')}"
-    return f"--set {name}={value}" if name in ("attention", "precision") else flag
 
 
 def largest(job: Job, axis: Axis, budget: int) -> int:
@@ -116,68 +78,13 @@ def _growth(timeline: Timeline, axis: Axis) -> Callable[[int], float]:
     return lambda size: sum(held * (size / now) ** power for power, held in by_power.items())
 
 
-class Change(NamedTuple):
-    job: Job
-    flags: tuple[str, ...]  # on the command line, beside the ones that were given
-    peak: int
-
-
-def cheapest_change(job: Job, budget: int) -> Change | None:
-    """The first of these to fit: free changes, slower steps, and last, a different training."""
-    for changed in _ever_leaner(job):
-        if timeline_of(_split(changed, 1)).peak <= budget:
-            fitted = _split(changed, _largest_share(changed, budget))
-            return Change(fitted, _flags(job, fitted), timeline_of(fitted).peak)
-    return None
-
-
-def _ever_leaner(job: Job) -> Iterator[Job]:
-    given = job
-    yield job
-    if job.adam == "foreach" and job.workload.optimizer == "adamw" and not job.workload.lora_rank:
-        yield (job := replace(job, adam_kernel="fused"))
-    if job.workload.attention == "explicit":
-        yield (job := job.but(attention="fused"))
-    for sharded in _ever_more_sharded(job):
-        yield (job := sharded)
-    narrow = job.but(precision="bf16")
-    if narrow.is_hypothetical and not given.is_hypothetical:
-        narrow = replace(narrow, sharding="ddp")
-    yield from (job.but(recompute=True), narrow, narrow.but(recompute=True))
-    if not job.workload.lora_rank:  # adapters are so small that AdamW's kernel hardly matters
-        for each in (job, narrow, narrow.but(recompute=True), job.but(recompute=True)):
-            yield replace(each.but(lora_rank=LORA_RANK), adam_kernel=given.adam_kernel)
-
-
-def _ever_more_sharded(job: Job) -> list[Job]:
-    """Our own trainer has stage 3 alone, and only over fp32 weights."""
-    stages: tuple[Sharding, ...] = ("zero1", "zero2", "zero3")
-    if job.gpus == 1 or job.zero_stage == 3:
-        return []
-    if job.stack == "transformers":
-        return [replace(job, sharding=stage) for stage in stages[job.zero_stage :]]
-    wide = job.but(precision="bf16-mixed") if job.workload.precision == "bf16" else job
-    return [replace(wide, sharding="zero3")]
-
-
-def _split(job: Job, rows: int) -> Job:
+def split(job: Job, rows: int) -> Job:
     """The same sequences in a step, `rows` at a time."""
     batch, accumulation = job.workload.batch, job.workload.accumulation
     return job.but(batch=rows, accumulation=min(MAX_SIZE, accumulation * -(-batch // rows)))
 
 
-def _largest_share(job: Job, budget: int) -> int:
+def largest_share(job: Job, budget: int) -> int:
+    """How many of the batch's sequences fit at once, or zero."""
     batch = job.workload.batch
-    return _search(partial(_split, job), "batch", batch, batch, budget)
-
-
-def _flags(before: Job, after: Job) -> tuple[str, ...]:
-    old, new = (vars(job) | vars(job.workload) for job in (before, after))
-    names = ("adam_kernel", "attention", "sharding", "precision", "lora_rank", "recompute")
-    changed = [name for name in (*names, "batch", "accumulation") if new[name] != old[name]]
-    return tuple(_flag(name, new[name]) for name in changed)
-
-
-def _flag(name: str, value: object) -> str:
-    option = "--lora" if name == "lora_rank" else f"--{name.replace('_', '-')}"
-    return option if value is True else f"{option} {value}"
+    return _search(partial(split, job), "batch", batch, batch, budget)

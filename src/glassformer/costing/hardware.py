@@ -19,6 +19,7 @@ class GPU(NamedTuple):
     fp32_tflops: float | None = None  # without TF32, which PyTorch leaves off
     bf16_tflops: float | None = None  # dense, accumulating in fp32
     source: str = ""  # of the two rates
+    has_bf16: bool = True  # and a flash kernel for attention. Both came with Ampere
 
     def peak_flops(self, precision: str) -> float | None:
         rate = self.fp32_tflops if precision == "fp32" else self.bf16_tflops
@@ -37,7 +38,9 @@ _NANOCHAT = "karpathy/nanochat"  # nanochat/common.py, which has bf16 alone
 
 # Memory is nvidia-smi's total, as users' public logs show it. ECC takes a part of some cards'.
 GPUS = (
-    GPU("T4", 15_360 * MIB, 8.1, None, _LIGHTNING),  # it has no bf16
+    GPU("T4", 15_360 * MIB, 8.1, None, _LIGHTNING, has_bf16=False),
+    GPU("V100-16GB", 16_384 * MIB, 15.7, None, _LIGHTNING, has_bf16=False),  # the SXM form
+    GPU("V100-32GB", 32_768 * MIB, 15.7, None, _LIGHTNING, has_bf16=False),
     GPU("L4", 23_034 * MIB, 30.3, 121, _LIGHTNING),
     GPU("RTX-3090", 24_576 * MIB, 35.6, 71, f"{_LIGHTNING}, {_NANOCHAT}"),
     GPU("RTX-4090", 24_564 * MIB, 82.6, 165.2, f"{_LIGHTNING}, {_NANOCHAT}"),
@@ -55,6 +58,7 @@ _ALIASES = {
     "a100pcie80": "a10080",
     "a100pcie40": "a10040",
     "h10080": "h100",
+    "v100": "v10016",
 }
 
 
@@ -67,8 +71,8 @@ def find_gpu(name: str) -> GPU:
     if gpu := _named(name):
         return gpu
     raise UserError(
-        f"Unknown GPU {name!r:.80}. Give its memory, as in --gpu 24GB, "
-        f"or choose from: {', '.join(gpu.name for gpu in GPUS)}."
+        f"Unknown GPU {name!r:.80}. Give its memory, as in --gpu 24GB, which is taken to "
+        f"have bf16, or choose from: {', '.join(gpu.name for gpu in GPUS)}."
     )
 
 

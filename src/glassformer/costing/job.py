@@ -22,6 +22,7 @@ class Job:
     gpus: int = 1
     sharding: Sharding = "ddp"
     adam_kernel: AdamKernel | None = None  # unset, the stack's default for the device
+    has_bf16: bool = True  # in hardware, which no GPU before Ampere has
 
     # These come from a Hugging Face config.
     family: str | None = None  # its model_type
@@ -31,6 +32,7 @@ class Job:
     ignored: tuple[str, ...] = ()  # keys that transformers does not read for this family
     has_own_code: bool = False  # which may read them
     obstacles: tuple[str, ...] = ()  # settings that the blocks cannot run
+    is_trainable: bool = True  # `train` takes this model
 
     def __post_init__(self) -> None:
         if str(self.sharding).lower() == "fsdp":  # as PyTorch and `train` call it
@@ -38,6 +40,9 @@ class Job:
         for name, kind in _CHOICES:
             object.__setattr__(self, name, convert(name, getattr(self, name), kind))
         require_range(self, "gpus", 1, 2**24)
+        if self.is_deepspeed and self.workload.precision == "bf16-mixed":
+            # Its mixed precision is bf16 weights with an fp32 master copy, and no autocast.
+            object.__setattr__(self, "workload", replace(self.workload, precision="bf16"))
         if self.stack == "glassformer" and self.adam_kernel not in (None, "fused"):
             raise UserError(
                 "glassformer's AdamW is always fused. For another kind, add --stack transformers."
@@ -61,11 +66,28 @@ class Job:
         return 0 if self.gpus == 1 or self.sharding == "ddp" else int(self.sharding[-1])
 
     @property
+    def is_fsdp(self) -> bool:
+        return self.stack == "glassformer" and self.zero_stage == 3
+
+    @property
+    def is_deepspeed(self) -> bool:
+        return self.stack == "transformers" and self.zero_stage > 0
+
+    @property
     def is_hypothetical(self) -> bool:
         """Our trainer has no ZeRO 1 or 2, and shards only fp32 weights."""
         is_narrow = self.workload.precision == "bf16"
         lacking = self.zero_stage in (1, 2) or (self.zero_stage == 3 and is_narrow)
         return self.stack == "glassformer" and lacking
+
+    @property
+    def obstacle(self) -> Literal["model", "stack", "sharding"] | None:
+        """Why `glassformer train` cannot run it, if it cannot."""
+        if not self.is_trainable:
+            return "model"
+        if self.stack == "transformers":
+            return "stack"
+        return "sharding" if self.is_hypothetical else None
 
     @property
     def is_explicit(self) -> bool:
@@ -85,6 +107,7 @@ class Job:
             "own_code" if self.has_own_code else "ignored": bool(self.ignored),
             "explicit_only": self.is_explicit and self.workload.attention == "fused",
             "hypothetical": self.is_hypothetical,
+            "deepspeed": self.is_deepspeed,
             "sharded_peak" if has_measured_states else "sharded": self.gpus > 1,
             "mps": self.workload.device == "mps",
             "cuda_unconfirmed" if is_unconfirmed else "cuda": True,  # the plan always assumes it

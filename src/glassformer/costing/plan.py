@@ -1,10 +1,15 @@
 """Where a job fits, what would make it fit, and how long it would take."""
 
-from typing import NamedTuple
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import groupby
+from typing import NamedTuple, get_args
 
-from glassformer.costing.fit import Change, cheapest_change, largest_for_each
+from glassformer.costing.advice import Change, cheapest_change
+from glassformer.costing.fit import Axis, largest_for_each
 from glassformer.costing.hardware import CONTEXT_BYTES, GPU, GPUS, allocator_allowance
 from glassformer.costing.job import Job
+from glassformer.costing.subject import Subject
 from glassformer.costing.timeline import timeline_of
 
 _USUAL_GPU = next(gpu for gpu in GPUS if gpu.name == "RTX-4090")
@@ -21,30 +26,48 @@ class Fit(NamedTuple):
 class Plan:
     """It assumes CUDA's kernels, whichever device the rest of the report is for."""
 
-    def __init__(self, job: Job, gpu: GPU | None, tokens: int | None, utilization: float) -> None:
-        self.job = job = job.but(device="cuda")
+    def __init__(
+        self,
+        job: Job,
+        gpu: GPU | None,
+        tokens: int | None,
+        utilization: float,
+        subject: Subject | None = None,
+    ) -> None:
+        # With no GPU named, advice is for a common one that the job does not fit.
+        self.target = gpu or _USUAL_GPU
+        self.job = job = replace(job.but(device="cuda"), has_bf16=self.target.has_bf16)
         self.tokens, self.utilization = tokens, utilization
         self.tensor_bytes = timeline_of(job).peak
         self.allocator_bytes = allocator_allowance(self.tensor_bytes)
         self.context_bytes = CONTEXT_BYTES
         self.needed_bytes = self.tensor_bytes + self.allocator_bytes + self.context_bytes
         self.flops = tokens and timeline_of(job).flops * tokens // job.workload.step_tokens
-        gpus = [gpu] if gpu else GPUS
-        budgets = [each.tensor_budget for each in gpus]
-        self._batches = largest_for_each(job, "batch", budgets)
-        self._contexts = largest_for_each(job, "seq", budgets)
-        self.fits = [self._fit(each) for each in gpus]
-        # With no GPU named, advice is for a common one that the job does not fit.
-        self.target = gpu or _USUAL_GPU
+        runs = groupby([gpu] if gpu else GPUS, self._job_on)
+        self.fits = [fit for alike, gpus in runs for fit in self._fits(alike, list(gpus))]
         self.fits_target = self.tensor_bytes <= self.target.tensor_budget
         self.change: Change | None = None
         if not self.fits_target:
-            self.change = cheapest_change(job, self.target.tensor_budget)
+            other = subject.on_other_stack if subject else None
+            self.change = cheapest_change(job, self.target.tensor_budget, other)
 
-    def _fit(self, gpu: GPU) -> Fit:
-        budget, rate = gpu.tensor_budget, gpu.peak_flops(self.job.workload.precision)
-        seconds = None
-        if self.flops and rate:
-            seconds = self.flops / (self.job.gpus * rate * self.utilization)
-        limits = self._batches[budget], self._contexts[budget]
-        return Fit(gpu, self.tensor_bytes <= budget, *limits, seconds)
+    @property
+    def without_bf16(self) -> list[GPU]:
+        """The GPUs that lack the precision that was asked for."""
+        is_narrow = self.job.workload.precision != "fp32"
+        return [fit.gpu for fit in self.fits if is_narrow and not fit.gpu.has_bf16]
+
+    def _job_on(self, gpu: GPU) -> Job:
+        workload = self.job.workload
+        uses_bf16 = workload.precision != "fp32" or workload.optimizer == "muon"
+        return replace(self.job, has_bf16=gpu.has_bf16) if uses_bf16 else self.job
+
+    def _fits(self, job: Job, gpus: list[GPU]) -> Iterator[Fit]:
+        budgets = [gpu.tensor_budget for gpu in gpus]
+        batches, contexts = (largest_for_each(job, axis, budgets) for axis in get_args(Axis))
+        for gpu, budget in zip(gpus, budgets, strict=True):
+            rate, seconds = gpu.peak_flops(job.workload.precision), None
+            if self.flops and rate:
+                seconds = self.flops / (job.gpus * rate * self.utilization)
+            fits = timeline_of(job).peak <= budget
+            yield Fit(gpu, fits, batches[budget], contexts[budget], seconds)

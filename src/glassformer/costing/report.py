@@ -1,7 +1,7 @@
 """Everything that `cost` found, as the terminal, the page and the JSON all show it."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -12,6 +12,7 @@ from glassformer.costing.hardware import GPU
 from glassformer.costing.inference import WEIGHT_BITS, decode_formula, kv_cache
 from glassformer.costing.job import Job
 from glassformer.costing.plan import Fit, Plan
+from glassformer.costing.subject import Subject
 from glassformer.costing.timeline import Timeline, timeline_of
 
 Figures = Mapping[str, int]  # under the JSON's keys, such as "memory.peak_bytes"
@@ -52,6 +53,7 @@ class Report:
     utilization: float = 0.4
     caveats: tuple[str, ...] = ()  # keys of the wording's notes
     comparisons: tuple[Comparison, ...] = ()
+    subject: Subject | None = field(default=None, compare=False)  # for advice on another stack
 
     @cached_property
     def totals(self) -> Totals:
@@ -74,7 +76,7 @@ class Report:
 
     @cached_property
     def plan(self) -> Plan:
-        return Plan(self.job, self.gpu, self.tokens, self.utilization)
+        return Plan(self.job, self.gpu, self.tokens, self.utilization, self.subject)
 
     @property
     def timeline(self) -> Timeline:
@@ -151,9 +153,14 @@ class Report:
 
 def _plan_record(plan: Plan) -> dict[str, Any]:
     sizes = ("tensor_bytes", "allocator_bytes", "context_bytes", "needed_bytes")
-    change = plan.change and {"flags": list(plan.change.flags), "peak_bytes": plan.change.peak}
+    change = plan.change and {
+        "flags": list(plan.change.flags),
+        "peak_bytes": plan.change.peak,
+        "obstacle": plan.change.job.obstacle,
+    }
     return {name: getattr(plan, name) for name in (*sizes, "tokens", "flops", "utilization")} | {
         "gpus": [_fit_record(fit) for fit in plan.fits],
+        "obstacle": plan.job.obstacle,
         "change_for": plan.target.name,
         "change": change,
     }

@@ -22,6 +22,9 @@ from glassformer.costing.parts import (
 from glassformer.costing.walk.ledger import Allocation, Kind, Spec, Stage
 from glassformer.costing.walk.ops import BF16, FP32
 
+# DeepSpeed's defaults, in values: reduce_bucket_size, and stage 3's sub_group_size.
+_DEEPSPEED_BUCKET, _DEEPSPEED_GROUP = 5 * 10**8, 10**9
+
 
 class Weight(NamedTuple):
     spec: Spec  # its rows are its first axis
@@ -64,10 +67,13 @@ class States:
 
     def __init__(self, job: Job) -> None:
         self.job, self.sizes = job, sizes_of(job.config, job.workload)
-        self.has_buckets = job.gpus > 1 and job.zero_stage < 2
+        self.has_buckets = job.gpus > 1 and job.zero_stage < 2 and not job.is_deepspeed
         is_sent_at_once = job.stack == "glassformer" and job.workload.accumulation == 1
-        self.in_buckets = self.has_buckets and is_sent_at_once
+        # DeepSpeed's stage 3 also keeps a place for each gradient, between steps too.
+        has_places = job.is_deepspeed and job.zero_stage == 3
+        self.in_buckets = has_places or (self.has_buckets and is_sent_at_once)
         self.weights: list[Weight] = []  # in the model's order
+        self._places: list[int] = []  # of each: the index of its block's first weight, or -1
         # By path, for each kind of block, and under None for what is outside the blocks.
         self.parts: dict[Layer | None, dict[str, list[Weight]]] = {None: {}}
         for stack in stacks_of(job.config):
@@ -76,7 +82,9 @@ class States:
                 if layer not in self.parts:
                     parts = parts_of_block(job, layer).items()
                     self.parts[layer] = {path: _weights_of(job, part, True) for path, part in parts}
-                self.weights += self._all_in(layer)
+                block = self.all_in(layer)
+                self._places += [len(self.weights)] * len(block)
+                self.weights += block
             self._add_outside(exit_parts(job.config, stack))
         self.counts = Counter(self.weights)
         self.resident, self.update = self._resident(), self._update()
@@ -84,10 +92,16 @@ class States:
     def _add_outside(self, parts: Iterable[Part]) -> None:
         for part in parts:
             self.parts[None][part.path] = weights = _weights_of(self.job, part, False)
+            self._places += [-1] * len(weights)
             self.weights += weights
 
-    def _all_in(self, layer: Layer | None) -> list[Weight]:
+    def all_in(self, layer: Layer | None) -> list[Weight]:
         return list(chain.from_iterable(self.parts[layer].values()))
+
+    def as_used(self, spec: Spec, layer: Layer | None) -> Spec:
+        """A weight as the step meets it. In mixed precision, FSDP gathers a block in bf16."""
+        is_narrowed = layer and self.job.is_fsdp and self.job.workload.precision == "bf16-mixed"
+        return spec.wide(BF16) if is_narrowed else spec
 
     def allocation(self, kind: Kind, spec: Spec, sharded_from: int = 4) -> Allocation:
         """From a ZeRO stage on, a device holds its share of the first axis, rounded up."""
@@ -117,21 +131,27 @@ class States:
             if weight.trained:
                 for width in self._state_widths(weight):
                     stage.note(self.allocation("optimizer", weight.spec.wide(width), 1), count)
-                if self.has_buckets:
+                if self.has_buckets or self.in_buckets:
                     kind: Kind = "gradients" if self.in_buckets else "copies"
-                    stage.note(self.allocation(kind, weight.spec), count)
+                    stage.note(self.allocation(kind, weight.spec, sharded_from=2), count)
         for spec in self._buffers():
             stage.note(self.allocation("weights", spec), 1)
-        if job.zero_stage == 3:  # what is outside the blocks, the running block and the next
-            blocks = (self._all_in(layer) for layer in self.parts if layer)
+        if job.is_deepspeed:
+            bucket = min(_DEEPSPEED_BUCKET, self._n_trained)
+            stage.note(self._flat("copies", bucket, self.weights[0].spec.width), 1)
+        if job.is_deepspeed and job.zero_stage == 3:
+            # It has gathered what is outside the blocks, the running block and the next.
+            blocks = (self.all_in(layer) for layer in self.parts if layer)
             block = max(blocks, key=lambda weights: sum(map(self._size, weights)))
-            for weight in self._all_in(None) + 2 * block:
+            for weight in self.all_in(None) + 2 * block:
                 stage.note(self.allocation("copies", weight.spec), 1)
         return stage
 
     def _state_widths(self, weight: Weight) -> list[int]:
         n_moments = 0 if self.job.workload.optimizer == "sgd" else 1 if weight.by_muon else 2
-        if self.job.stack == "transformers":
+        if self.job.is_deepspeed and self.job.zero_stage < 3:
+            return [FP32] * (n_moments + 1)  # a master copy, even of fp32 weights
+        if self.job.stack == "transformers" and not self.job.is_deepspeed:
             return [weight.spec.width] * n_moments
         return [FP32] * (n_moments + (weight.spec.width == BF16))  # and then a master copy
 
@@ -145,12 +165,22 @@ class States:
     def _size(self, weight: Weight) -> int:
         return _size(self.sizes, weight.spec)
 
+    @property
+    def _n_trained(self) -> int:
+        return sum(n * self._size(w) // w.spec.width for w, n in self.counts.items() if w.trained)
+
+    def _flat(self, kind: Kind, n_values: int, width: int) -> Allocation:
+        return self.allocation(kind, Spec(str(n_values), "1", width))
+
     def _update(self) -> Stage:
         """The optimizer's step. It begins with every gradient alive, and ends with none."""
         stage, trained = Stage(), [weight for weight in self.weights if weight.trained]
         own = {w: self.allocation("temporaries", w.spec, 1) for w in self.counts}
         if self.job.stack == "glassformer":
-            self._update_in_turn(stage, trained, own)
+            self._update_in_turn(stage, own)
+            return stage
+        if self.job.is_deepspeed:
+            self._update_flat(stage)
             return stage
         if self.job.workload.optimizer == "adamw" and self.job.adam == "foreach":
             roots = [(own[w], count) for w, count in self.counts.items() if w.trained]
@@ -163,25 +193,49 @@ class States:
             stage.note(gradient, -count)
         return stage
 
-    def _update_in_turn(
-        self, stage: Stage, trained: list[Weight], own: dict[Weight, Allocation]
-    ) -> None:
+    def _update_flat(self, stage: Stage) -> None:
+        """DeepSpeed's optimizer sees a device's share as one vector, with a gradient in fp32."""
+        job, n_values = self.job, -(-self._n_trained // self.job.gpus)
+        if job.zero_stage == 3:
+            n_values = min(n_values, _DEEPSPEED_GROUP)
+        vector = self._flat("temporaries", n_values, FP32)
+        stage.note(vector, 1)
+        for gradient, count in self.gradients:
+            stage.note(gradient, -count)
+        if job.workload.optimizer == "adamw":
+            _briefly(stage, [(vector, {"fused": 0, "foreach": 1, "for-loop": 2}[job.adam])])
+        stage.note(vector, -1)
+
+    def _update_in_turn(self, stage: Stage, own: dict[Weight, Allocation]) -> None:
         """Each gradient is widened if need be, used and freed. Muon takes a stack at a time."""
         gradients = {w: self.gradient(w.spec) for w in own}
         widened = {w: self.allocation("temporaries", own[w].spec.wide(FP32)) for w in own}
 
-        def take(weight: Weight) -> None:
+        trained = [pair for pair in zip(self.weights, self._places, strict=True) if pair[0].trained]
+        n_waiting, taken = Counter(place for _, place in trained), defaultdict(list)
+
+        def take(weight: Weight, place: int) -> None:
             if weight.spec.width == BF16:
                 _briefly(stage, [(widened[weight], 1)])
-            stage.note(gradients[weight], -1)
+            if not self.job.is_fsdp:
+                stage.note(gradients[weight], -1)
+                return
+            if weight.by_muon:  # which needs the whole matrix
+                _briefly(stage, [(widened[weight], self.job.gpus)])
+            # A unit's gradients are parts of one buffer, which goes with the last of them.
+            taken[place].append(gradients[weight])
+            for gradient in taken[place] if len(taken[place]) == n_waiting[place] else ():
+                stage.note(gradient, -1)
 
-        by_shape: dict[tuple[int, ...], list[Weight]] = defaultdict(list)
-        for weight in trained:
+        by_shape: dict[tuple[int, ...], list[tuple[Weight, int]]] = defaultdict(list)
+        for weight, place in trained:
             if weight.by_muon:
-                by_shape[tuple(sorted(self.sizes[axis] for axis in weight.spec[:2]))] += [weight]
+                shape = tuple(sorted(self.sizes[axis] for axis in weight.spec[:2]))
+                by_shape[shape].append((weight, place))
             else:
-                take(weight)
-        width = BF16 if self.job.workload.device == "cuda" else self.weights[0].spec.width
+                take(weight, place)
+        is_narrow = self.job.workload.device == "cuda" and self.job.has_bf16
+        width = BF16 if is_narrow else self.weights[0].spec.width
         for (short, long), same in by_shape.items():
             stage.flops += len(same) * MUON_ROUNDS * 2 * short**2 * (2 * long + short)
             size = muon_stack_size(short * long)
@@ -190,8 +244,8 @@ class States:
                 stack = self.allocation("temporaries", Spec(rows, str(long), width))
                 square = self.allocation("temporaries", Spec(rows, str(short), width))
                 stage.note(stack, 1)
-                for weight in same[start : start + size]:
-                    take(weight)
+                for weight, place in same[start : start + size]:
+                    take(weight, place)
                 _briefly(stage, [(stack, 2), (square, 2)])  # one round of Newton-Schulz
                 stage.note(stack, -1)
 

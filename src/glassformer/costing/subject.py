@@ -1,6 +1,7 @@
 """What is being costed: a config, and where there is one, the config.json that it came from."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from glassformer.config.model import ModelConfig
@@ -34,8 +35,16 @@ class Subject(NamedTuple):
             return False
         return not self.config.unbuilt("cost")
 
+    @property
+    def is_trainable(self) -> bool:
+        """Our own trainer has the same shapes, and also all that changes no cost."""
+        if self.values and self.reading:
+            is_quantized = "quantization" in left_out(self.values)
+            return self.runnable and not (self.reading.obstacles or is_quantized)
+        return not self.config.unbuilt("cost", "output")
+
     def job(self, workload: Workload, stack: Stack, **setup: Any) -> Job:
-        """`setup` is the rest of a `Job`: gpus, sharding and adam_kernel."""
+        """`setup` is the rest of a `Job`: gpus, sharding, adam_kernel and has_bf16."""
         config = self.config
         if stack == "glassformer":  # `verify` builds this model, which costs the same
             config = config.without_unbuilt("output", "training")
@@ -49,7 +58,27 @@ class Subject(NamedTuple):
                 "has_own_code": bool(self.values.get("auto_map")),
                 "obstacles": self.reading.obstacles,
             }
-        return Job(config, workload, stack, **setup)
+        return Job(config, workload, stack, is_trainable=self.is_trainable, **setup)
+
+    def on_other_stack(self, job: Job) -> Job | None:
+        """The nearest job under the stack that `job` is not for, if that has this model."""
+        is_theirs, workload = job.stack == "transformers", job.workload
+        try:
+            subject = self.for_glassformer() if is_theirs else self.for_transformers()
+            if job.config.context > subject.config.context:
+                subject = subject.stretched(job.config.context)
+        except UserError:
+            return None
+        if workload.optimizer == "muon":
+            workload = replace(workload, optimizer="adamw")
+        return subject.job(
+            workload,
+            "glassformer" if is_theirs else "transformers",
+            gpus=job.gpus,
+            sharding=job.sharding,
+            adam_kernel=job.adam_kernel and "fused",
+            has_bf16=job.has_bf16,
+        )
 
     def with_changes(self, changes: Mapping[str, Any]) -> "Subject":
         """A change that its family has no key for leaves a config of our own."""

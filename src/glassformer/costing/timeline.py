@@ -6,6 +6,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from glassformer.costing.formula import sizes_of
+from glassformer.costing.fsdp import Exchange
 from glassformer.costing.job import Job
 from glassformer.costing.states import states_of
 from glassformer.costing.walk.glassformer import GlassformerWalk
@@ -44,10 +45,15 @@ class Timeline:
             walk = kind(job, states, adding)
             walk.walk()
             first = len(self.spans)
-            for place in walk.places:
-                self._add("forward", place.name, walk.forward_stages[place.stage])
-            for place in reversed(walk.places):
-                self._add("backward", place.name, walk.backward_stages[place.stage])
+            forward = [(place.name, walk.forward_stages[place.stage]) for place in walk.places]
+            backward = [(p.name, walk.backward_stages[p.stage]) for p in reversed(walk.places)]
+            if job.is_fsdp:
+                exchange = Exchange(states, walk.places, adding)
+                forward, backward = [*exchange.forward(forward)], [*exchange.backward(backward)]
+            for name, stage in forward:
+                self._add("forward", name, stage)
+            for name, stage in backward:
+                self._add("backward", name, stage)
             self.micro_batch = self.spans[first:]
         self._add("update", "", states.update)
         self.peak_index = max(range(len(self.spans)), key=lambda index: self.spans[index].peak)

@@ -7,7 +7,7 @@ from dataclasses import replace
 from glassformer.config.fields import convert
 from glassformer.config.model import ModelConfig
 from glassformer.config.workload import Parallelism, Workload
-from glassformer.costing.fit import largest_micro_batch
+from glassformer.costing.advice import largest_micro_batch
 from glassformer.costing.job import Sharding
 from glassformer.errors import UserError
 from glassformer.training.machine import Machine
@@ -45,5 +45,7 @@ def _split(
 ) -> Workload:
     asked = replace(whole, batch=math.ceil(whole.batch / whole.accumulation))
     sharding: Sharding = "zero3" if parallelism == "fsdp" else "ddp"
-    rows = largest_micro_batch(config, asked, machine.memory_bytes, machine.processes, sharding)
+    rows = largest_micro_batch(
+        config, asked, machine.memory_bytes, machine.processes, sharding, machine.has_bf16
+    )
     return replace(whole, batch=rows, accumulation=math.ceil(whole.batch / rows))

@@ -32,6 +32,7 @@ class Machine:
     prefers_explicit: bool  # attention, since the fused kernel misses the fast products of a CPU
     flops_per_second: float | None = None  # that training reaches in all processes, if measured
     seconds_per_layer: float = 0.0  # the least that a step takes, however small its batch
+    has_bf16: bool = True  # in hardware
 
 
 def measure_machine(
@@ -49,6 +50,7 @@ def measure_machine(
     is_wide_cpu = device.type == "cpu" and has_fast_bf16(device)
     kind, room = device_type(device), int(0.85 * memory)
     machine = Machine(kind, processes, precision, room, can_compile, is_wide_cpu)
+    machine = replace(machine, has_bf16=has_fast_bf16(device))
     return _timed(machine, device) if timed else machine
 
 

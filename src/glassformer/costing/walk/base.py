@@ -25,6 +25,7 @@ class Place(NamedTuple):
 
     name: str
     stage: Hashable
+    layer: Layer | None = None  # if it is a block
 
 
 class Walk(Kernels):
@@ -33,7 +34,7 @@ class Walk(Kernels):
     def __init__(self, job: Job, states: States, adding: bool) -> None:
         super().__init__(sizes_of(job.config, job.workload), job.workload)
         self.job, self.states, self.adding = job, states, adding
-        self.config = job.config
+        self.config, self.has_bf16 = job.config, job.has_bf16
         self.places: list[Place] = []
         self.held: list[Tensor | None] = []  # until the backward pass ends
         self._unwalked_casts: list[Allocation] = []  # that only autocast's cache holds
@@ -81,13 +82,13 @@ class Walk(Kernels):
         cached: dict[Hashable, list[Allocation]] = {}
         for index, layer in enumerate(layers):
             stage = (layer, index if index in (0, len(layers) - 1) else None)
-            self.places.append(Place(f"{stack}.blocks.{index}", stage))
+            self.places.append(Place(f"{stack}.blocks.{index}", stage, layer))
             if stage in cached:
                 self._unwalked_casts += cached[stage]
                 continue
             self.begin(stage)
             n_casts, parts = len(self.casts), self.states.parts[layer].items()
-            x = block(x, {path: self._tensors(weights) for path, weights in parts}, layer)
+            x = block(x, {path: self._tensors(weights, layer) for path, weights in parts}, layer)
             cached[stage] = self._only_cached(n_casts)
         return x
 
@@ -95,13 +96,13 @@ class Walk(Kernels):
         storages = [cast.storage for cast in self.casts.values()][first:]
         return [storage.allocation for storage in storages if storage and not storage.is_saved]
 
-    def _tensors(self, weights: list[Weight]) -> list[Tensor]:
+    def _tensors(self, weights: list[Weight], layer: Layer | None = None) -> list[Tensor]:
         tensors = []
         for weight in weights:
-            tensors.append(tensor := Tensor(weight.spec))
+            tensors.append(tensor := Tensor(self.states.as_used(weight.spec, layer)))
             if weight.trained:
                 tensor.node = Node()
-                tensor.node.receive = partial(self._keep_gradient, weight.spec)
+                tensor.node.receive = partial(self._keep_gradient, tensor.spec)
         return tensors
 
     def _keep_gradient(self, spec: Spec, gradient: Tensor) -> None:
@@ -109,5 +110,7 @@ class Walk(Kernels):
         if gradient.storage:
             gradient.storage.allocation.kind = "gradients"
         gradient.storage = None
-        if not self.adding:
+        if self.job.is_fsdp:  # it stays whole until its unit's are summed
+            self.stage.note(self.states.allocation("gradients", spec), 1, self.module)
+        elif not self.adding:
             self.stage.note(self.states.gradient(spec), 1, self.module)

@@ -31,6 +31,8 @@ class Heads(NamedTuple):
 
 
 class Kernels(Ops):
+    has_bf16: bool
+
     def split_heads(self, x: Tensor, count: str, length: str, width: str) -> Tensor:
         """(B, T, H·E) seen as (B, H, T, E)."""
         x = x.view(f"B·{count}·{length}", width)
@@ -79,6 +81,8 @@ class Kernels(Ops):
         if not self.cuda:
             same_width = sizes[q.spec.columns] == sizes[v.spec.columns]
             return same_width and not dropout and not (mask and mask.node)
+        if q.spec.width != FP32 and not self.has_bf16:
+            return False  # before Ampere there is no flash kernel, and the other takes no bf16
         if q.spec.width != FP32 and not mask and sizes[q.spec.columns] <= 256:
             return True
         grouped = sizes[k.spec.rows] != sizes[heads.shared_rows]

@@ -1,5 +1,6 @@
 """The sections that answer a question: will it fit, and are the formulas right?"""
 
+from glassformer.costing.advice import Change
 from glassformer.costing.hardware import ALLOCATOR_PERCENT
 from glassformer.costing.plan import Fit, Plan
 from glassformer.costing.report import Comparison, Report
@@ -38,10 +39,11 @@ def plan(report: Report, say: Wording) -> Section:
 
 
 def _fit(fit: Fit, made: Plan, say: Wording) -> Row:
+    verdict = say("plan.yes" if fit.fits else "plan.no")
     cells = [
         fit.gpu.name,
         in_gib(fit.gpu.bytes),
-        say("plan.yes" if fit.fits else "plan.no"),
+        say("plan.emulated", verdict=verdict) if fit.gpu in made.without_bf16 else verdict,
         *(f"{size:,}" if size else "–" for size in (fit.largest_batch, fit.largest_context)),
     ]
     steps = []
@@ -55,15 +57,30 @@ def _fit(fit: Fit, made: Plan, say: Wording) -> Row:
 
 
 def _advice(made: Plan, say: Wording) -> list[str]:
-    lines = []
+    lines, gpu = [], made.target
+    if made.without_bf16:
+        names = say("setup.comma").join(each.name for each in made.without_bf16)
+        lines.append(say("plan.no_bf16", gpus=names))
     if made.change:
-        flags, peak = " ".join(made.change.flags), in_bytes(made.change.peak)
-        lines.append(say("plan.change", gpu=made.target.name, flags=flags, peak=peak))
+        lines.append(_change(made.change, made, say))
     elif not made.fits_target:
-        lines.append(say("plan.hopeless", gpu=made.target.name))
+        lines.append(say("plan.hopeless" if gpu.has_bf16 else "plan.hopeless_fp32", gpu=gpu.name))
+    elif made.job.obstacle in ("model", "sharding"):  # whoever chose transformers knows of that
+        lines.append(say(f"obstacles.{made.job.obstacle}"))
     if made.flops:
         lines += _timing(made, say)
     return lines
+
+
+def _change(change: Change, made: Plan, say: Wording) -> str:
+    """One paragraph, so that nobody reads the advice without what stands in its way."""
+    flags, peak = " ".join(change.flags), in_bytes(change.peak)
+    sentences = [say("plan.change", gpu=made.target.name, flags=flags, peak=peak)]
+    if change.job.workload.lora_rank and not made.job.workload.lora_rank:
+        sentences.append(say("plan.lora"))
+    if change.job.obstacle:
+        sentences.append(say(f"obstacles.{change.job.obstacle}"))
+    return say("setup.space").join(sentences)
 
 
 def _timing(made: Plan, say: Wording) -> list[str]:
@@ -72,7 +89,8 @@ def _timing(made: Plan, say: Wording) -> list[str]:
     if any(fit.seconds for fit in made.fits):
         share = f"{100 * made.utilization:.3g}%"
         lines.append(say("plan.timed", n=made.job.gpus, share=share, precision=precision))
-        lines += [say("plan.slow")] if precision == "fp32" else []
+        if precision == "fp32" and made.target.has_bf16:
+            lines.append(say("plan.slow"))
     else:
         lines.append(say("plan.untimed", gpu=made.target.name, precision=precision))
     return lines

@@ -1,0 +1,108 @@
+"""What FSDP2 holds beside a process's shards, as it gathers weights and sums gradients.
+
+It works on units: each block, and the root, which is everything outside the blocks.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import pairwise
+
+from glassformer.costing.parts import Layer
+from glassformer.costing.states import States
+from glassformer.costing.walk.base import Place
+from glassformer.costing.walk.ledger import Allocation, Spec, Stage
+from glassformer.costing.walk.ops import FP32
+
+Events = list[tuple[Allocation, int]]
+
+
+class Unit:
+    def __init__(self, states: States, layer: Layer | None) -> None:
+        weights, n_processes = states.all_in(layer), states.job.gpus
+        specs = [(states.as_used(weight.spec, layer), weight.trained) for weight in weights]
+        trained = [spec for spec, is_trained in specs if is_trained]
+
+        def shards(of: Iterable[Spec]) -> list[Allocation]:
+            return [states.allocation("copies", spec, sharded_from=3) for spec in of]
+
+        own = shards(spec for spec, _ in specs)
+        # A shard that is gathered in another type is cast first.
+        self.cast = _times(own, 1) if specs[0][0] != weights[0].spec else []
+        self.gathered = _times(own, n_processes)  # the buffer, and then its copy, cut up
+        self.gradients = _times((states.allocation("gradients", spec) for spec in trained), 1)
+        self.sent = _times(shards(spec.wide(FP32) for spec in trained), n_processes)
+        self.summed = _times((states.gradient(w.spec) for w in weights if w.trained), 1)
+
+    @property
+    def fetch(self) -> Events:
+        return self.cast + self.gathered + _freed(self.cast)
+
+
+class Exchange:
+    """The stages that FSDP adds to one pass. If `adding`, the shards have gradients already."""
+
+    def __init__(self, states: States, places: Sequence[Place], adding: bool) -> None:
+        units = {layer: Unit(states, layer) for layer in states.parts}
+        self._root, self._adding = units[None], adding
+        self._blocks = {place.name: units[place.layer] for place in places if place.layer}
+        self._earlier = {later: self._blocks[name] for name, later in pairwise(self._blocks)}
+        self._last = list(self._blocks.values())[-1]
+        self._stages: dict[tuple[object, ...], Stage] = {}
+
+    def forward(self, stages: Iterable[tuple[str, Stage]]) -> Iterator[tuple[str, Stage]]:
+        """A unit's buffer stays until the next one's is unpacked."""
+        root = self._root
+        yield "", _stage(root.fetch, root.gathered)
+        for name, stage in stages:
+            if unit := self._blocks.get(name):
+                before = self._earlier.get(name, root)
+                key = "gather", unit, before
+                yield name, self._once(key, unit.fetch, unit.gathered, _freed(before.gathered))
+            yield name, stage
+            if unit:
+                yield name, self._once(("release", unit), _freed(unit.gathered))
+        yield "", _stage(_freed(root.gathered), _freed(self._last.gathered))
+
+    def backward(self, stages: Iterable[tuple[str, Stage]]) -> Iterator[tuple[str, Stage]]:
+        """The next unit is fetched ahead, and what was sent stays until more is to be."""
+        root, sent = self._root, None
+        yield "", _stage(root.fetch, root.gathered, _freed(root.gathered), self._last.fetch)
+        for name, stage in stages:
+            if unit := self._blocks.get(name):
+                ahead = self._earlier.get(name)
+                unpack = unit.gathered + _freed(unit.gathered)
+                yield (
+                    name,
+                    self._once(("unpack", unit, ahead), unpack, ahead.fetch if ahead else []),
+                )
+            yield name, stage
+            if unit:
+                yield name, self._once(("reduce", unit, sent), self._reduce(unit, sent))
+                sent = unit
+        yield "", _stage(self._reduce(root, sent), _freed(root.sent))
+
+    def _reduce(self, unit: Unit, before: Unit | None) -> Events:
+        events = _freed(unit.gathered) + _freed(before.sent if before else [])
+        events += unit.sent + _freed(unit.gradients) + unit.summed
+        return events + _freed(unit.summed) if self._adding else events
+
+    def _once(self, key: tuple[object, ...], *events: Events) -> Stage:
+        """Blocks that are alike share a stage."""
+        if key not in self._stages:
+            self._stages[key] = _stage(*events)
+        return self._stages[key]
+
+
+def _times(allocations: Iterable[Allocation], count: int) -> Events:
+    return [(allocation, count) for allocation in allocations]
+
+
+def _freed(events: Events) -> Events:
+    return [(allocation, -count) for allocation, count in events]
+
+
+def _stage(*parts: Events) -> Stage:
+    stage = Stage()
+    for events in parts:
+        for allocation, count in events:
+            stage.note(allocation, count, "fsdp")
+    return stage
