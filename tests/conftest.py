@@ -1,3 +1,4 @@
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -5,7 +6,11 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from glassformer import ModelConfig, Transformer
 from glassformer.cli.main import run
+from glassformer.store.bundle import Bundle
+from glassformer.store.folder import save_folder
+from glassformer.text.bpe import train_tokenizer
 
 settings.register_profile(
     "seeded",
@@ -35,6 +40,19 @@ def shared():
     folder = Path(__file__).parents[2] / "shared"
     if not folder.is_dir():
         pytest.skip("needs real corpora and configs in ../shared")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def chat_model(tmp_path_factory):
+    """An untrained decoder of bytes, with a chat template that writes thoughts and tool calls."""
+    template = (Path(__file__).parent / "cases" / "thinking.jinja").read_text(encoding="utf-8")
+    tokenizer = train_tokenizer([], 257)
+    tokenizer.backend.add_special_tokens(["<|im_start|>", "<|im_end|>"])
+    model = Transformer(ModelConfig(259, 16, 1, 2, 16, context=512))
+    folder = tmp_path_factory.mktemp("chat") / "model"
+    folder.mkdir()
+    save_folder(Bundle(model, replace(tokenizer, chat_template=template), {}), folder)
     return folder
 
 

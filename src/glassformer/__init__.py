@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from glassformer.api.export import export as export
     from glassformer.api.generate import generate as generate
     from glassformer.api.generate import stream as stream
+    from glassformer.api.preview import preview as preview
     from glassformer.api.train import resume as resume
     from glassformer.api.train import train as train
     from glassformer.api.translate import translate as translate
@@ -41,6 +42,7 @@ _HOMES = {
     "export": "api.export",
     "generate": "api.generate",
     "load": "store.load",
+    "preview": "api.preview",
     "resume": "api.train",
     "stream": "api.generate",
     "train": "api.train",

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 import glassformer
 
@@ -58,6 +58,36 @@ def test_a_stopped_run_finishes_with_the_same_model(desk, name):
     assert (min(steps), run.steps) == (8, OUTPUTS[name]["steps"])
     assert run.validation_loss == pytest.approx(OUTPUTS[name]["validation_loss"], rel=1e-4)
     assert_same_logits(run.folder, name)
+
+
+def test_a_stopped_run_says_so_if_its_files_are_read_by_other_rules(desk):
+    events = []
+    glassformer.resume(desk / "stopped-lora", progress=events.append)
+    assert "goes on with the tokens that it saved" in str(events)
+
+
+@pytest.mark.parametrize(
+    ("name", "file", "change"),
+    [
+        ("stopped-text", "book.txt", lambda text: text + "."),
+        ("stopped-pairs", "pairs.tsv", lambda text: text + "Eins\tOne\nZwei\tTwo\n"),
+        ("stopped-pairs", "pairs.tsv", str.upper),
+        ("stopped-lora", "chats.jsonl", lambda text: text + text.partition("\n")[0]),
+        ("stopped-lora", "chats.jsonl", lambda text: '{"prompt": "Hi", "completion": "Ho"}\n' * 9),
+    ],
+)
+def test_a_stopped_run_refuses_data_that_has_plainly_changed(desk, name, file, change):
+    (desk / file).write_text(change((desk / file).read_text(encoding="utf-8")), encoding="utf-8")
+    with pytest.raises(glassformer.UserError, match="has changed"):
+        glassformer.resume(desk / name, progress=False)
+
+
+def test_a_stopped_run_refuses_another_base_model(desk):
+    path = desk / "language-model" / "model.safetensors"
+    save_file({name: tensor + 1 for name, tensor in load_file(path).items()}, desk / "other")
+    (desk / "other").replace(path)
+    with pytest.raises(glassformer.UserError, match="base model has changed"):
+        glassformer.resume(desk / "stopped-lora", progress=False)
 
 
 def test_a_finished_run_is_recalled(desk):

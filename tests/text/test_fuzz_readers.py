@@ -8,8 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from glassformer.errors import UserError
-from glassformer.text.conversations import read_conversations
+from glassformer.text.account import Account
 from glassformer.text.corpus import read_corpus
+from glassformer.text.kinds import read_files, read_pairs_file
 from glassformer.text.pairs import read_aligned, read_pairs
 
 KEYS = [
@@ -56,5 +57,6 @@ def test_only_user_errors_come_out(tmp_path, data, pack, name, encoding, columns
         pairs = read_aligned(path, path, encoding)
         assert pairs.sources == pairs.targets
     with suppress(UserError):
-        for conversation in read_conversations([path], encoding) or []:
-            assert all(message["role"].encode() for message in conversation)
+        list(read_files([path], encoding, None, Account()))
+    with suppress(UserError):
+        read_pairs_file(path, columns, encoding, Account())

@@ -1,12 +1,18 @@
 """Score a model on text, on conversations or on pairs."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from glassformer.errors import UserError
 from glassformer.render.training import ProgressDisplay
+from glassformer.text.account import Account
+from glassformer.text.corpus import Piece
+from glassformer.text.kinds import as_pairs, is_plain
+from glassformer.text.messages import Conversation
+from glassformer.text.pairs import Pairs
 from glassformer.text.scores import TranslationScores, score_translations
 from glassformer.training.events import Listener, Note
 from glassformer.training.request import Data, Files
@@ -72,32 +78,51 @@ def evaluate(
 
     from glassformer.decode.engines import load_to_decode
     from glassformer.store.load import load
+    from glassformer.training.material import describe, read_contents, report, supervised
 
-    data = Data.of(files, pairs, source, target, columns, field, encoding)
-    with ProgressDisplay() as display:
-        listen = display if progress else lambda event: None
-        if data.files:
-            return _score_files(load(model, device, torch.float32), data, listen)
-        return _score_pairs(load_to_decode(model, device), data, beam, max_tokens, split, listen)
-
-
-def _score_files(bundle: "Bundle", data: Data, listen: Listener) -> TextScores:
-    from glassformer.training.likelihood import score_answers, score_text
-    from glassformer.training.machine import keep_freed_memory
-    from glassformer.training.material import read_all_conversations, read_all_text
-
-    keep_freed_memory()
-    if bundle.model.config.has_encoder:
+    data, account = Data.of(files, pairs, source, target, columns, field, encoding), Account()
+    bundle = load(model, device, torch.float32) if data.files else load_to_decode(model, device)
+    has_encoder = bundle.model.config.has_encoder
+    if has_encoder and data.files:
         raise UserError(
             "This model is a translator. Score it with --pairs FILE, or --source and --target."
         )
-    if conversations := read_all_conversations(data):
-        listen(Note(f"Conversations: {len(conversations):,}. Only the answers are scored."))
-        total = score_answers(bundle, conversations, listen)
+    with ProgressDisplay() as display:
+        listen = display if progress else lambda event: None
+        found = read_contents(data, has_encoder, bundle.tokenizer, account)
+        if isinstance(found, Iterator):
+            return _score_likelihood(bundle, found, account, listen)
+        found = supervised(found, account)
+        if data.pairs and not isinstance(found, Pairs) and all(map(is_plain, found)):
+            found = as_pairs(found, account, keep_lines=True)
+        listen(Note(describe(found, f"{len(found):,}")))
+        if isinstance(found, Pairs):
+            report(account, listen)
+            return _score_pairs(bundle, found, beam, max_tokens, split, listen)
+        if data.pairs:  # these are conversations after all, whose likelihood is taken in fp32
+            del bundle
+            bundle = load(model, device, torch.float32)
+        return _score_likelihood(bundle, found, account, listen)
+
+
+def _score_likelihood(
+    bundle: "Bundle",
+    found: Iterator[Piece] | list[Conversation],
+    account: Account,
+    listen: Listener,
+) -> TextScores:
+    from glassformer.training.likelihood import score_answers, score_text
+    from glassformer.training.machine import keep_freed_memory
+    from glassformer.training.material import report
+
+    keep_freed_memory()
+    if isinstance(found, list):
+        total = score_answers(bundle, found, account, listen)
     else:
-        total = score_text(bundle, read_all_text(data, listen), listen)
+        total = score_text(bundle, found, listen)
     if not total.tokens or not total.bytes:
-        raise UserError("There is no text to score.")
+        raise UserError("\n".join(["There is no text to score.", *account.lines()]))
+    report(account, listen)
     per_byte = total.nats / total.bytes
     return TextScores(
         per_byte, per_byte / math.log(2), total.nats / total.tokens, total.tokens, total.bytes
@@ -106,17 +131,14 @@ def _score_files(bundle: "Bundle", data: Data, listen: Listener) -> TextScores:
 
 def _score_pairs(
     bundle: "Bundle",
-    data: Data,
+    pairs: Pairs,
     beam: int | None,
     max_tokens: int | None,
     split: "Split | None",
     listen: Listener,
 ) -> PairScores:
     from glassformer.api.translate import translate
-    from glassformer.training.material import describe_pairs, read_all_pairs
 
-    pairs = read_all_pairs(data)
-    listen(Note(describe_pairs(pairs, f"Pairs: {len(pairs):,}.")))
     lines = translate(
         bundle,
         pairs.sources,
@@ -125,5 +147,7 @@ def _score_pairs(
         split=split,
         note=lambda text: listen(Note(text)),
     ).texts
-    exact = 100 * sum(map(str.__eq__, lines, pairs.targets)) / len(lines)
+    # A translation is one line, whatever line breaks the model wrote.
+    both = zip(lines, pairs.targets, strict=True)
+    exact = 100 * sum(line.split() == target.split() for line, target in both) / len(lines)
     return PairScores(**asdict(score_translations(lines, pairs.targets)), exact=exact)

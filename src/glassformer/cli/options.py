@@ -24,7 +24,8 @@ Encoding = Annotated[
     str | None, typer.Option(help="The files' encoding, if the detected one is wrong.")
 ]
 PairsFile = Annotated[
-    Path | None, typer.Option(metavar="FILE", help="Pairs as TSV, CSV, JSON or JSON Lines.")
+    Path | None,
+    typer.Option(metavar="FILE", help="Pairs or conversations, as a table or as records."),
 ]
 SourceFile = Annotated[Path | None, typer.Option(metavar="FILE", help="Sources, one a line.")]
 TargetFile = Annotated[
@@ -33,13 +34,15 @@ TargetFile = Annotated[
 Columns = Annotated[
     str | None, typer.Option(help="The source and target columns of --pairs, as 2,1 or de,en.")
 ]
-Field = Annotated[str | None, typer.Option(help="The field of JSON records that holds the text.")]
 Split = Annotated[
     str | None,
     typer.Option(
         metavar="sentence|line",
         help="Translate each sentence alone, or each line whole. By default, as in training.",
     ),
+]
+Field = Annotated[
+    str | None, typer.Option(help="The field or column of the records that holds the text.")
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object and nothing else.")]
 

@@ -1,7 +1,7 @@
 """glassformer train"""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -66,14 +66,37 @@ def command(
     tensorboard: Annotated[
         bool, typer.Option("--tensorboard", help="Also log to DIR/tensorboard.")
     ] = False,
+    preview: Annotated[
+        bool,
+        typer.Option("--preview", help="Show what would be learned and left out. Writes nothing."),
+    ] = False,
     device: options.Device = None,
     json: options.Json = False,
 ) -> None:
     """Train a model on your text, pairs or conversations, in the time that you give it."""
     from glassformer.api import train as api
+    from glassformer.api.preview import preview as preview_data
+    from glassformer.render.preview import show_preview
     from glassformer.render.terminal import printable, show_note
     from glassformer.training.interrupts import Interrupted
 
+    reading: dict[str, Any] = {
+        "pairs": pairs,
+        "source": source,
+        "target": target,
+        "validation": validation or (),
+        "minutes": minutes,
+        "steps": steps,
+        "model": model,
+        "base": base,
+        "recipe": recipe,
+        "seq": seq,
+        "changes": options.parse_changes(changes),
+        "columns": columns,
+        "field": field,
+        "encoding": encoding,
+        "device": device,
+    }
     try:
         if resume:
             for option in context.command.params:
@@ -82,31 +105,24 @@ def command(
                         f"--resume takes every setting from the run, so leave out {option.opts[0]}."
                     )
             result = api.resume(resume, device=device)
+        elif preview:
+            shown = preview_data(files or (), **reading)
+            if json:
+                options.print_json(shown.to_dict())
+            else:
+                show_preview(shown)
+            return
         elif out is None:
             raise UserError("Say where the model should go, with --out DIR.")
         else:
             result = api.train(
                 files or (),
                 out=out,
-                pairs=pairs,
-                source=source,
-                target=target,
-                validation=validation or (),
-                minutes=minutes,
-                steps=steps,
-                model=model,
-                base=base,
-                recipe=recipe,
+                **reading,
                 lora=lora,
                 batch=batch,
-                seq=seq,
                 recompute=recompute,
                 seed=seed,
-                changes=options.parse_changes(changes),
-                columns=columns,
-                field=field,
-                encoding=encoding,
-                device=device,
                 overwrite=overwrite,
                 checkpoint_seconds=checkpoint_seconds,
                 tensorboard=tensorboard,

@@ -54,6 +54,7 @@ class Encoded(NamedTuple):
     text: str
     answers: list[str]  # the scored parts of the text, in order
     dropped: Counter[str]  # what the template leaves out, such as {"system messages": 1}
+    spans: list[tuple[int, int]]  # where each of the answers lies in the text
 
 
 class RefusedConversation(UserError):
@@ -167,14 +168,16 @@ def _finish(tokenizer: Tokenizer, job: _Job, text: str, marked_text: str) -> Enc
     answers, dropped = find_answers(job.template, job.marked, marked_text, text)
     dropped.update(_dropped_beforehand(job))
     ids, spans = encode_markup(tokenizer, text)
-    scored, parts = [False] * len(ids), []
+    scored, parts, places = [False] * len(ids), [], []
     for turn, start, end in answers:
         if start < end and turn not in job.conversation.unscored:
             first = bisect_right(spans, start, key=itemgetter(1))
             last = bisect_left(spans, end, key=itemgetter(0))
             scored[first:last] = [True] * (last - first)
             parts.append(text[start:end].replace(BREAK, ""))
-    return Encoded(ids, scored, text.replace(BREAK, ""), parts, dropped)
+            at = start - text.count(BREAK, 0, start)
+            places.append((at, at + len(parts[-1])))
+    return Encoded(ids, scored, text.replace(BREAK, ""), parts, dropped, places)
 
 
 def _dropped_beforehand(job: _Job) -> Iterator[str]:

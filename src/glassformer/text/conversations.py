@@ -1,120 +1,196 @@
-"""Instruction and chat records -> conversations, as lists of messages."""
+"""Files of records -> conversations or preference records, and an account of all the rest."""
 
-import json
-from collections.abc import Iterator, Sequence
-from itertools import chain, islice
-from pathlib import Path
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from glassformer.errors import UserError
-from glassformer.text.files import JSON_SUFFIXES, has_suffix, read_chunks
-from glassformer.text.parts import list_files
-from glassformer.text.records import (
-    MESSAGE_LISTS,
-    cell_of,
-    fields_of,
-    holds_json,
-    read_records,
+from glassformer.text.account import Account
+from glassformer.text.fields import (
+    Fields,
+    LeftOut,
+    Malformed,
+    is_empty,
+    is_off,
+    is_on,
+    without_nulls,
 )
+from glassformer.text.messages import Conversation, Preference
+from glassformer.text.parts import Part
+from glassformer.text.records import has_text, text_size
+from glassformer.text.shapes import Shape, fields_in, read_record, shape_of
+from glassformer.text.turns import Unread
 
-Conversation = list[dict[str, str]]  # each message has a "role" and its "content"
+Dialogues = list[Conversation] | list[Preference]
 
-_ROLES = {"human": "user", "gpt": "assistant", "bot": "assistant", "model": "assistant"}
-_ANSWERS = ("output", "response")
-
-
-def read_conversations(
-    paths: Sequence[Path], encoding: str | None = None
-) -> list[Conversation] | None:
-    """Read Alpaca or `messages` records. None if the files hold something else."""
-    files = [file for path in map(Path, paths) for file in _candidates(path)]
-    is_chat = [_holds_conversations(file, encoding) for file in files]
-    if not any(is_chat):
-        return None
-    if not all(is_chat):
-        chat, other = files[is_chat.index(True)], files[is_chat.index(False)]
-        raise UserError(
-            f"{chat} holds conversations but {other} does not. Train on one kind at a time."
-        )
-    return [
-        _conversation(fields_of(record), f"Record {number:,} of {path}")
-        for path in files
-        for number, record in enumerate(read_records(read_chunks(path, encoding), str(path)), 1)
-    ]
+_MAX_ASIDE = 200  # characters in an id, a link or a title
+_MAX_NAMES = 20  # of unread fields, since a file may give every record names of its own
 
 
-def _candidates(path: Path) -> list[Path]:
-    """A folder counts only if it is mostly JSON, as a data set is and source code is not."""
-    if not path.is_dir():
-        return [path]
-    files = list_files(path)[0]
-    records = [file for file in files if has_suffix(file, JSON_SUFFIXES)]
-    return records if 2 * len(records) >= len(files) else [path]
+def read_conversations(parts: Sequence[Part], account: Account) -> Dialogues:
+    """The conversations or the preference records, whichever hold more of the text."""
+    reader = _Reader(account)
+    for part in parts:
+        reader.read(part)
+    reader.report_unread()
+    name = parts[0].name if len(parts) == 1 else f"{parts[0].name} with the files beside it"
+    return reader.larger_kind(name)
 
 
-def _holds_conversations(path: Path, encoding: str | None) -> bool:
-    if not path.is_file():  # a look would use up a pipe
-        return False
-    try:
-        chunks = read_chunks(path, encoding)
-        opening = next(chunks, "")
-        if not holds_json(path, opening):
-            return False
-        records = islice(read_records(chain([opening], chunks), str(path)), 5)
-        return any(_is_conversation(fields_of(record)) for record in records)
-    except UserError:
-        return False  # whichever reader takes the file next will say what is wrong with it
-
-
-def _is_conversation(fields: dict[str, Any]) -> bool:
-    is_alpaca = "instruction" in fields and any(name in fields for name in _ANSWERS)
-    return is_alpaca or bool(_listed_messages(fields))
-
-
-def _listed_messages(fields: dict[str, Any]) -> list[Any]:
-    for name in MESSAGE_LISTS:
-        value = fields.get(name)
-        if value and isinstance(value, list) and isinstance(value[0], dict):
-            return value
-    return []
-
-
-def _conversation(fields: dict[str, Any], where: str) -> Conversation:
-    listed = _listed_messages(fields)
-    messages = []
-    for role, content in map(_turn, listed) if listed else _alpaca_turns(fields):
-        role, content = cell_of(role), cell_of(content)
-        if not role or content is None:
-            raise UserError(
-                f"{where} is incomplete. It needs text in 'instruction' and 'output', "
-                "or 'messages' that each have a 'role' and text as 'content'."
+def as_documents(records: Iterable[Any]) -> Iterator[Any]:
+    """XTuner's records of running text become {"text": ...}. Any other stays as it is."""
+    for record in records:
+        fields = fields_in(record)
+        unread: Unread = []
+        try:
+            found = shape_of(fields) == "messages" and read_record(fields, "messages", "", unread)
+        except (Malformed, LeftOut):
+            found = False
+        if isinstance(found, str):
+            unread_values = [value for _, value in unread]
+            yield (
+                {"text (2)": fields.take("text"), "messages": unread_values}
+                | fields.rest
+                | {"text": found}
             )
-        role = role.strip().lower()
-        messages.append({"role": _ROLES.get(role, role), "content": content})
-    return messages
+        else:
+            yield record
 
 
-def _turn(message: Any) -> tuple[Any, Any]:
-    """A message's role and content, under OpenAI's names or ShareGPT's."""
-    fields = fields_of(message)
-    content = fields.get("content", fields.get("value"))
-    if isinstance(content, list):  # of parts such as {"type": "text", "text": "..."}
-        content = [fields_of(part).get("text") for part in content]
-    return fields.get("role", fields.get("from")), content
+class _Reader:
+    def __init__(self, account: Account) -> None:
+        self._account = account
+        self._found: list[Conversation | Preference] = []
+        self._unread: Counter[str] = Counter()  # fields with text
+        self._unread_numbers: dict[str, None] = {}
+        self._other_sizes: list[int] = []  # of the records of any other kind
+
+    def read(self, part: Part) -> None:
+        labels: list[Any] = []
+        waiting: list[tuple[Conversation | Preference, Any, Unread]] = []  # each with its label
+        has_columns = part.open().form == "Parquet"
+        guess = _Guess()
+        for number, record in enumerate(part.read(self._account), 1):
+            if has_columns:
+                record = {name: without_nulls(value) for name, value in record.items()}
+            fields = fields_in(record)
+            if not (shape := shape_of(fields)):
+                if size := text_size(record):
+                    self._other_sizes.append(size)
+                continue
+            if not is_empty(label := fields.take("label")):
+                labels.append(label)
+            unread: Unread = []
+            if found := self._one(fields, shape, f"Record {number:,} of {part.name}", unread):
+                waiting.append((found, label, unread))
+                if shape == "question":
+                    guess.add(found, fields)
+        guess.check(part.name)
+        # A false label always means a bad answer. Among other labels, 0 is only a class.
+        are_verdicts = all(map(_is_verdict, labels))
+        for found, label, unread in waiting:
+            if is_off(label) if are_verdicts else str(label).strip().lower() == "false":
+                self._account.leave_out("records whose 'label' is false or 0")
+                continue
+            self._found.append(found)
+            self._count(unread if are_verdicts else [*unread, ("the field 'label'", label)])
+
+    def _one(
+        self, fields: Fields, shape: Shape, place: str, unread: Unread
+    ) -> Conversation | Preference | None:
+        try:
+            found = read_record(fields, shape, place, unread)
+        except Malformed as error:
+            raise UserError(f"{place} {error}.") from None
+        except RecursionError:
+            raise UserError(f"{place} is nested too deeply. Flatten or remove it.") from None
+        except LeftOut as reason:
+            self._account.leave_out(str(reason))
+            return None
+        if isinstance(found, str):
+            self._other_sizes.append(len(found))
+            return None
+        if fields.rest:  # many files repeat the first message in a field of its own
+            said = [message["content"] for side in _sides(found) for message in side.messages]
+            rest = fields.rest.items()
+            unread += [(f"the field {name!r}", value) for name, value in rest if value not in said]
+        # Only the kind of each value is kept, since an unread field may be large.
+        unread[:] = [(name, _stand_in(value)) for name, value in unread]
+        return found
+
+    def _count(self, unread: Unread) -> None:
+        for name, value in unread:
+            if has_text(value):
+                self._unread[name] += 1
+            elif isinstance(value, int | float):
+                self._unread_numbers[name] = None
+
+    def report_unread(self) -> None:
+        for rank, (name, count) in enumerate(self._unread.most_common()):
+            self._account.leave_out(name if rank < _MAX_NAMES else "further fields", count)
+        if names := list(self._unread_numbers)[:_MAX_NAMES]:
+            self._account.note(f"Numbers and flags that are not used: {', '.join(names)}.")
+
+    def larger_kind(self, name: str) -> Dialogues:
+        conversations = [found for found in self._found if isinstance(found, Conversation)]
+        preferences = [found for found in self._found if isinstance(found, Preference)]
+        if not (self._other_sizes or (conversations and preferences)):
+            return preferences or conversations
+        kinds: dict[str, Dialogues] = {
+            "conversations": conversations,
+            "preference records": preferences,
+        }
+        sizes = Counter({kind: _size(found) for kind, found in kinds.items()})
+        counts = Counter({kind: len(found) for kind, found in kinds.items()})
+        kept = max(sizes, key=sizes.__getitem__)
+        sizes["records of other kinds"] = sum(self._other_sizes)
+        counts["records of other kinds"] = len(self._other_sizes)
+        if 2 * sizes[kept] < sizes.total() or 2 * counts[kept] < counts.total():
+            mixture = ", ".join(f"{kind}: {count:,}" for kind, count in (+counts).items())
+            raise UserError(
+                f"{name} is a mixture ({mixture}), and training takes one kind at a time. "
+                "Give each kind a file of its own, or choose a --field of text."
+            )
+        for kind in sorted(counts.keys() - {kept}):
+            self._account.leave_out(f"{kind} among the {kept}", counts[kind])
+        return kinds[kept]
 
 
-def _alpaca_turns(fields: dict[str, Any]) -> Iterator[tuple[Any, Any]]:
-    if fields.get("system"):
-        yield "system", fields["system"]
-    history = fields.get("history")
-    for exchange in history if isinstance(history, list) else []:
-        if isinstance(exchange, list):
-            yield from zip(("user", "assistant"), exchange, strict=False)
-    instruction = cell_of(fields.get("instruction"))
-    detail = fields.get("input", fields.get("context"))
-    if isinstance(detail, dict | list):
-        detail = cell_of(detail) or json.dumps(detail, ensure_ascii=False)
-    if instruction is not None and (detail := cell_of(detail)):
-        instruction += f"\n\n{detail}"
-    yield "user", instruction
-    yield "assistant", next((fields[name] for name in _ANSWERS if name in fields), None)
+class _Guess:
+    """A question and an answer are only a guess at what matters, if other fields hold more."""
+
+    def __init__(self) -> None:
+        self._n_read = 0
+        self._unread: Counter[str] = Counter()
+
+    def add(self, found: Conversation | Preference, fields: Fields) -> None:
+        self._n_read += sum(len(x["content"]) for side in _sides(found) for x in side.messages)
+        for name, value in fields.rest.items():
+            if (size := text_size(value)) > _MAX_ASIDE:
+                self._unread[name] += size
+
+    def check(self, name: str) -> None:
+        if self._unread.total() > self._n_read:
+            raise UserError(
+                f"{name} has questions and answers, but more of its text is in "
+                f"{self._unread.most_common(1)[0][0]!r:.40}. Rename that to 'context' to have it "
+                "read with each question, or choose: --field NAME, or --pairs FILE --columns A,B."
+            )
+
+
+def _is_verdict(label: Any) -> bool:
+    return is_on(label) or str(label).strip().lower() in ("0", "0.0", "false", "no")
+
+
+def _sides(found: Conversation | Preference) -> Sequence[Conversation]:
+    return found if isinstance(found, Preference) else [found]
+
+
+def _size(found: Iterable[Conversation | Preference]) -> int:
+    return sum(text_size(side.messages) for each in found for side in _sides(each))
+
+
+def _stand_in(value: Any) -> Any:
+    if has_text(value):
+        return None if is_empty(value) else "text"
+    return value if isinstance(value, int | float) else None

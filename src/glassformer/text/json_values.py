@@ -18,6 +18,7 @@ _TOO_DEEP = "It is nested too deeply"
 _SPACE = re.compile(r"[\s\ufeff]*")
 _FIRST_RECORD = re.compile(r'\s*+\[?\s*?(?=[{\[]\s*")')
 _LIST_OF_RECORDS = re.compile(r"\s*+\[(?: *\n|\s*[\[{])")
+_LIST_OF_MESSAGES = re.compile(r'\s*+(?=\[\s*\{\s*"(?:role|content|from|value)")')
 _LIST_ON_ONE_LINE = re.compile(r"\s*+\[[^\n]*+\Z")
 _TOKEN = re.compile(r'"(?:[^"\\]++|\\.)*+"?|[][{}]|[^][{}",:\s]++')
 _CONTROLS = bytes(range(32))
@@ -61,12 +62,26 @@ def read_values(chunks: Iterable[str], name: str) -> tuple[Iterator[Any], bool]:
     """The values in a file, and whether they are the items of a list that is the whole file."""
     chunks = iter(chunks)
     head, is_whole = take(chunks, MAX_WHOLE_LIST)
+    if _opens_with_messages(head):
+        return _parse_lines(chain([head], chunks), name), True
     if not (_LIST_OF_RECORDS.match(head) or (not is_whole and _LIST_ON_ONE_LINE.match(head))):
         return _parse_lines(chain([head], chunks), name), False
     if not is_whole:
         return _stream(chain([head], chunks), name, 0, open_lists=True), True
     values = _parse_whole(head, name, 0)
     return chain.from_iterable(x if isinstance(x, list) else [x] for x in values), True
+
+
+def _opens_with_messages(text: str) -> bool:
+    """A list of messages is one record, a conversation, and a file may have one on each line."""
+    if not (start := _LIST_OF_MESSAGES.match(text)):
+        return False
+    try:
+        items, _ = _decode(text, start.end())
+    except (ValueError, RecursionError):
+        return False
+    roles = [x.get("role", x.get("from")) for x in items if isinstance(x, dict)]
+    return None not in roles and any(role in ("user", "human") for role in roles)
 
 
 def _parse_lines(chunks: Iterator[str], name: str) -> Iterator[Any]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 # A "role" and its "content", and perhaps "reasoning_content", "tool_calls" and the like.
 Message = dict[str, Any]
@@ -13,3 +13,25 @@ class Conversation:
     messages: list[Message]
     variables: Mapping[str, Any] = field(default_factory=dict)  # for the template, such as "tools"
     unscored: frozenset[int] = frozenset()  # the answers that are read but not learned, by index
+    place: str = field(default="", compare=False)  # for errors, as in "Record 7 of chats.json"
+
+    @property
+    def answers(self) -> list[int]:
+        """The indexes of the messages that are learned."""
+        return [
+            index
+            for index, message in enumerate(self.messages)
+            if message["role"] == "assistant" and index not in self.unscored
+        ]
+
+
+class Preference(NamedTuple):
+    """Two conversations that open alike. In each, only what follows that opening is scored."""
+
+    chosen: Conversation
+    rejected: Conversation
+
+
+def exchange(question: str, answer: str, place: str = "") -> Conversation:
+    messages = [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
+    return Conversation(messages, place=place)

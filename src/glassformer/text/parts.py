@@ -55,6 +55,9 @@ class Part:
         self._open_file = open_file
         self._content: Content | None = None
         self._error: UserError | None = None
+        self.convert: Callable[[Iterator[Any]], Iterator[Any]] = (
+            iter  # `read` applies it to records
+        )
 
     def is_text(self, field: str | None = None) -> bool:
         """Whether it is running text. A table is known by its suffix, or as it names `field`."""
@@ -87,7 +90,9 @@ class Part:
         is_text = self.is_text(field)
         content, self._content = self.open(), None
         items = content.items
-        yield from items if is_text else self._records(content.form, items, field, account)
+        if not is_text:
+            items = self.convert(self._records(content.form, items, field, account))
+        yield from items
         account.add(content.account)
 
     def table(self, account: Account, wanted: Collection[str] = ()) -> Table:

@@ -44,7 +44,10 @@ class Windows:
     def validation(self) -> Iterator[Batch]:
         everything = windows_of(self._held_out, self._feed.seq, self._tokenizer)
         stride = -(-len(self._held_out) // self._feed.validation_tokens)
-        yield Batch(everything.ids[::stride], everything.labels[::stride])
+        batch = Batch(everything.ids[::stride], everything.labels[::stride])
+        if not batch.n_scored:
+            raise _nothing_to_score("validation")
+        yield batch
 
 
 def windows_of(tokens: Ints, seq: int, tokenizer: Tokenizer) -> Batch:
@@ -101,6 +104,7 @@ class Buckets:
     """Examples in batches by length, which wastes little on padding. Too long ones are left out."""
 
     def __init__(self, shelf: Shelf, feed: Feed) -> None:
+        require_scored(shelf)
         self._feed = feed
         self._training, self._held_out = Table(shelf, "training"), Table(shelf, "validation")
         self._rows = np.flatnonzero(self._training.widths <= feed.seq)
@@ -136,6 +140,20 @@ class Buckets:
 
 def open_batches(kind: str, shelf: Shelf, feed: Feed, tokenizer: Tokenizer) -> Windows | Buckets:
     return Windows(shelf, feed, tokenizer) if kind == "text" else Buckets(shelf, feed)
+
+
+def require_scored(shelf: Shelf) -> None:
+    """A loss over no tokens would be 0, which looks like a perfect model."""
+    for split in ("training", "validation"):
+        if shelf.read(f"{split}.labels").max(initial=IGNORE) == IGNORE:
+            raise _nothing_to_score(split)
+
+
+def _nothing_to_score(split: str) -> UserError:
+    return UserError(
+        f"The {split} data has no token to score, so it has no loss. "
+        "`train --preview` shows what is scored, and what is left out and why."
+    )
 
 
 def _tensor(values: NDArray[np.integer]) -> torch.Tensor:

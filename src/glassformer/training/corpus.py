@@ -15,7 +15,7 @@ from glassformer.training.recipe import Kind
 from glassformer.training.shelf import Shelf
 
 MIN_BYTES = 100
-_DOCUMENT_END = b"\xff"  # a byte that UTF-8 never uses
+DOCUMENT_END = b"\xff"  # a byte that UTF-8 never uses
 _BLOCK = 2**15
 _N_HELD_OUT_SPANS = 16
 
@@ -30,7 +30,7 @@ class Spool:
         self._cuts, self.size, self.n_documents = array("q", [0]), 0, 0
         digest = hashlib.sha256()
         for piece in pieces:
-            content = piece.text.encode() + _DOCUMENT_END * piece.ends_document
+            content = piece.text.encode() + DOCUMENT_END * piece.ends_document
             digest.update(content)
             self.size += self._file.write(content)
             self.n_documents += piece.ends_document
@@ -45,12 +45,12 @@ class Spool:
 
     def documents(self, span: Span) -> list[str]:
         """The span's text, divided where documents end."""
-        return [part.decode() for part in self.read(span).split(_DOCUMENT_END)]
+        return [part.decode() for part in self.read(span).split(DOCUMENT_END)]
 
     def border_near(self, position: int, reach: int) -> int:
         """The first start of a document, else of a line, a word or a character, within reach."""
         ahead = self.read((position, position + max(4, reach)))
-        for mark, skip in ((_DOCUMENT_END, 1), (b"\n", 1), (b" ", 0)):
+        for mark, skip in ((DOCUMENT_END, 1), (b"\n", 1), (b" ", 0)):
             if mark in ahead:
                 return position + ahead.index(mark) + skip
         return position + next((i for i, byte in enumerate(ahead) if byte >> 6 != 2), len(ahead))
@@ -68,11 +68,7 @@ class Corpus:
     kind: Kind = "text"
 
     def __init__(self, text: Spool, validation: Spool | None, listen: Listener) -> None:
-        if text.size - text.n_documents < MIN_BYTES:
-            raise UserError(
-                f"The text has only {text.size - text.n_documents} bytes, and training needs at "
-                f"least {MIN_BYTES}. Give it more text."
-            )
+        require_enough_text(text.size - text.n_documents)
         self._text, self._validation, self._listen = text, validation or text, listen
         self._held_out = validation.spans() if validation else _hold_out(text)
         self._training = text.spans(without=[] if validation else self._held_out)
@@ -108,6 +104,14 @@ class Corpus:
                     yield between + next(rows) if index else next(rows)
             done += _size(group)
             self._listen(Preparing("Tokenizing", done, total))
+
+
+def require_enough_text(n_bytes: int) -> None:
+    if n_bytes < MIN_BYTES:
+        raise UserError(
+            f"The text has only {n_bytes} bytes, and training needs at least {MIN_BYTES}. "
+            "Give it more text."
+        )
 
 
 def between_documents(tokenizer: Tokenizer) -> list[int]:

@@ -3,21 +3,20 @@
 import hashlib
 import json
 from array import array
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from itertools import chain, islice
-from typing import NamedTuple
+from functools import cached_property
+from typing import Any, NamedTuple
 
 from glassformer.errors import UserError
 from glassformer.step.batch import IGNORE
-from glassformer.text import messages
-from glassformer.text.chat import encode_conversation
-from glassformer.text.pairs import Pairs
+from glassformer.text.account import Account
+from glassformer.text.chat import Encoded, RefusedConversation, encode_conversations
+from glassformer.text.fields import strings_in
+from glassformer.text.messages import Conversation
 from glassformer.text.tokenizer import Tokenizer
 from glassformer.training.recipe import Kind
 from glassformer.training.shelf import Shelf
 
-Conversation = list[dict[str, str]]
 SPLITS = ("training", "validation")
 
 
@@ -26,69 +25,113 @@ class Row(NamedTuple):
     labels: list[int]
     source: list[int]
 
+    @property
+    def width(self) -> int:
+        return max(len(self.ids), len(self.source))
+
 
 class Examples:
     """Training and validation examples, which are few enough to hold in memory."""
 
     def __init__(
-        self, training: Sequence[Conversation], validation: Sequence[Conversation], kind: Kind
+        self, training: list[Conversation], validation: list[Conversation], has_encoder: bool
     ) -> None:
-        """For kind "pairs", a conversation is a source and its target, and an encoder reads one."""
-        if not training or not validation:
-            raise UserError("Training needs at least two examples, since one is held out.")
-        self.kind, self._splits = kind, dict(zip(SPLITS, (training, validation), strict=True))
-        self.digest = hashlib.sha256(json.dumps(self._splits).encode()).hexdigest()
-        self.n_bytes = sum(len(text.encode()) for text in _texts(training))
+        """For a model with an encoder, each conversation is a source and its target."""
+        self.kind: Kind = "pairs" if has_encoder else "conversations"
+        self.splits = dict(zip(SPLITS, (training, validation), strict=True))
+        self.n_bytes = sum(len(text.encode(errors="replace")) for text in _texts(training))
+
+    @cached_property
+    def digest(self) -> str:
+        splits = {name: list(map(_as_json, split)) for name, split in self.splits.items()}
+        return hashlib.sha256(json.dumps(splits, default=str).encode()).hexdigest()
 
     def sample(self, n_bytes: int) -> Iterator[str]:
-        training = self._splits["training"]  # already shuffled
+        training = self.splits["training"]  # already shuffled
         return _texts(training[: 1 + len(training) * n_bytes // self.n_bytes])
 
     def pairs(self) -> Iterator[tuple[str, str]]:
         """Each training example's source and target, in their shuffled order."""
-        return ((pair[-2]["content"], pair[-1]["content"]) for pair in self._splits["training"])
+        last_two = (example.messages[-2:] for example in self.splits["training"])
+        return ((said[0]["content"], said[-1]["content"]) for said in last_two)
 
-    def encode(self, tokenizer: Tokenizer, shelf: Shelf, share: float) -> None:
-        encode = _encode_pairs if self.kind == "pairs" else _encode_conversations
-        for split, examples in self._splits.items():
+    def encode(self, tokenizer: Tokenizer, shelf: Shelf, share: float) -> Account:
+        """Write the rows of the validation examples, and of this share of the others."""
+        account = Account()
+        for split, examples in self.splits.items():
             n_kept = max(1, round(share * len(examples))) if split == "training" else len(examples)
-            arrays: dict[str, array[int]] = defaultdict(lambda: array("i"))
-            remaining = iter(examples[:n_kept])
-            while group := list(islice(remaining, 20_000)):
-                parts = zip(*encode(tokenizer, group), strict=True)
-                for name, rows in zip(Row._fields, parts, strict=True):
-                    arrays[name].extend(chain.from_iterable(rows))
-                    arrays[f"{name}.lengths"].extend(map(len, rows))
-            for name, values in arrays.items():
+            arrays = {name: (array("i"), array("i")) for name in Row._fields}
+            for row in self.rows(tokenizer, examples[:n_kept], account):
+                for (values, lengths), ids in zip(arrays.values(), row, strict=True):
+                    values.extend(ids)
+                    lengths.append(len(ids))
+            for name, (values, lengths) in arrays.items():
                 shelf.write(f"{split}.{name}", [values])
+                shelf.write(f"{split}.{name}.lengths", [lengths])
+        return account
+
+    def rows(
+        self, tokenizer: Tokenizer, examples: Sequence[Conversation], account: Account
+    ) -> Iterator[Row]:
+        if self.kind == "pairs":
+            return _pair_rows(tokenizer, examples)
+        return answer_rows(tokenizer, examples, account)
 
 
-def as_conversations(pairs: Pairs) -> list[Conversation]:
-    return [
-        [{"role": "user", "content": source}, {"role": "assistant", "content": target}]
-        for source, target in zip(pairs.sources, pairs.targets, strict=True)
-    ]
+def answer_rows(
+    tokenizer: Tokenizer, conversations: Sequence[Conversation], account: Account
+) -> Iterator[Row]:
+    """Whole conversations, in which only the answers have labels. Each has at least one."""
+    for encoded in encode_named(tokenizer, conversations):
+        ids, scored = encoded.ids, encoded.scored
+        if not any(scored[1:]):
+            account.leave_out("conversations in which the chat template writes no answer")
+            continue
+        for what, count in encoded.dropped.items():
+            account.leave_out(f"{what} that the chat template does not write", count)
+        labels = [token if counts else IGNORE for token, counts in zip(ids, scored, strict=True)]
+        yield Row(ids[:-1], labels[1:], [])
+
+
+def encode_named(tokenizer: Tokenizer, conversations: Sequence[Conversation]) -> Iterator[Encoded]:
+    """An error names the record that the template refuses."""
+    for group in _groups(conversations, 2_000):
+        try:
+            yield from encode_conversations(tokenizer, group)
+        except RefusedConversation as error:
+            raise UserError(f"{group[error.index].place or 'A pair'}: {error}") from None
+
+
+def too_long(seq: int) -> str:
+    """The reason, for the account."""
+    return f"longer than {seq:,} tokens"
+
+
+def _pair_rows(tokenizer: Tokenizer, pairs: Sequence[Conversation]) -> Iterator[Row]:
+    for group in _groups(pairs, 20_000):
+        sources = tokenizer.encode_sources([pair.messages[0]["content"] for pair in group])
+        targets = tokenizer.encode_targets([pair.messages[1]["content"] for pair in group])
+        for source, target in zip(sources, targets, strict=True):
+            yield Row([tokenizer.start_id, *target[:-1]], target, source)
+
+
+def _groups(examples: Sequence[Conversation], size: int) -> Iterator[Sequence[Conversation]]:
+    return (examples[start : start + size] for start in range(0, len(examples), size))
+
+
+def _as_json(conversation: Conversation) -> Any:
+    """Stopped runs hold digests of this form, in which plain messages stand alone."""
+    if conversation.variables or conversation.unscored:
+        return [conversation.messages, conversation.variables, sorted(conversation.unscored)]
+    return conversation.messages
 
 
 def _texts(conversations: Sequence[Conversation]) -> Iterator[str]:
-    return (message["content"] for conversation in conversations for message in conversation)
-
-
-def _encode_pairs(tokenizer: Tokenizer, pairs: list[Conversation]) -> list[Row]:
-    sources = tokenizer.encode_sources([pair[0]["content"] for pair in pairs])
-    targets = tokenizer.encode_targets([pair[1]["content"] for pair in pairs])
-    return [
-        Row([tokenizer.start_id, *target[:-1]], target, source)
-        for source, target in zip(sources, targets, strict=True)
-    ]
-
-
-def _encode_conversations(tokenizer: Tokenizer, conversations: list[Conversation]) -> list[Row]:
-    return [answers_row(tokenizer, conversation) for conversation in conversations]
-
-
-def answers_row(tokenizer: Tokenizer, conversation: Conversation) -> Row:
-    """A whole conversation, in which only the answers have labels."""
-    ids, scored, *_ = encode_conversation(tokenizer, messages.Conversation(conversation))
-    labels = [token if counts else IGNORE for token, counts in zip(ids, scored, strict=True)]
-    return Row(ids[:-1], labels[1:], [])
+    """What a new vocabulary is learned from."""
+    for conversation in conversations:
+        for message in conversation.messages:
+            yield message["content"]
+            if len(message) > 2:
+                yield from strings_in(
+                    [x for k, x in message.items() if k not in ("role", "content")]
+                )

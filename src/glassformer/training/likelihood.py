@@ -1,6 +1,6 @@
 """How well a model predicts what it has not learned from."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,12 +10,14 @@ from glassformer.model.devices import quick_fp32
 from glassformer.step.batch import IGNORE, Batch
 from glassformer.step.loss import Objective
 from glassformer.store.bundle import Bundle
+from glassformer.text.account import Account
 from glassformer.text.corpus import Piece
+from glassformer.text.messages import Conversation
 from glassformer.text.tokenizer import Tokenizer
 from glassformer.training.batches import windows_of
 from glassformer.training.corpus import between_documents
-from glassformer.training.events import Listener, Note, Preparing
-from glassformer.training.examples import Conversation, answers_row
+from glassformer.training.events import Listener, Preparing
+from glassformer.training.examples import answer_rows, too_long
 
 _TOKENS_AT_ONCE = 2048
 
@@ -45,21 +47,18 @@ def score_text(bundle: Bundle, pieces: Iterable[Piece], listen: Listener) -> Lik
 
 
 def score_answers(
-    bundle: Bundle, conversations: Iterable[Conversation], listen: Listener
+    bundle: Bundle, conversations: Sequence[Conversation], account: Account, listen: Listener
 ) -> Likelihood:
     """The answers alone, each after all that was said before it."""
-    total, n_left_out = Likelihood(), 0
-    for conversation in conversations:
-        row = answers_row(bundle.tokenizer, conversation)
-        if len(row.ids) > bundle.model.config.context:
-            n_left_out += 1
+    total, context = Likelihood(), bundle.model.config.context
+    for row in answer_rows(bundle.tokenizer, conversations, account):
+        if row.width > context:
+            account.leave_out(too_long(context))
             continue
         batch = Batch(torch.tensor([row.ids]), torch.tensor([row.labels]))
         total.bytes += scored_bytes([batch], bundle.tokenizer)
         _add(total, bundle, batch)
         listen(Preparing("Scoring", total.bytes))
-    if n_left_out:
-        listen(Note(f"Left out, longer than the model's context: {n_left_out:,}."))
     return total
 
 

@@ -1,103 +1,220 @@
-"""The user's files -> a corpus or examples, with a note on what was understood."""
+"""The user's files -> a corpus or examples, with an account of what was understood."""
 
 import random
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import TypeGuard
 
 from glassformer.errors import UserError
 from glassformer.text.account import Account
-from glassformer.text.conversations import read_conversations
-from glassformer.text.corpus import Piece, read_corpus
-from glassformer.text.pairs import Pairs, read_aligned, read_pairs, split_pairs
+from glassformer.text.conversations import Dialogues
+from glassformer.text.corpus import Piece
+from glassformer.text.kinds import as_pairs, is_plain, read_files, read_pairs_file
+from glassformer.text.messages import Conversation, Preference, exchange
+from glassformer.text.pairs import Pairs, read_aligned, split_pairs
+from glassformer.text.tokenizer import Tokenizer
 from glassformer.training.corpus import Corpus, Spool
 from glassformer.training.events import Listener, Note
-from glassformer.training.examples import Conversation, Examples, as_conversations
-from glassformer.training.recipe import Kind
+from glassformer.training.examples import Examples
 from glassformer.training.request import Data, Request
 
 Material = Corpus | Examples
+Contents = Iterator[Piece] | Pairs | Dialogues
+Supervised = Pairs | list[Conversation]
 
 # The split ignores --seed, so that all runs on the same data are validated on the same examples.
 _SPLIT_SEED = 0
 
 
 def read_material(
-    request: Request, has_encoder: bool | None, scratch: Path, listen: Listener
+    request: Request,
+    has_encoder: bool | None,
+    tokenizer: Tokenizer | None,
+    scratch: Path,
+    listen: Listener,
 ) -> Material:
-    """`has_encoder` is that of the model which the user named, if any."""
-    data, validation = request.data, request.validation
-    if not data.files:
-        splits = _split_pairs(read_all_pairs(data), validation, listen)
-        kind: Kind = "conversations" if has_encoder is False else "pairs"
-        return Examples(as_conversations(splits[0]), as_conversations(splits[1]), kind)
-    if has_encoder:
+    """`has_encoder` and `tokenizer` are those of the model which the user named, if any."""
+    account = Account()
+    found = read_contents(request.data, has_encoder, tokenizer, account)
+    if isinstance(found, Iterator):
+        text, held_out = Spool(found, scratch, listen), None
+        if request.validation:
+            given = read_validation_text(request.validation, tokenizer, account)
+            held_out = Spool(given, scratch, listen)
+        report(account, listen)
+        return Corpus(text, held_out, listen)
+    found = supervised(found, account)
+    has_encoder = has_encoder is not False and isinstance(found, Pairs)
+    validation = read_validation(request.validation, found, has_encoder, account)
+    examples = split(found, validation, has_encoder, account)
+    n_training, n_validation = map(len, examples.splits.values())
+    counts = f"{n_training:,} to train on and {n_validation:,} to validate on"
+    listen(Note(describe(found, counts)))
+    report(account, listen)
+    return examples
+
+
+def read_contents(
+    data: Data,
+    has_encoder: bool | None,
+    tokenizer: Tokenizer | None,
+    account: Account,
+    like: Pairs | None = None,
+) -> Contents:
+    """The data in the order of its files, in the form that such a model learns from."""
+    found: Contents
+    if data.source and data.target:
+        return read_aligned(Path(data.source), Path(data.target), data.encoding, account)
+    if data.pairs:
+        path, keep_lines = Path(data.pairs), has_encoder is False
+        found = read_pairs_file(path, data.columns, data.encoding, account, like, keep_lines)
+    else:
+        paths = list(map(Path, data.files))
+        found = read_files(paths, data.encoding, data.field, account, _end_names(tokenizer))
+    if isinstance(found, Iterator) and has_encoder:
         raise UserError(
             "This model has an encoder, so it learns from pairs. "
             "Give --pairs FILE, or --source FILE --target FILE."
         )
-    if conversations := read_all_conversations(data):
-        return _split_conversations(conversations, validation, listen)
-
-    def spool(data: Data) -> Spool:
-        return Spool(read_all_text(data, listen), scratch, listen)
-
-    return Corpus(spool(data), spool(validation) if validation else None, listen)
+    if not are_conversations(found) or not found:
+        return found
+    if has_encoder is None:
+        has_encoder = bool(data.pairs) and all(map(is_plain, found))
+    return as_pairs(found, account, keep_lines=False) if has_encoder else found
 
 
-def read_all_text(data: Data, listen: Listener) -> Iterator[Piece]:
-    paths = list(map(Path, data.files))
-    account = Account()
-    yield from read_corpus(paths, data.encoding, data.field, account)
+def supervised(found: Pairs | Dialogues, account: Account) -> Supervised:
+    """Refuses what has no answer to learn or to score."""
+    if not found:
+        raise UserError("\n".join(["The data has no answer to score.", *account.lines()]))
+    if isinstance(found, Pairs) or are_conversations(found):
+        return found
+    raise UserError(
+        f"The data is {len(found):,} preference records, each with a chosen and a rejected answer, "
+        "which glassformer does not train on or score. To learn the chosen answers alone, save "
+        "them as conversations. `train --preview` shows how they are read."
+    )
+
+
+def read_validation_text(
+    data: Data, tokenizer: Tokenizer | None, account: Account
+) -> Iterator[Piece]:
+    found = read_contents(data, False, tokenizer, account)
+    if not isinstance(found, Iterator):
+        raise UserError("The training data is text, but the validation data is conversations.")
+    return found
+
+
+def read_validation(
+    data: Data | None, training: Supervised, has_encoder: bool, account: Account
+) -> Supervised | None:
+    if not data:
+        return None
+    like, own = training if isinstance(training, Pairs) else None, Account()
+    found = read_contents(data, has_encoder, None, own, like)
+    if isinstance(found, Iterator):
+        raise UserError("The training data is conversations, but the validation data is not.")
+    account.notes += [f"To validate on: {note}" for note in own.notes]
+    for reason, count in own.left_out.items():
+        account.leave_out(f"{reason}, in the validation data", count)
+    return supervised(found, own)
+
+
+def split(
+    found: Supervised, given: Supervised | None, has_encoder: bool, account: Account
+) -> Examples:
+    """Shuffled examples to train on, and those that were given or else some that are held out."""
+    training: Supervised
+    shuffler = random.Random(_SPLIT_SEED)
+    if given and isinstance(found, Pairs):
+        training, validation = found.take(shuffler.sample(range(len(found)), len(found))), given
+    elif isinstance(found, Pairs):
+        training, validation = split_pairs(found, _n_held_out(len(found)), _SPLIT_SEED)
+    elif given:
+        training, validation = list(found), given
+        shuffler.shuffle(training)
+    else:
+        training, validation = _hold_out(found, shuffler)
+    examples = Examples(as_conversations(training), as_conversations(validation), has_encoder)
+    if given:
+        _note_overlap(examples.splits["training"], examples.splits["validation"], account)
+    return examples
+
+
+def as_conversations(found: Supervised) -> list[Conversation]:
+    return list(map(exchange, found.sources, found.targets)) if isinstance(found, Pairs) else found
+
+
+def describe(found: Supervised, counts: str) -> str:
+    """Pairs are shown from the start, the middle and the end, where a misreading would show."""
+    if not isinstance(found, Pairs):
+        return f"Conversations: {counts}. Only the answers are scored."
+    rows = dict.fromkeys([0, len(found) // 2, len(found) - 1])
+    shown = [f"  {found.sources[row]:.70}  →  {found.targets[row]:.70}" for row in rows]
+    return "\n".join([f"Pairs: {counts}.", *(line.replace("\n", "↵") for line in shown)])
+
+
+def report(account: Account, listen: Listener) -> None:
     for line in account.lines():
         listen(Note(line))
 
 
-def read_all_pairs(data: Data) -> Pairs:
-    if data.source and data.target:
-        return read_aligned(Path(data.source), Path(data.target), data.encoding)
-    return read_pairs(Path(str(data.pairs)), data.columns, data.encoding)
+def are_conversations(found: Contents) -> TypeGuard[list[Conversation]]:
+    return isinstance(found, list) and not (found and isinstance(found[0], Preference))
 
 
-def read_all_conversations(data: Data) -> list[Conversation] | None:
-    return None if data.field else read_conversations(list(map(Path, data.files)), data.encoding)
+def _end_names(tokenizer: Tokenizer | None) -> list[str]:
+    """The end tokens that are marks. In some vocabularies, ordinary text ends an answer."""
+    if not tokenizer:
+        return []
+    return [name for name, index in tokenizer.special_ids.items() if index in tokenizer.end_ids]
 
 
 def _n_held_out(n_examples: int) -> int:
     return max(1, min(1000, max(n_examples // 50, min(100, n_examples // 10))))
 
 
-def _split_pairs(pairs: Pairs, given: Data | None, listen: Listener) -> tuple[Pairs, Pairs]:
-    if given:
-        order = random.Random(_SPLIT_SEED).sample(range(len(pairs)), len(pairs))
-        training, validation = pairs.take(order), read_all_pairs(given)
-    else:
-        training, validation = split_pairs(pairs, _n_held_out(len(pairs)), _SPLIT_SEED)
-    counts = f"Pairs: {len(training):,} to train on and {len(validation):,} to validate on."
-    listen(Note(describe_pairs(pairs, counts)))
+def _hold_out(
+    conversations: list[Conversation], shuffler: random.Random
+) -> tuple[list[Conversation], list[Conversation]]:
+    """Copies of a conversation stay on one side, or validation would reward learning by heart."""
+    copies: dict[int, list[Conversation]] = {}
+    for conversation in conversations:
+        copies.setdefault(_identity(conversation), []).append(conversation)
+    if len(copies) < 2:
+        raise UserError(
+            "Training needs at least two examples that differ, since one is held out. "
+            "Add more, or give --validation."
+        )
+    groups, n_wanted = list(copies.values()), _n_held_out(len(conversations))
+    shuffler.shuffle(groups)
+    n_wanted = max(n_wanted, min(map(len, groups)))
+    training: list[Conversation] = []
+    validation: list[Conversation] = []
+    for group in groups:
+        (validation if len(validation) + len(group) <= n_wanted else training).extend(group)
     return training, validation
 
 
-def describe_pairs(pairs: Pairs, counts: str) -> str:
-    """The examples come from the start, the middle and the end, where a misreading would show."""
-    rows = dict.fromkeys([0, len(pairs) // 2, len(pairs) - 1])
-    examples = [f"  {pairs.sources[row]:.70}  →  {pairs.targets[row]:.70}" for row in rows]
-    left_out = [f"Left out, {reason}: {count:,}." for reason, count in pairs.left_out.items()]
-    return "\n".join([counts, pairs.layout, *examples, *left_out])
-
-
-def _split_conversations(
-    conversations: list[Conversation], given: Data | None, listen: Listener
-) -> Examples:
-    random.Random(_SPLIT_SEED).shuffle(conversations)
-    n_held_out = 0 if given else _n_held_out(len(conversations))
-    training = conversations[n_held_out:]
-    validation = read_all_conversations(given) if given else conversations[:n_held_out]
-    if validation is None:
-        raise UserError("The training data is conversations, but the validation data is not.")
-    listen(
-        Note(
-            f"Conversations: {len(training):,} to train on and {len(validation):,} to validate "
-            "on. Only the answers are scored."
+def _note_overlap(
+    training: Sequence[Conversation], validation: Sequence[Conversation], account: Account
+) -> None:
+    learned = set(map(_identity, training))
+    if n_shared := sum(_identity(conversation) in learned for conversation in validation):
+        account.note(
+            f"Validation examples that are also trained on: {n_shared:,} of {len(validation):,}. "
+            "They make the validation loss look better than it is."
         )
-    )
-    return Examples(training, validation, "conversations")
+
+
+def _identity(conversation: Conversation) -> int:
+    """The same for copies that differ only in spaces, letter case or the ids of tool calls."""
+    said = [
+        [
+            message["role"],
+            message["content"],
+            *(str(x["function"]) for x in message.get("tool_calls", ())),
+        ]
+        for message in conversation.messages
+    ]
+    return hash(tuple(" ".join(text.casefold().split()) for texts in said for text in texts))

@@ -85,7 +85,7 @@ class Planner:
 
     def recipe(self, config: ModelConfig, shelf: Shelf, data_share: float) -> tuple[Recipe, int]:
         """The recipe, and the most steps that are worth taking however much time is left."""
-        config, extent = self._fit_to_data(config, shelf)
+        config, extent = self.fit_to_data(config, shelf)
         most_tokens = sizing.most_tokens(extent.n_tokens, self.is_fine_tuning)
         run_tokens = min(most_tokens, self._affordable_tokens(config, round(extent.mean_length)))
         batch = round(self._tokens_per_step(config, run_tokens) / extent.mean_length)
@@ -156,7 +156,7 @@ class Planner:
         per_token = train_step_flops(config, replace(workload, optimizer="sgd", accumulation=1))
         return self.scale.flops / per_token * workload.seq
 
-    def _fit_to_data(self, config: ModelConfig, shelf: Shelf) -> tuple[ModelConfig, Extent]:
+    def fit_to_data(self, config: ModelConfig, shelf: Shelf) -> tuple[ModelConfig, Extent]:
         """The context follows the data, unless the weights or the user have fixed it."""
         asked = self.wishes.applied_to(Feed(1, 1)).seq if "seq" in self.wishes else None
         if asked and asked > config.context:

@@ -53,6 +53,10 @@ class Data:
         if self.field and not self.files:
             raise UserError("--field picks the text of FILE. For pairs, use --columns.")
 
+    @property
+    def paths(self) -> list[Path]:
+        return [Path(name) for name in (*self.files, self.pairs, self.source, self.target) if name]
+
     @classmethod
     def of(
         cls,

@@ -13,6 +13,7 @@ from glassformer.store.folder import save_folder
 from glassformer.training.batches import Buckets
 from glassformer.training.clock import Clock
 from glassformer.training.events import Listener, Note, Planned
+from glassformer.training.examples import too_long
 from glassformer.training.folder import RunFolder
 from glassformer.training.interrupts import Signals
 from glassformer.training.loop import Limits, Loop, Progress
@@ -80,7 +81,7 @@ def _set_up(
     trainer = Trainer(bundle, recipe, shelf, team)
     batches = trainer.batches
     if isinstance(batches, Buckets) and batches.n_left_out:
-        listen(Note(f"Left out, longer than {recipe.feed.seq:,} tokens: {batches.n_left_out:,}."))
+        listen(Note(f"Left out, {too_long(recipe.feed.seq)}: {batches.n_left_out:,}."))
     epochs = recipe.schedule.steps / batches.steps_per_epoch
     listen(Planned(recipe, n_parameters, epochs, team.size, is_timed=clock.seconds is not None))
     return Loop(trainer, folder, clock, _limits(request, plan, n_parameters, team), listen)

@@ -1,0 +1,81 @@
+"""Show what training would learn from a user's files, and what it would leave out."""
+
+import json
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from glassformer.render.preview import preview_html, preview_text
+from glassformer.render.training import ProgressDisplay
+from glassformer.training.recipe import Wishes
+from glassformer.training.request import Data, File, Files, Request, anchored
+from glassformer.training.shown import Example, Survey
+
+
+@dataclass(frozen=True, repr=False)
+class Preview(Survey):
+    def to_dict(self) -> dict[str, Any]:
+        return vars(self) | {"examples": list(map(_to_dict, self.examples))}
+
+    def __repr__(self) -> str:
+        return preview_text(self)
+
+    def _repr_html_(self) -> str:
+        return preview_html(self)
+
+
+def preview(
+    files: Files = (),
+    *,
+    pairs: File | None = None,
+    source: File | None = None,
+    target: File | None = None,
+    validation: Files = (),
+    minutes: float | None = None,
+    steps: int | None = None,
+    model: File | None = None,
+    base: File | None = None,
+    recipe: File | None = None,
+    seq: int | None = None,
+    changes: Mapping[str, Any] | None = None,
+    columns: str | None = None,
+    field: str | None = None,
+    encoding: str | None = None,
+    device: str | None = None,
+    progress: bool = True,
+) -> Preview:
+    """Read the data as `train` would with these arguments. It writes nothing, and loads no weights.
+
+    Without a `base`, the length of the run decides the vocabulary, and so what is too long.
+    """
+    started = time.monotonic()
+    changes = ({} if seq is None else {"seq": seq}) | dict(changes or {})
+    Wishes(changes)  # refuses an unknown key
+    data = Data.of(files, pairs, source, target, columns, field, encoding)
+    request = Request(
+        data,
+        data.with_files(validation) if validation else None,
+        minutes,
+        steps,
+        shape=anchored(model),
+        base=anchored(base),
+        recipe=anchored(recipe),
+        changes=json.dumps(changes, default=str),
+        device=device and str(device),
+    )
+    from glassformer.training.clock import Clock
+    from glassformer.training.preview import survey
+
+    with ProgressDisplay() as display:
+        listen = display if progress else lambda event: None
+        return Preview(**vars(survey(request, Clock(started, request.seconds), listen)))
+
+
+def _to_dict(example: Example) -> dict[str, Any]:
+    record: dict[str, Any] = {"text": example.text, "scored": example.scored}
+    if example.rejected:
+        record["rejected"] = list(example.rejected)
+    if not example.is_whole:
+        record["is_whole"] = False
+    return record

@@ -1,0 +1,115 @@
+"""The fields of one record. Each is taken out as it is read, so what remains was not read."""
+
+import ast
+import json
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from math import isnan
+from typing import Any
+
+from glassformer.text.records import cell_of
+
+_PRINTED = re.compile(r"""\s*[\[{(]+['"]""")
+_MAX_LITERAL = 1 << 22  # characters; Python's parser takes much memory for each
+
+
+class Malformed(Exception):
+    """A record that cannot be read. The message follows "Record 7 of chats.json"."""
+
+
+class LeftOut(Exception):
+    """A sound record that is not learned from. The message names its kind, for the account."""
+
+
+class Fields:
+    """Names count in any letter case. A null counts as absent, as Parquet and pandas mean it."""
+
+    def __init__(self, record: dict[Any, Any]) -> None:
+        self.rest: dict[str, Any] = {}
+        self.nulls: set[str] = set()
+        for given, value in record.items():
+            name = str(given).strip().lower()
+            if value is None or (isinstance(value, float) and isnan(value)):
+                self.nulls.add(name)
+            else:
+                self.rest[f"{given} (again)" if name in self.rest else name] = value
+
+    def find(self, names: tuple[str, ...]) -> str | None:
+        """The first of these fields that holds something, or else the first that is there."""
+        present = [name for name in names if name in self.rest]
+        if len(present) > 1:
+            present.sort(key=lambda name: is_empty(self.rest[name]))
+        return present[0] if present else None
+
+    def take(self, *names: str) -> Any:
+        name = self.find(names)
+        return self.rest.pop(name) if name else None
+
+
+def is_empty(value: Any) -> bool:
+    if isinstance(value, str):
+        return value.strip() in ("", "[]", "{}")
+    return value is None or value in ([], {})
+
+
+def is_off(value: Any) -> bool:
+    """Whether a weight or a flag says no, as JSON or a table's cell spells that."""
+    if isinstance(value, str):
+        with suppress(ValueError):
+            return float(value) <= 0
+        return value.strip().lower() in ("false", "no")
+    return isinstance(value, int | float) and value <= 0
+
+
+def is_on(value: Any) -> bool:
+    return str(value).strip().lower() in ("1", "1.0", "true", "yes")
+
+
+def decoded(value: Any) -> Any:
+    """A list or an object that was saved in a string, as JSON or as pandas prints it."""
+    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
+        with suppress(ValueError, RecursionError):
+            return json.loads(value, strict=False)
+        if len(value) < _MAX_LITERAL and _PRINTED.match(value):
+            with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+                return json.loads(json.dumps(ast.literal_eval(value.strip())))
+    return value
+
+
+def as_text(value: Any) -> str:
+    """A string, a number or a list of lines as it is, and any other value as JSON."""
+    if value is None:
+        return ""
+    text = cell_of(value)
+    if text is None and not isinstance(value, str):
+        text = cell_of(json.dumps(value, ensure_ascii=False, default=str))
+    if text is None:
+        raise Malformed("has half of a surrogate pair, which is no character. Repair or remove it")
+    return text
+
+
+def without_nulls(value: Any, but: tuple[str, ...] = ()) -> Any:
+    """In a column, each object has the keys of all the others, as nulls."""
+    if isinstance(value, list):
+        return [without_nulls(item, but) for item in value]
+    if not isinstance(value, dict):
+        return value
+    return {
+        key: item if key in but else without_nulls(item, but)
+        for key, item in value.items()
+        if item is not None or key in but
+    }
+
+
+def strings_in(value: Any) -> Iterator[str]:
+    """Every string in a value, however deep it lies."""
+    waiting = [value]
+    while waiting:
+        value = waiting.pop()
+        if isinstance(value, str):
+            yield value
+        elif isinstance(value, dict):
+            waiting += reversed(value.values())
+        elif isinstance(value, list | tuple):
+            waiting += reversed(value)

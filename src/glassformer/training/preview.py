@@ -1,0 +1,183 @@
+"""What a run would learn from its data, worked out by the code that prepares a run."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from glassformer.config.model import ModelConfig
+from glassformer.errors import UserError
+from glassformer.model.devices import pick_device
+from glassformer.text.account import Account
+from glassformer.text.chat import for_training
+from glassformer.text.corpus import PIECE, Piece
+from glassformer.text.messages import Conversation, Preference
+from glassformer.text.pairs import Pairs
+from glassformer.text.tokenizer import Tokenizer
+from glassformer.training.batches import Table
+from glassformer.training.clock import Clock
+from glassformer.training.corpus import require_enough_text
+from glassformer.training.events import Listener, Preparing
+from glassformer.training.examples import SPLITS, Examples, encode_named, too_long
+from glassformer.training.material import (
+    Supervised,
+    as_conversations,
+    read_contents,
+    read_validation,
+    read_validation_text,
+    split,
+)
+from glassformer.training.prepare import (
+    describe_share,
+    make_planner,
+    named_model,
+    new_tokenizer,
+    read_recipe,
+    require_kind,
+)
+from glassformer.training.recipe import Recipe
+from glassformer.training.request import Request
+from glassformer.training.shelf import Ints, Shelf
+from glassformer.training.shown import Example, Survey
+
+N_SHOWN = 5
+
+
+class _ShelfInMemory(Shelf):
+    def __init__(self) -> None:
+        super().__init__(Path())
+        self._arrays: dict[str, Ints] = {}
+
+    def write(self, name: str, rows: Iterable[Sequence[int]]) -> None:
+        self._arrays[name] = np.concatenate([np.asarray(row, np.int32) for row in rows])
+
+    def read(self, name: str) -> Ints:
+        return self._arrays[name]
+
+
+def survey(request: Request, clock: Clock, listen: Listener) -> Survey:
+    recipe, account = read_recipe(request.recipe), Account()
+    config, tokenizer = named_model(request, recipe)
+    has_encoder = config.has_encoder if config else None
+    found = read_contents(request.data, has_encoder, tokenizer, account)
+    if isinstance(found, Iterator):
+        if recipe:
+            require_kind(recipe, "text")
+        n_kept, shown = _survey_text(found, account, listen)
+        if request.validation:
+            for _ in read_validation_text(request.validation, tokenizer, account):
+                pass  # only its account is wanted
+        return Survey("text", n_kept, shown, dict(account.left_out), account.notes)
+    has_encoder = has_encoder is not False and isinstance(found, Pairs)
+    kind, n_kept, shown = "pairs" if has_encoder else "conversations", 0, []
+    rejected: list[Conversation] = []
+    if not isinstance(found, Pairs):
+        rejected = [each.rejected for each in found if isinstance(each, Preference)]
+        found = [each.chosen if isinstance(each, Preference) else each for each in found]
+    if rejected:
+        kind = "preferences"
+        account.note("Training would stop: glassformer does not train on preference records.")
+    if found:
+        validation = read_validation(
+            None if rejected else request.validation, found, has_encoder, account
+        )
+        examples = _split(found, validation, has_encoder, account)
+        tokenizer, seq, widths = _measure(
+            request, examples, recipe, config, tokenizer, clock, account
+        )
+        kept = widths[: 1 if validation else 2]
+        n_kept = sum(int((each <= seq).sum()) for each in kept)
+        account.leave_out(too_long(seq), sum(int((each > seq).sum()) for each in widths))
+        shown = _first(examples, as_conversations(found), rejected, tokenizer, seq, n_kept)
+    if not n_kept:
+        account.note("Training would stop: no example is left.")
+    return Survey(kind, n_kept, shown, dict(account.left_out), account.notes)
+
+
+def _survey_text(
+    pieces: Iterator[Piece], account: Account, listen: Listener
+) -> tuple[int, list[Example]]:
+    """The number of documents, and the first ones. Of a very long one, only its opening is kept."""
+    shown: list[Example] = []
+    n_documents = n_bytes = 0
+    for piece in pieces:
+        if len(shown) == n_documents < N_SHOWN:
+            shown.append(Example("", ()))
+        if n_documents < N_SHOWN and len(shown[-1].text) < 16 * PIECE:
+            text = shown[-1].text + piece.text
+            shown[-1] = Example(text, ((0, len(text)),), is_whole=piece.ends_document)
+        n_documents += piece.ends_document
+        n_bytes += len(piece.text.encode())
+        listen(Preparing("Reading", n_bytes))
+    account.note(f"The text has {n_bytes:,} bytes, and all of it is scored.")
+    try:
+        require_enough_text(n_bytes)
+    except UserError as error:
+        account.note(f"Training would stop: {error}")
+    return n_documents, shown
+
+
+def _split(
+    found: Supervised, validation: Supervised | None, has_encoder: bool, account: Account
+) -> Examples:
+    try:
+        return split(found, validation, has_encoder, account)
+    except UserError as error:
+        account.note(f"Training would stop: {error}")
+        return Examples(as_conversations(found), [], has_encoder)
+
+
+def _measure(
+    request: Request,
+    examples: Examples,
+    recipe: Recipe | None,
+    config: ModelConfig | None,
+    tokenizer: Tokenizer | None,
+    clock: Clock,
+    account: Account,
+) -> tuple[Tokenizer, int, list[Ints]]:
+    """The run's tokenizer and its longest sequence, and the examples' lengths in each split."""
+    if recipe:
+        require_kind(recipe, examples.kind)
+        planner, config, share = None, recipe.model, recipe.feed.data_share
+    else:
+        planner = make_planner(request, examples, config, pick_device(request.device), 1, clock)
+        config = planner.shape()
+        share = planner.data_share(config)
+    if share < 1:
+        account.note(f"{describe_share(share)} The counts here are of all of it.")
+    tokenizer = tokenizer or new_tokenizer(examples, config, share)
+    if examples.kind == "conversations":
+        tokenizer = for_training(tokenizer)
+    shelf = _ShelfInMemory()
+    account.add(examples.encode(tokenizer, shelf, share=1))
+    widths = [Table(shelf, name).widths for name in SPLITS]
+    seq = recipe.feed.seq if recipe else config.context
+    if planner and len(widths[0]):
+        seq = planner.fit_to_data(config, shelf)[1].seq
+    return tokenizer, seq, widths
+
+
+def _first(
+    examples: Examples,
+    in_order: list[Conversation],
+    rejected: list[Conversation],
+    tokenizer: Tokenizer,
+    seq: int,
+    n_kept: int,
+) -> list[Example]:
+    shown: list[Example] = []
+    for index, conversation in enumerate(in_order):
+        if len(shown) == min(n_kept, N_SHOWN):
+            break
+        if not any(row.width <= seq for row in examples.rows(tokenizer, [conversation], Account())):
+            continue
+        if examples.kind == "pairs":
+            source, target = (message["content"] for message in conversation.messages)
+            text = f"{source}\n{target}"
+            shown.append(Example(text, ((len(source) + 1, len(text)),)))
+            continue
+        chosen, *others = encode_named(tokenizer, [conversation, *rejected[index : index + 1]])
+        answers = tuple(answer for other in others for answer in other.answers)
+        shown.append(Example(chosen.text, tuple(chosen.spans), rejected=answers))
+    return shown

@@ -1,0 +1,24 @@
+"""What a preview finds. It imports no torch, so that it can be rendered."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Example:
+    text: str  # as the model reads it; a pair's source and target each have a line
+    spans: tuple[tuple[int, int], ...]  # of the characters that are scored
+    rejected: tuple[str, ...] = ()  # the answer that a preference record turns down
+    is_whole: bool = True  # a document of over a million characters is cut
+
+    @property
+    def scored(self) -> list[str]:
+        return [self.text[start:end] for start, end in self.spans]
+
+
+@dataclass(frozen=True)
+class Survey:
+    kind: str  # "text", "pairs", "conversations" or "preferences"
+    n_examples: int  # that are kept
+    examples: list[Example]  # the first of those
+    left_out: dict[str, int]  # a count for each reason
+    notes: list[str]  # how the files were understood
