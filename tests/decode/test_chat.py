@@ -1,10 +1,18 @@
+import json
+from dataclasses import replace
 from itertools import cycle
 
 import pytest
+from chat_templates import FORGETTING, MOVING, REWRITING, with_template
 
+from glassformer import train, translate
 from glassformer.api.chat import Chat, chat
+from glassformer.config.model import ModelConfig
 from glassformer.decode.sample import Sampling
 from glassformer.errors import UserError
+from glassformer.model.transformer import Transformer
+from glassformer.store.bundle import Bundle
+from glassformer.store.folder import save_folder
 from glassformer.text.chat import encode_chat, render_chat
 
 ANSWER = "a small cat 小猫"
@@ -80,3 +88,50 @@ def test_the_command_converses_on_a_pipe(cli, folders, talker, stdin):
 def test_a_translator_is_pointed_to_translate(translator):
     with pytest.raises(UserError, match="translate"):
         chat(translator)
+
+
+@pytest.mark.parametrize("template", [None, MOVING])
+@pytest.mark.parametrize("message", ["Hi", "0" * 500])
+def test_the_system_message_stays_when_the_window_moves(talker, scripted, template, message):
+    bundle = replace(talker, tokenizer=replace(talker.tokenizer, chat_template=template))
+    conversation, engine = scripted_chat(bundle, scripted, talker.tokenizer.encode("7" * 500), [])
+    assert conversation.say(message) == "7" * 500
+    assert talker.tokenizer.decode(engine.fed).count("Be kind.") == engine.n_starts > 3
+
+
+def test_a_system_message_that_the_model_cannot_keep_is_noted(talker):
+    notes = []
+    talk = chat(talker, system="8" * 300, max_tokens=120, note=notes.append)
+    assert talk.say("Hi") and any("only the first 150" in note for note in notes)
+    deaf = replace(talker.tokenizer, chat_template="{{ messages[-1].content }}")
+    chat(replace(talker, tokenizer=deaf), system="Be kind.", note=notes.append)
+    assert "leaves out the system message" in notes[-1]
+
+
+@pytest.mark.parametrize("template", [REWRITING, FORGETTING])
+def test_a_model_gives_the_answers_that_it_was_taught(template, tmp_path):
+    tokenizer, taught = with_template(template), {"1": "one", "2": "two"}
+    model = Transformer(ModelConfig(tokenizer.vocab_size, 32, 1, 2, 64, 128))
+    save_folder(Bundle(model, tokenizer), tmp_path / "base")
+    turns = {
+        question: [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
+        for question, answer in taught.items()
+    }
+    records = [turns["1"], turns["2"], turns["1"] + turns["2"], turns["2"] + turns["1"]]
+    data = tmp_path / "chats.jsonl"
+    data.write_text("\n".join(json.dumps({"messages": messages}) for messages in records))
+    tuned = train(
+        data,
+        validation=data,
+        base=tmp_path / "base",
+        out=tmp_path / "tuned",
+        steps=120,
+        batch=4,
+        changes={"precision": "fp32", "rate": 0.01},
+        progress=False,
+    )
+    talk = chat(tuned.folder, temperature=0)
+    assert [talk.say("1"), talk.say("2")] == ["one", "two"]
+    assert talk.messages == records[2]
+    assert [str(translate(tuned.folder, question)) for question in taught] == ["one", "two"]
+    assert "think" not in tuned.sample and tuned.sample.endswith(("one", "two"))

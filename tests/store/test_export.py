@@ -29,7 +29,7 @@ from glassformer.config.presets import PRESETS
 from glassformer.families.registry import RUNNABLE, find_family
 from glassformer.store.bundle import Bundle
 from glassformer.store.folder import save_folder
-from glassformer.text.chat import encode_chat, for_chat, render_chat
+from glassformer.text.chat import DEFAULT_TEMPLATE, encode_chat, for_chat, for_training, render_chat
 from glassformer.text.tokenizer import Tokenizer
 
 LLAMA = ModelConfig(VOCAB_SIZE, 32, 2, 2, 48, 256, dropout=0.1)
@@ -217,8 +217,12 @@ def test_llama_cpp_samples_with_the_models_defaults(tmp_path):
 
 
 @llama_cpp.needed
-def test_llama_cpp_renders_the_default_chat_template(tmp_path):
-    bundle = bundle_of(LLAMA, for_chat(small_tokenizer()))
+@pytest.mark.parametrize(
+    "template", [None, DEFAULT_TEMPLATE.replace("Assistant:\\n", "Assistant:\\nSo")]
+)
+def test_llama_cpp_renders_the_templates_that_we_write(template, tmp_path):
+    bundle = bundle_of(LLAMA, for_training(replace(small_tokenizer(), chat_template=template)))
     export(bundle, "gguf", tmp_path / "m.gguf")
     expected = render_chat(bundle.tokenizer, [{"role": "user", "content": "Hello"}])
-    assert llama_cpp.complete(tmp_path / "m.gguf", "Hello", 1, chat=True).startswith(expected)
+    written = llama_cpp.complete(tmp_path / "m.gguf", "Hello", 1, chat=True)
+    assert written.startswith(expected) and "So" not in written

@@ -1,5 +1,6 @@
 """A conversation -> the text and tokens that a chat model reads."""
 
+import re
 from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -122,9 +123,13 @@ def without_preamble(tokenizer: Tokenizer, pieces: Iterable[str]) -> Iterator[st
     preambles, pieces, held = _template(tokenizer, {}).preambles, iter(pieces), ""
     for piece in pieces:
         held += piece
-        if not any(preamble.startswith(held) for preamble in preambles):
+        if not any(preamble.startswith(held.replace("\n", "")) for preamble in preambles):
             break
-    if held := held.removeprefix(next((x for x in preambles if held.startswith(x)), "")):
+    for preamble in preambles:  # with any line breaks in and around it
+        if found := re.match("\n*".join(["", *map(re.escape, preamble), ""]), held):
+            held = held[found.end() :]
+            break
+    if held:
         yield held
     yield from pieces
 

@@ -160,14 +160,16 @@ class ChatTemplate:
 
     @cached_property
     def preambles(self) -> list[str]:
-        """What stands between the prompt and a plain answer, such as an empty think block."""
+        """What may stand between the prompt and a plain answer, less its line breaks."""
         prompt, openings = self._openings([_QUESTION], _ASKED)
         found = {
             self.specials.sub("", opening.removeprefix(prompt))
             for opening in openings
             if opening.startswith(prompt)
         }
-        return sorted(found - {""}, key=len, reverse=True)
+        if prompt.rstrip().endswith("<think>"):
+            found.add("</think>")
+        return sorted((text.replace("\n", "") for text in found if text), key=len, reverse=True)
 
     def as_trained(self) -> str:
         """The source, changed if need be so that its prompt ends where every answer begins.
