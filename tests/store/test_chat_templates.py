@@ -288,6 +288,20 @@ def test_what_is_lost_of_a_turn_with_text_and_two_calls_is_counted(template, dro
     assert ("weigh" in encoded.answers[0]) == ("tool calls" not in dropped)
 
 
+def test_text_that_follows_the_result_of_its_own_call_is_scored_apart():
+    template = (
+        "{% for m in messages if m.role != 'tool' %}<|open|>{{ m.role }}:"
+        "{% if m.tool_calls %}{{ m.thinking }}({{ m.tool_calls[0].function | tojson }})<|call|>"
+        "{% for result in messages if result.role == 'tool' %}{{ result.content }};{% endfor %}"
+        "{% endif %}{{ m.content }}<|close|>{% endfor %}"
+        "{% if add_generation_prompt %}<|open|>assistant:{% endif %}"
+    )
+    call = calling({}, content="Found.", thinking="hm", tool_plan="Look it up.")
+    encoded = encode(template, with_call(call)[:3])
+    assert encoded.answers == ['hm({"name": "look", "arguments": {}})<|call|>', "Found.<|close|>"]
+    assert encoded.dropped == {"reasoning": 1}
+
+
 def test_a_variable_is_written_or_counted():
     variables = {"documents": [{"text": "Pears"}], "date": "May"}
     encoded = encode("{{ date }}" + PLAIN, conversation("a", "b"), variables)
@@ -295,9 +309,9 @@ def test_a_variable_is_written_or_counted():
 
 
 def test_marks_that_sway_the_template_change_nothing():
-    twice = encode(MOVING, conversation("a", "b", "a", "d"), TOOLS)
-    assert twice.text.count("[TOOLS]") == 2
-    assert twice.answers == [f"b{END}", f"d{END}"]
+    repeated = encode(MOVING, conversation(*"oooktook" * 30), TOOLS)
+    assert repeated.text.count("[TOOLS]") == 90
+    assert repeated.answers == [letter + END for letter in "okok" * 30]
     result = encode(REWRITING, reasoned("a", "b", "<result>c</result>", "d"))
     assert all("hm" in answer for answer in result.answers) and not result.dropped
 

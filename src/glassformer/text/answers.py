@@ -7,11 +7,8 @@ opens it and on to the token that closes it.
 
 import re
 import secrets
-from bisect import bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from difflib import SequenceMatcher
-from itertools import accumulate
 from typing import NamedTuple
 
 from glassformer.text.chat_template import REASONING_KEYS, ChatTemplate, Lead, common_start
@@ -22,7 +19,7 @@ from glassformer.text.tool_calls import function_of, has_arguments
 _STAMP = f"@{secrets.randbelow(10**9)}"  # no text holds it, and no filter changes it
 _MARK = re.compile(rf"{_STAMP}:(\d+)@")
 _TAG = re.compile(r"</?\w+>")
-_WORDS = re.compile(r"\w+|\W")
+_CLUE = 8  # characters of a template's own text that are enough to know it by
 _KINDS = {"assistant": "answers", "tool": "tool results"}
 
 
@@ -35,11 +32,12 @@ class Marked:
 
     def _mark_message(self, turn: int, message: Message) -> Message:
         message, role, content = dict(message), message["role"], message.get("content")
-        keys = [key for key in REASONING_KEYS if isinstance(message.get(key), str)]
-        if keys:
-            reasoning = message[keys[0]]
-            same = [key for key in keys if message[key] == reasoning]
-            message |= dict.fromkeys(same, self._mark(reasoning, turn, "reasoning"))
+        thoughts: dict[str, str] = {}  # one that is given under two names is still one
+        for key in (*REASONING_KEYS, "tool_plan"):
+            if isinstance(thought := message.get(key), str):
+                if thought not in thoughts:
+                    thoughts[thought] = self._mark(thought, turn, "reasoning")
+                message[key] = thoughts[thought]
         if isinstance(content, str):
             marked = ""
             if role == "assistant" and "</think>" in content:
@@ -80,31 +78,35 @@ def find_answers(
 ) -> tuple[list[Answer], Counter[str]]:
     """The answers in `text` that hold something to learn, and a count of what it lacks."""
     pieces = _MARK.split(marked_text)
-    numbers, places = list(map(int, pieces[1::2])), _places(pieces[::2], text)
+    numbers = list(map(int, pieces[1::2]))
+    places = _places(pieces[::2], numbers, text)
     own: dict[int, list[int]] = defaultdict(list)  # by turn, its marks' indices in `places`
     for index, number in enumerate(numbers):
         own[marked.texts[number // 2][0]].append(index)
     places += [len(text), 0]  # what lies after the last mark, and before the first
     answers, dropped = [], _dropped_texts(marked, set(numbers))
     has_text = {turn for turn, _ in marked.texts}
+    roles = [message["role"] for message in marked.messages]
 
-    passed, closer, previous_role = -1, (0, 0), "user"
+    passed, closer = -1, (0, 0)  # the last mark and the last closing token that lie behind
     for turn, message in enumerate(marked.messages):
         role, marks = message["role"], own[turn]
         if role == "assistant":
             calls = _written_calls(template, message, dropped)
             # Gemma 4 writes the text beside a call only after the call's result.
-            late = [x for x in marks if own[turn + 1] and x > own[turn + 1][0]] if calls else []
+            result = own[turn + 1] if calls and roles[turn + 1 : turn + 2] == ["tool"] else []
+            late = [mark for mark in marks if result and mark > result[0]]
             marks = marks[: len(marks) - len(late)]
             # The answer lies between the other turns' marks, and covers its own.
             before, after = (marks[0] - 1, marks[-1] + 1) if marks else (passed, passed + 1)
             floor, ceiling = max(closer[0], places[before]), places[after]
             first = places[marks[0]] if marks else ceiling
-            start = _after_prompt(template.lead(previous_role), text, floor, first)
+            lead = template.lead(roles[turn - 1] if turn else "user")
+            start = _after_prompt(lead, text, floor, first)
             if calls and not marks and calls[0] not in text[start:ceiling]:
                 # DeepSeek-R1 writes no header for a later call, so the one found is not its own.
                 first = _find_name(calls[0], text, floor, ceiling) or first
-                start = _after_prompt(template.lead(previous_role), text, floor, first)
+                start = _after_prompt(lead, text, floor, first)
             start = max(start, closer[1])
             closer = _closer(template, calls, text, places[marks[-1]] if marks else start, ceiling)
             if marks or calls or not (turn in has_text or "tool_calls" in message):
@@ -114,7 +116,6 @@ def find_answers(
                 answers.append(Answer(turn, places[late[0]], closer[1]))
         if marks and role != "system":  # which a template may move
             passed = marks[-1]
-        previous_role = role
     return answers, dropped
 
 
@@ -176,21 +177,21 @@ def _find_name(name: str, text: str, start: int, end: int) -> int | None:
     return at + len(name) if at >= 0 else None
 
 
-def _places(pieces: list[str], text: str) -> list[int]:
-    """Where in `text` each of the pieces but the last ends."""
-    places = list(accumulate(map(len, pieces[:-1])))
-    unmarked = "".join(pieces)
-    if unmarked == text:
-        return places
-    # The marks have swayed the template, as when it compares one message with another.
-    ours, theirs = _WORDS.findall(unmarked), _WORDS.findall(text)
-    our_starts, their_starts = ([0, *accumulate(map(len, words))] for words in (ours, theirs))
-    blocks = [(0, 0, 0)] + [
-        (our_starts[a], their_starts[b], our_starts[a + size] - our_starts[a])
-        for a, b, size in SequenceMatcher(None, ours, theirs).get_matching_blocks()
-    ]
-    moved = []
-    for place in places:
-        start, their_start, size = blocks[bisect_right(blocks, place, key=lambda x: x[0]) - 1]
-        moved.append(their_start + min(place - start, size))
-    return moved
+def _places(pieces: list[str], numbers: list[int], text: str) -> list[int]:
+    """Where in `text` each mark belongs. The pieces are what lies between the marks.
+
+    They add up to `text`, unless the marks have swayed the template, as when it compares one
+    message with another. Then a mark is placed by looking for what follows it.
+    """
+    places, at = [], 0
+    for index, number in enumerate(numbers):
+        before, after = pieces[index], pieces[index + 1]
+        opens = number % 2 == 0
+        if text.startswith(before + after if opens else before, at):
+            at += len(before)
+        else:
+            beyond = "".join(pieces[index + 2 : index + 3])[:_CLUE]
+            clues = (after + beyond, after) if opens else (after[:_CLUE],)
+            at = next((found for clue in clues if (found := text.find(clue, at)) >= 0), at)
+        places.append(at)
+    return places
