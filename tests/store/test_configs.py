@@ -123,3 +123,19 @@ def test_a_fuzzed_config_is_read_or_refused_clearly(data, model_type):
         read_family(mutate(data, values)).runnable()
     except UserError as error:
         assert len(str(error)) < 600
+
+
+@pytest.mark.parametrize(
+    ("values", "rates"),
+    [
+        ({"model_type": "gpt2", "embd_pdrop": 0.3}, {"embedding_dropout": 0.3}),
+        (
+            {"model_type": "bart", "activation_dropout": 0.2, "decoder_layerdrop": 0.1},
+            {"activation_dropout": 0.2, "layer_dropout": 0.1},
+        ),
+    ],
+)
+def test_a_dropout_that_we_do_not_apply_is_read_and_refuses_nothing(values, rates):
+    reading = read_family(values)
+    assert reading.config == reading.runnable().replace(**rates)
+    assert not reading.runnable().unbuilt()

@@ -34,6 +34,8 @@ class Range(NamedTuple):
 Size = Annotated[int, Range(1, MAX_SIZE)]
 Count = Annotated[int, Range(0, MAX_SIZE)]
 Positive = Annotated[float, Range(1e-30)]
+NonNegative = Annotated[float, Range(0)]
+Share = Annotated[float, Range(0, 1)]
 DropoutRate = Annotated[float, Range(0, 0.99)]
 
 _annotations: Callable[[type], dict[str, Any]] = cache(partial(get_type_hints, include_extras=True))
@@ -62,8 +64,17 @@ def normalize(settings: Any) -> None:
     """Convert each field to its annotated type, as "LayerNorm" or "64", and check its range."""
     hints = _annotations(type(settings))
     for field in fields(settings):
-        value = convert(field.name, getattr(settings, field.name), hints[field.name])
-        object.__setattr__(settings, field.name, value)
+        if (value := getattr(settings, field.name)) is not field.default:
+            object.__setattr__(settings, field.name, convert(field.name, value, hints[field.name]))
+
+
+def kind_of(record: type, path: str) -> Any:
+    """What a field holds when it is set. `path` may go on into that, as "experts.count" does."""
+    kind: Any = record
+    for name in path.split("."):
+        kind = _annotations(kind)[name]
+        kind = get_args(kind)[0] if get_origin(kind) in (Union, UnionType) else kind
+    return kind
 
 
 def convert(name: str, value: Any, annotation: Any) -> Any:

@@ -1,24 +1,66 @@
 """The mechanisms that take several numbers. Each is one field of a `ModelConfig`."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
+from typing import Annotated, Literal
 
-from glassformer.config.fields import Count, Positive, Size, normalize
+from glassformer.config.fields import Count, NonNegative, Positive, Range, Size, normalize
 from glassformer.errors import UserError
+
+Theta = Annotated[float, Range(1)]
+Epsilon = Annotated[float, Range(1e-30, 1)]
+
+_RAMP = ("low_freq_factor", "high_freq_factor", "original_context")
+# For each kind of scaling: the fields that it needs beside the factor, and those that it may have.
+_SCALINGS = {
+    "llama3": (_RAMP, ()),
+    "linear": ((), ()),
+    "dynamic": (("original_context",), ()),
+    "yarn": (_RAMP, ("attention_factor", "whole_pairs")),
+    "longrope": (("original_context", "short_factors", "long_factors"), ("attention_factor",)),
+}
 
 
 @dataclass(frozen=True)
 class RopeScaling:
-    """Llama 3's way to a longer context: slow rotations slow down further, fast ones stay."""
+    """A way to a longer context, by slowing RoPE's rotations.
+
+    "linear" slows every pair of channels by the factor. "llama3" and "yarn" slow the slow pairs,
+    keep the fast ones, and blend between: by a pair's turns, or by its index. "dynamic" raises θ as
+    a text outgrows the original context. "longrope" gives each pair a factor of its own.
+    """
 
     factor: Positive
-    low_freq_factor: Positive
-    high_freq_factor: Positive
-    original_context: Size
+    low_freq_factor: NonNegative = 0.0  # a slow pair turns less often in the original context
+    high_freq_factor: NonNegative = 0.0  # and a fast one more often than this
+    original_context: Count = 0
+    kind: Literal["llama3", "linear", "dynamic", "yarn", "longrope"] = "llama3"
+    attention_factor: Positive = 1.0  # multiplies the cosines and sines
+    whole_pairs: bool = True  # the blend's two ends are rounded outward to an index
+    short_factors: tuple[Positive, ...] = ()  # for a text within the original context
+    long_factors: tuple[Positive, ...] = ()  # and for one beyond it
 
     def __post_init__(self) -> None:
         normalize(self)
-        if self.high_freq_factor <= self.low_freq_factor:
+        needed, optional = _SCALINGS[self.kind]
+        for field in fields(self):
+            is_set = getattr(self, field.name) != field.default
+            if field.name in needed and not is_set:
+                raise UserError(f"RoPE scaling of the kind {self.kind} needs {field.name}.")
+            if is_set and field.name not in ("factor", "kind", *needed, *optional):
+                raise UserError(f"RoPE scaling of the kind {self.kind} takes no {field.name}.")
+        if self.kind == "llama3" and self.high_freq_factor <= self.low_freq_factor:
             raise UserError("high_freq_factor must be greater than low_freq_factor.")
+
+
+@dataclass(frozen=True)
+class WindowRope:
+    """The RoPE of the layers that have a window, where it is not that of the others."""
+
+    theta: Theta
+    scaling: RopeScaling | None = None
+
+    def __post_init__(self) -> None:
+        normalize(self)
 
 
 @dataclass(frozen=True)
@@ -30,6 +72,14 @@ class Experts:
     d_ff: Size
     shared: Count = 0  # experts that every token visits
     dense_layers: tuple[Count, ...] = ()  # these keep one ordinary network
+
+    scoring: Literal["softmax", "sigmoid"] = "softmax"  # from the router's logits to scores
+    normalize: bool = True  # the chosen experts' scores are made to sum to 1
+    scale: Positive = 1.0  # and are then multiplied by this
+    choice_bias: bool = False  # a stored bias for each expert sways the choice, but not the score
+    groups: Size = 1  # the experts lie in groups, each ranked by the sum of its two best scores
+    active_groups: Size = 1  # and a token chooses from this many of the best
+    balancing_weight: NonNegative = 0.0  # of the loss that spreads the tokens evenly
 
     def __post_init__(self) -> None:
         normalize(self)
@@ -45,6 +95,7 @@ class Latent:
     rank: Size
     d_rotary: Size  # the channels of a key that carry its position, shared by all heads
     d_value: Size
+    norm_eps: Epsilon = 1e-6  # of the norms on the short vectors
 
     def __post_init__(self) -> None:
         normalize(self)

@@ -6,8 +6,16 @@ from functools import reduce
 from typing import Annotated, Any, Literal, NamedTuple, cast, get_args
 
 from glassformer.config.fields import MAX_SIZE as MAX_SIZE
-from glassformer.config.fields import DropoutRate, Positive, Range, Size, build, normalize
-from glassformer.config.mechanisms import Experts, GateClamp, Latent, RelativeBias
+from glassformer.config.fields import DropoutRate, Positive, Range, Share, Size, build, normalize
+from glassformer.config.mechanisms import (
+    Epsilon,
+    Experts,
+    GateClamp,
+    Latent,
+    RelativeBias,
+    Theta,
+    WindowRope,
+)
 from glassformer.config.mechanisms import RopeScaling as RopeScaling
 from glassformer.errors import UserError
 
@@ -23,6 +31,7 @@ GATES: dict[Activation, Nonlinearity] = {
 Effect = Literal["cost", "output", "training"]
 
 MAX_LAYERS = 4_096
+Depth = Annotated[int, Range(1, MAX_LAYERS)]
 
 
 class Unbuilt(NamedTuple):
@@ -56,9 +65,19 @@ UNBUILT = (
     Unbuilt("rotary_share", "cost"),
     Unbuilt("scale_output", "cost"),
     Unbuilt("gate_clamp", "cost"),
+    Unbuilt("scale_by_layer", "output"),
+    Unbuilt("offset_gains", "cost"),
+    Unbuilt("rope_interleaved", "cost"),
+    Unbuilt("window_rope", "cost"),
+    Unbuilt("rope_scaling.kind", "output", "linear"),
+    Unbuilt("rope_scaling.kind", "output", "dynamic"),
+    Unbuilt("rope_scaling.kind", "output", "yarn"),
+    Unbuilt("rope_scaling.kind", "output", "longrope"),
     Unbuilt("embedding_dropout", "training"),
     Unbuilt("activation_dropout", "training"),
     Unbuilt("final_dropout", "training"),
+    Unbuilt("layer_dropout", "training"),
+    Unbuilt("encoder_layer_dropout", "training"),
 )
 
 
@@ -68,7 +87,7 @@ class ModelConfig:
 
     vocab_size: Size
     d_model: Size
-    n_layers: Annotated[int, Range(1, MAX_LAYERS)]  # of the decoder
+    n_layers: Depth  # of the decoder
     n_heads: Size
     d_ff: Size
     context: Size  # the longest input, in tokens
@@ -84,7 +103,7 @@ class ModelConfig:
 
     activation: Activation = "swiglu"
     norm: Literal["layernorm", "rmsnorm"] = "rmsnorm"
-    norm_eps: Annotated[float, Range(1e-30, 1)] = 1e-5
+    norm_eps: Epsilon = 1e-5
     # On a sublayer's input, on the sum with its output, on its input and output, or on its output.
     norm_placement: Literal["pre", "post", "both", "output"] = "pre"
     bias: Literal["none", "all", "qkv", "attention", "ffn"] = "none"  # on the blocks' linears
@@ -94,7 +113,7 @@ class ModelConfig:
     # "sinusoidal" interleaves sines and cosines; "sinusoidal_halves" puts the sines first.
     positions: Literal["rotary", "learned", "sinusoidal", "sinusoidal_halves", "none"] = "rotary"
     position_offset: Annotated[int, Range(0, MAX_LAYERS)] = 0  # unused rows atop a learned table
-    rope_theta: Annotated[float, Range(1)] = 10_000.0
+    rope_theta: Theta = 10_000.0
     rope_scaling: RopeScaling | None = None
     scale_embeddings: bool = False  # by √d_model
     embedding_norm: bool = False
@@ -115,19 +134,26 @@ class ModelConfig:
     score_cap: Positive | None = None  # c bounds the attention scores, as c · tanh(score / c)
     logit_cap: Positive | None = None  # and the logits likewise
     attention_scale: Positive | None = None  # multiplies the scores; unset, 1/√d_head
-    rotary_share: Annotated[float, Range(0, 1)] = 1.0  # of a head's channels, from the first
+    rotary_share: Share = 1.0  # of a head's channels, from the first
     scale_output: bool = False  # by 1/√d_model, before the head
     gate_clamp: GateClamp | None = None
+    scale_by_layer: bool = False  # the n-th layer divides its attention scores by n as well
+    offset_gains: bool = False  # a norm multiplies by 1 + γ, so its γ starts at zero
+    rope_interleaved: bool = False  # RoPE pairs neighbouring channels, not a head's two halves
+    window_rope: WindowRope | None = None
 
-    embedding_dropout: DropoutRate | None = None  # unset, `dropout`
-    activation_dropout: DropoutRate = 0.0  # inside the feed-forward network
-    final_dropout: DropoutRate = 0.0  # on a stack's output
+    embedding_dropout: Share | None = None  # unset, `dropout`
+    activation_dropout: Share = 0.0  # inside the feed-forward network
+    final_dropout: Share = 0.0  # on a stack's output
+    layer_dropout: Share = 0.0  # LayerDrop: the chance that a step skips a decoder block
+    encoder_layer_dropout: Share = 0.0
 
     def __post_init__(self) -> None:
         normalize(self)
         self._check_heads()
-        if self.source_vocab_size and not self.has_encoder:
-            raise UserError("source_vocab_size needs an encoder: set n_encoder_layers as well.")
+        for name in "source_vocab_size", "encoder_d_ff", "encoder_heads", "encoder_layer_dropout":
+            if getattr(self, name) and not self.has_encoder:
+                raise UserError(f"{name} needs an encoder: set n_encoder_layers as well.")
         for layer in self.window_layers or ():
             if not 0 <= layer < self.n_layers:
                 raise UserError(f"window_layers has {layer}, but n_layers is {self.n_layers}.")
@@ -140,10 +166,15 @@ class ModelConfig:
             )
         if self.n_heads % self.kv_heads:
             raise UserError(f"n_kv_heads ({self.kv_heads}) must divide n_heads ({self.n_heads}).")
-        if self.positions == "rotary" and self.d_head % 2:
+        if self.positions == "rotary" and (self.d_rotary % 2 or not self.d_rotary):
+            if self.d_rotary == self.d_head:
+                raise UserError(
+                    "Rotary positions turn channels in pairs, so the head width must be even, "
+                    f"not {self.d_head}. Change head_dim, d_model or n_heads."
+                )
             raise UserError(
-                "Rotary positions turn channels in pairs, so the head width must be even, "
-                f"not {self.d_head}. Change head_dim, d_model or n_heads."
+                f"Rotary positions turn channels in pairs, and cannot turn {self.d_rotary} of a "
+                f"head's {self.d_head}. Change {'latent' if self.latent else 'rotary_share'}."
             )
 
     @property
@@ -189,11 +220,17 @@ class ModelConfig:
         """The sliding window of one decoder layer, if it has one."""
         return self.window if self.window_layers is None or layer in self.window_layers else None
 
+    def rope_of(self, layer: int) -> tuple[float, RopeScaling | None]:
+        """The θ and the scaling of one decoder layer."""
+        if self.window_rope and self.window_of(layer):
+            return self.window_rope.theta, self.window_rope.scaling
+        return self.rope_theta, self.rope_scaling
+
     def unbuilt(self, *effects: Effect) -> tuple[str, ...]:
         """The settings that are on and that the blocks do not run: all, or those of `effects`."""
         names = []
         for row in UNBUILT:
-            value = self._value_of(row.name)
+            value = self.value_of(row.name)
             is_on = value != DEFAULTS[row.name] if row.value is None else value == row.value
             if is_on and row.changes in (effects or get_args(Effect)):
                 names.append(row.name)
@@ -208,7 +245,7 @@ class ModelConfig:
         """The unbuilt settings in words. `sources` has the keys that a field was read from."""
         found = []
         for name in self.unbuilt():
-            value, source = self._value_of(name), sources.get(name.partition(".")[0])
+            value, source = self.value_of(name), sources.get(name.partition(".")[0])
             setting = name if is_dataclass(value) else f"{name} = {value!r:.80}"
             found.append(f"{setting} (from {source})" if source else setting)
         return found
@@ -220,7 +257,8 @@ class ModelConfig:
                 "Such a model can only be costed, from its Hugging Face config."
             )
 
-    def _value_of(self, name: str) -> Any:
+    def value_of(self, name: str) -> Any:
+        """A field, or a field of one, as in "experts.count". In an unset record, it is None."""
         return reduce(lambda record, part: record and getattr(record, part), name.split("."), self)
 
     def to_dict(self) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """BART: the 2017 encoder-decoder, with learned positions and a norm on its embeddings."""
 
-from glassformer.config.model import ModelConfig
+from glassformer.config.fields import Size
+from glassformer.config.model import Depth
 from glassformer.families.family import Family
 from glassformer.families.settings import (
     Activation,
@@ -11,31 +12,18 @@ from glassformer.families.settings import (
     Setting,
     Values,
 )
-from glassformer.families.source import Source, unsupported
+from glassformer.families.source import Source
 from glassformer.families.weights import Rule, within
 
 
-def _both_sides(theirs: str, ours: str, of_encoder: str, default: int) -> Custom:
-    """A size that they always give twice, and we give twice if the encoder's differs."""
+def _of_decoder(theirs: str, ours: str, of_encoder: str, default: int) -> Custom:
+    """A size that they always give twice, and we give twice only if the encoder's differs."""
 
     def read(source: Source, found: Values) -> Values:
-        encoder = source.get(f"encoder_{theirs}", int, default)
-        decoder = source.get(f"decoder_{theirs}", int, default)
-        return {ours: decoder, of_encoder: None if encoder == decoder else encoder}
+        size, encoder = source.get(theirs, Size, default), found[of_encoder]
+        return {ours: size, of_encoder: None if encoder == size else encoder}
 
-    def write(config: ModelConfig) -> Values:
-        decoder = getattr(config, ours)
-        encoder = getattr(config, of_encoder) or decoder
-        return {f"encoder_{theirs}": encoder, f"decoder_{theirs}": decoder}
-
-    return Custom(read, write)
-
-
-def _read_encoder(source: Source, ours: Values) -> Values:
-    n_layers = source.get("encoder_layers num_hidden_layers", int, 12)
-    if n_layers < 1:  # to us, that would mean a decoder alone
-        raise unsupported("encoder_layers", n_layers, "It must be at least 1.")
-    return {"n_encoder_layers": n_layers}
+    return Custom(read, lambda config: {theirs: getattr(config, ours)})
 
 
 def _read_ties(source: Source, ours: Values) -> Values:
@@ -48,10 +36,12 @@ def _read_ties(source: Source, ours: Values) -> Values:
 # With Marian.
 SHARED_SETTINGS: tuple[Setting | Custom, ...] = (
     Same("d_model hidden_size", "d_model", 1024),
-    Custom(_read_encoder, lambda config: {"encoder_layers": config.n_encoder_layers or 1}),
+    Same("encoder_layers num_hidden_layers", "n_encoder_layers", 12, Depth),
     Same("decoder_layers", "n_layers", 12),
-    _both_sides("attention_heads", "n_heads", "encoder_heads", 16),
-    _both_sides("ffn_dim", "d_ff", "encoder_d_ff", 4096),
+    Same("encoder_attention_heads num_attention_heads", "encoder_heads", 16),
+    _of_decoder("decoder_attention_heads", "n_heads", "encoder_heads", 16),
+    Same("encoder_ffn_dim", "encoder_d_ff", 4096),
+    _of_decoder("decoder_ffn_dim", "d_ff", "encoder_d_ff", 4096),
     Same("max_position_embeddings", "context", 1024),
     Activation("activation_function", "gelu"),
     Same("scale_embedding", "scale_embeddings", False),
@@ -59,11 +49,12 @@ SHARED_SETTINGS: tuple[Setting | Custom, ...] = (
     Same("dropout", "dropout", 0.1),
     Same("attention_dropout", "attention_dropout", 0.0),
     Same("activation_dropout", "activation_dropout", 0.0),
+    Same("encoder_layerdrop", "encoder_layer_dropout", 0.0),
+    Same("decoder_layerdrop", "layer_dropout", 0.0),
     Only("is_encoder_decoder", True),
-    Ignored("encoder_layerdrop decoder_layerdrop"),  # they act in training alone
     # From before transformers gave each of these architectures a class of its own.
     Ignored("normalize_embedding static_position_embeddings extra_pos_embeddings"),
-    Ignored("force_bos_token_to_be_generated num_attention_heads"),
+    Ignored("force_bos_token_to_be_generated"),
 )
 SHARED_SHAPE = {"norm": "layernorm", "norm_placement": "post", "bias": "all", "head_bias": "fixed"}
 

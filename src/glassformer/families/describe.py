@@ -1,13 +1,13 @@
 """A Hugging Face config as `cost` reads it, and one of our configs in Hugging Face's words."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from itertools import cycle, islice
 from typing import Any
 
 from glassformer.config.fields import convert
-from glassformer.config.model import MAX_LAYERS, ModelConfig
+from glassformer.config.model import Depth, ModelConfig
 from glassformer.errors import UserError
-from glassformer.families.family import Reading
+from glassformer.families.family import Family, Misfits, Reading
 from glassformer.families.registry import RUNNABLE, find_family, read_family
 from glassformer.families.settings import Same, Values
 
@@ -55,7 +55,7 @@ def changed(values: Mapping[str, Any], changes: Mapping[str, Any]) -> tuple[Valu
             values = {k: v for k, v in values.items() if k not in link.theirs.split()}
             values[link.theirs.split()[0]] = value
             if link.ours == "n_layers" and isinstance(values.get("layer_types"), list):
-                depth = min(max(0, convert(key, value, int)), MAX_LAYERS)
+                depth = convert(key, value, Depth)
                 values["layer_types"] = list(islice(cycle(values["layer_types"]), depth))
         elif name in values:
             values[name] = value
@@ -64,14 +64,19 @@ def changed(values: Mapping[str, Any], changes: Mapping[str, Any]) -> tuple[Valu
     return outer | {"text_config": values} if outer.get("text_config") else values, rest
 
 
+def nearest_family(config: ModelConfig, model_types: Sequence[str]) -> tuple[Family, Misfits]:
+    """The first family that can express `config`, or else the one that comes closest."""
+    fits = [(family, family.misfits(config)) for family in map(find_family, model_types)]
+    return min(fits, key=lambda fit: ("n_encoder_layers" in fit[1], len(fit[1])))
+
+
 def in_their_words(config: ModelConfig) -> Values:
     """The config.json of the first family that can express `config`."""
-    misfits = {name: find_family(name).misfits(config) for name in RUNNABLE}
-    nearest = min(RUNNABLE, key=lambda name: len(misfits[name]))
-    if misfits[nearest]:
+    family, misfits = nearest_family(config, RUNNABLE)
+    if misfits:
         config.without_unbuilt("output", "training").require_built()  # neither stack has it
         raise UserError(
-            f"transformers has no model of this shape. The nearest, {nearest}, differs in "
-            f"{', '.join(misfits[nearest])}. Use --stack glassformer."
+            f"transformers has no model of this shape. The nearest, {family.model_type}, differs "
+            f"in {', '.join(misfits)}. Use --stack glassformer."
         )
-    return find_family(nearest).write(config)
+    return family.write(config)

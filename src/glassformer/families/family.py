@@ -10,6 +10,8 @@ from glassformer.families.settings import Custom, Setting, Values
 from glassformer.families.source import Source
 from glassformer.families.weights import Rule
 
+Misfits = dict[str, tuple[Any, Any]]  # field -> (its value, what it would become)
+
 _ABOUT_THEIR_CODE = ("activation_name", "unused_embedding")  # what settings read beside our fields
 
 
@@ -31,17 +33,19 @@ class Family:
         ignored = tuple(source.leftovers())
         about_code = {key: found.pop(key) for key in _ABOUT_THEIR_CODE if key in found}
         config = ModelConfig.from_dict(found)
-        obstacles = (*source.obstacles, *config.without_unbuilt("training").obstacles(sources))
+        unbuilt = config.without_unbuilt("training").obstacles(sources)
+        obstacles = tuple(dict.fromkeys((*source.obstacles, *unbuilt)))
         return Reading(self, config, obstacles, ignored, **about_code)
 
     def fields_in(self, source: Source) -> tuple[Values, dict[str, str]]:
         """Our fields, and for each the keys that it was read from."""
         found = dict(self.fixed)
-        sources: dict[str, str] = {}
+        keys: dict[str, list[str]] = {}
         for setting in self.settings:
             unread = [key for key in source.values if key not in source.asked]
             read = setting.read(source, found)
-            sources |= dict.fromkeys(read, ", ".join(key for key in unread if key in source.asked))
+            for name in read:
+                keys.setdefault(name, []).extend(key for key in unread if key in source.asked)
             found |= read
         for path in [key for key in found if "." in key]:
             record, _, name = path.partition(".")
@@ -51,7 +55,7 @@ class Family:
             found["experts"] = experts if experts["count"] else None
         if found.get("embedding_dropout") == found.get("dropout", 0.0):
             found["embedding_dropout"] = None
-        return found, sources
+        return found, {name: ", ".join(keys[name]) for name in keys}
 
     def write(self, config: ModelConfig) -> Values:
         """The nearest config.json. `misfits` says what it fails to express."""
@@ -60,8 +64,8 @@ class Family:
             values |= setting.write(config)
         return values
 
-    def misfits(self, config: ModelConfig) -> dict[str, tuple[Any, Any]]:
-        """Field -> (its value, what it would become), for all that a round trip would change."""
+    def misfits(self, config: ModelConfig) -> Misfits:
+        """Every field that a round trip would change, but for the rates of dropout."""
         found, _ = self.fields_in(Source(self.write(config)))
         wanted, got = _behaviour(vars(config)), _behaviour(DEFAULTS | found)
         return {key: (wanted[key], got[key]) for key in wanted if wanted[key] != got[key]}
@@ -95,7 +99,10 @@ class Reading:
 
 def _behaviour(values: Mapping[str, Any]) -> Values:
     """The fields that decide a trained model's output, with one spelling for each meaning."""
-    kept = {key: value for key, value in values.items() if key in DEFAULTS and "dropout" not in key}
+    kept = {key: values[key] for key in DEFAULTS if not key.endswith("dropout")}
+    for of_encoder, of_decoder in ("encoder_d_ff", "d_ff"), ("encoder_heads", "n_heads"):
+        if kept[of_encoder] == kept[of_decoder]:
+            kept[of_encoder] = None
     kept["n_kv_heads"] = kept["n_kv_heads"] or kept["n_heads"]
     share = kept["d_model"] / kept["n_heads"]  # no head_dim equals it unless it is whole
     kept["head_dim"] = kept["head_dim"] or (int(share) if share.is_integer() else share)

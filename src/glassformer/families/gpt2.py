@@ -1,7 +1,8 @@
 """GPT-2: LayerNorm, learned positions, and linear layers stored transposed."""
 
+from glassformer.config.fields import Size
 from glassformer.families.family import Family
-from glassformer.families.settings import Activation, Custom, Ignored, Only, Same
+from glassformer.families.settings import Activation, Choice, Custom, Ignored, Only, Rounding, Same
 from glassformer.families.weights import Rule, within
 
 FAMILY = Family(
@@ -15,19 +16,20 @@ FAMILY = Family(
         Same("n_head num_attention_heads", "n_heads", 12),
         Same("n_positions max_position_embeddings", "context", 1024),
         Custom(
-            lambda source, ours: {"d_ff": source.get("n_inner", int, 4 * ours["d_model"])},
-            lambda config: {"n_inner": config.d_ff, "embd_pdrop": config.dropout_on_embeddings},
+            lambda source, ours: {"d_ff": source.get("n_inner", Size, 4 * ours["d_model"])},
+            lambda config: {"n_inner": config.d_ff},
         ),
         Activation("activation_function", "gelu_new"),
         Same("layer_norm_epsilon", "norm_eps", 1e-5),
         Same("tie_word_embeddings", "tie_embeddings", True),
         Same("resid_pdrop", "dropout", 0.1),
         Same("attn_pdrop", "attention_dropout", 0.1),
-        Custom(lambda source, ours: {"embedding_dropout": source.get("embd_pdrop", float, 0.1)}),
-        Only("scale_attn_weights", True, same_cost=True),
-        Only("scale_attn_by_inverse_layer_idx", False, same_cost=True),
+        Same("embd_pdrop", "embedding_dropout", 0.1),
+        Choice("scale_attn_weights", "attention_scale", True, {True: None, False: 1.0}),
+        Same("scale_attn_by_inverse_layer_idx", "scale_by_layer", False),
         Only("add_cross_attention", False),
-        Ignored("n_ctx n_special predict_special_tokens reorder_and_upcast_attn"),
+        Ignored("n_ctx n_special predict_special_tokens"),
+        Rounding("reorder_and_upcast_attn"),
     ),
     weights=(
         Rule("transformer.wte", "decoder.embedding.tokens"),

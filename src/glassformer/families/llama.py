@@ -1,33 +1,46 @@
 """Llama, and what the families that grew from it share."""
 
+from typing import Any
+
+from glassformer.config.fields import Size
 from glassformer.config.model import ModelConfig
 from glassformer.families.family import Family
 from glassformer.families.rope import Rope
-from glassformer.families.settings import Activation, Custom, Only, Same, Setting, Values
+from glassformer.families.settings import Activation, Choice, Custom, Only, Same, Setting, Values
 from glassformer.families.source import Source
 from glassformer.families.weights import Rule, within
 
+# Our field -> their key, and Llama's default.
+_KEYS = {
+    "vocab_size": ("vocab_size", 32_000),
+    "d_model": ("hidden_size", 4096),
+    "d_ff": ("intermediate_size", 11_008),
+    "n_layers": ("num_hidden_layers", 32),
+    "n_heads": ("num_attention_heads", 32),
+    "n_kv_heads": ("num_key_value_heads", None),
+    "head_dim": ("head_dim", None),
+    "context": ("max_position_embeddings", 2048),
+    "norm_eps": ("rms_norm_eps", 1e-6),
+    "tie_embeddings": ("tie_word_embeddings", False),
+    "attention_dropout": ("attention_dropout", 0.0),
+}
+GATE = Activation("hidden_act", "silu", gated=True)
+OPTIONAL_BIAS = Choice("attention_bias", "bias", False, {False: "none", True: "attention"})
 
-def llama_settings(
-    vocab_size: int, d_ff: int, context: int, n_kv_heads: int | None, head_dim: int | None = None
-) -> tuple[Setting, ...]:
-    """The common keys. The arguments are the defaults in which the families differ."""
-    return (
-        Same("vocab_size", "vocab_size", vocab_size),
-        Same("hidden_size", "d_model", 4096),
-        Same("intermediate_size", "d_ff", d_ff),
-        Same("num_hidden_layers", "n_layers", 32),
-        Same("num_attention_heads", "n_heads", 32),
-        Same("num_key_value_heads", "n_kv_heads", n_kv_heads, int | None),
-        Same("head_dim", "head_dim", head_dim),
-        Same("max_position_embeddings", "context", context),
-        Activation("hidden_act", "silu", gated=True),
-        Same("rms_norm_eps", "norm_eps", 1e-6),
-        Same("tie_word_embeddings", "tie_embeddings", False),
-        Same("attention_dropout", "attention_dropout", 0.0),
-        Rope(),
-        Only("rope_interleaved", False, same_cost=True),
+
+def llama_keys(lacks: str = "", **defaults: Any) -> tuple[Same, ...]:
+    """Llama's plain keys, for a family with other `defaults`, and without the fields it `lacks`."""
+    kinds = {"n_kv_heads": Size | None}  # a null is one for each query head, whatever the default
+    return tuple(
+        Same(theirs, ours, defaults.get(ours, default), kinds.get(ours))
+        for ours, (theirs, default) in _KEYS.items()
+        if ours not in lacks.split()
     )
+
+
+def llama_settings(**defaults: Any) -> tuple[Setting, ...]:
+    """Those keys, with Llama's gate and its RoPE."""
+    return (*llama_keys(**defaults), GATE, Rope(), Only("rope_interleaved", False, same_cost=True))
 
 
 def _read_bias(source: Source, ours: Values) -> Values:
@@ -48,7 +61,7 @@ FAMILY = Family(
     "llama",
     "LlamaForCausalLM",
     settings=(
-        *llama_settings(vocab_size=32_000, d_ff=11_008, context=2048, n_kv_heads=None),
+        *llama_settings(),
         Custom(_read_bias, _write_bias),
         Custom(lambda source, ours: {}, _write_width),
     ),

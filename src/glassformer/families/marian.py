@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from glassformer.config.fields import Size
 from glassformer.config.model import ModelConfig
 from glassformer.families import bart
 from glassformer.families.settings import Custom, Same, Values
@@ -9,7 +10,7 @@ from glassformer.families.source import Source
 
 
 def _read_vocabularies(source: Source, ours: Values) -> Values:
-    target_size = source.get("decoder_vocab_size", int, ours["vocab_size"])
+    target_size = source.get("decoder_vocab_size", Size, ours["vocab_size"])
     if source.get("share_encoder_decoder_embeddings", bool, True):
         return {}
     return {

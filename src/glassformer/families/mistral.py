@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from glassformer.config.fields import Size
 from glassformer.families import llama
 from glassformer.families.settings import Same
 
@@ -10,7 +11,7 @@ FAMILY = replace(
     model_type="mistral",
     architecture="MistralForCausalLM",
     settings=(
-        *llama.llama_settings(vocab_size=32_000, d_ff=14_336, context=131_072, n_kv_heads=8),
-        Same("sliding_window", "window", 4096, int | None),
+        *llama.llama_settings(d_ff=14_336, context=131_072, n_kv_heads=8),
+        Same("sliding_window", "window", 4096, Size | None),
     ),
 )

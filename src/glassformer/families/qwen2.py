@@ -2,37 +2,29 @@
 
 from dataclasses import replace
 
-from glassformer.config.model import MAX_LAYERS, ModelConfig
+from glassformer.config.model import ModelConfig
 from glassformer.families import llama
 from glassformer.families.settings import Custom, Only, Values
 from glassformer.families.source import Source, unsupported
+from glassformer.families.windows import SLIDING, sliding_layers, write_windows
 
-_FULL, _SLIDING = "full_attention", "sliding_attention"
+
+def switched_window(source: Source) -> int | None:
+    window = source.get("sliding_window", int | None, 4096)
+    return window if source.get("use_sliding_window", bool, False) else None
 
 
 def _read_windows(source: Source, ours: Values) -> Values:
-    window = source.get("sliding_window", int | None, 4096)
-    if not source.get("use_sliding_window", bool, False):
-        window = None
-    n_layers = min(ours["n_layers"], MAX_LAYERS)
-    first = source.get("max_window_layers", int, 28)
-    kinds = source.get("layer_types", tuple[str, ...])
-    if kinds is None:
-        kinds = [_SLIDING if window and layer >= first else _FULL for layer in range(n_layers)]
-    if len(kinds) != n_layers or not set(kinds) <= {_FULL, _SLIDING if window else _FULL}:
-        rule = f"It needs {n_layers} entries: {_FULL}, or with use_sliding_window, {_SLIDING}."
-        raise unsupported("layer_types", kinds, rule)
-    layers = tuple(layer for layer, kind in enumerate(kinds) if kind == _SLIDING)
+    window, first = switched_window(source), source.get("max_window_layers", int, 28)
+    layers = sliding_layers(source, ours["n_layers"], lambda layer: bool(window) and layer >= first)
+    if layers and not window:
+        raise unsupported("layer_types", SLIDING, "It needs use_sliding_window and sliding_window.")
     return {"window": window, "window_layers": layers} if layers else {}
 
 
 def _write_windows(config: ModelConfig) -> Values:
-    kinds = [_SLIDING if config.window_of(layer) else _FULL for layer in range(config.n_layers)]
-    return {
-        "use_sliding_window": _SLIDING in kinds,
-        "sliding_window": config.window,
-        "layer_types": kinds,
-    }
+    values = write_windows(config)
+    return {"use_sliding_window": SLIDING in values["layer_types"], **values}
 
 
 WINDOWS = Custom(_read_windows, _write_windows)

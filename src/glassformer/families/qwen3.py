@@ -3,7 +3,6 @@
 from dataclasses import replace
 
 from glassformer.families import llama, qwen2
-from glassformer.families.settings import Choice
 
 FAMILY = replace(
     llama.FAMILY,
@@ -14,7 +13,7 @@ FAMILY = replace(
         *llama.llama_settings(
             vocab_size=151_936, d_ff=22_016, context=32_768, n_kv_heads=32, head_dim=128
         ),
-        Choice("attention_bias", "bias", False, {False: "none", True: "attention"}),
+        llama.OPTIONAL_BIAS,
         qwen2.WINDOWS,
     ),
 )

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from glassformer.config.fields import kind_of
 from glassformer.config.model import GATES, ModelConfig, Nonlinearity
 from glassformer.families.source import Source, unsupported
 
@@ -20,24 +21,35 @@ class Setting(Protocol):
 
 @dataclass(frozen=True)
 class Same:
-    """One value under two names. `theirs` may list several spellings; the first is written."""
+    """One value under two names.
+
+    `theirs` may go on to list aliases, which are not written, and which overrule the first key.
+    """
 
     theirs: str
     ours: str  # a field, or a field of one, as in "experts.count"
     default: Any  # transformers' own
-    kind: Any = None  # unset, the default's type; with no default, an optional whole number
+    kind: Any = None  # unset, that of our field, with its range; a null then means the default
 
     @property
     def names(self) -> tuple[str, ...]:
         return (self.ours.replace(".", "_"), *self.theirs.split())
 
     def read(self, source: Source, ours: Values) -> Values:
-        kind = self.kind or (int | None if self.default is None else type(self.default))
-        return {self.ours: source.get(self.theirs, kind, self.default)}
+        keys = " ".join(reversed(self.theirs.split()))
+        kind = self.kind or kind_of(ModelConfig, self.ours)
+        return {self.ours: source.get(keys, kind, self.default)}
 
     def write(self, config: ModelConfig) -> Values:
-        resolved = {"n_kv_heads": config.kv_heads, "head_dim": config.d_head}
-        return {self.theirs.split()[0]: resolved.get(self.ours, getattr(config, self.ours))}
+        resolved = {
+            "n_kv_heads": config.kv_heads,
+            "head_dim": config.d_head,
+            "n_encoder_layers": config.n_encoder_layers or 1,
+            "encoder_d_ff": config.encoder_d_ff or config.d_ff,
+            "encoder_heads": config.encoder_heads or config.n_heads,
+            "embedding_dropout": config.dropout_on_embeddings,
+        }
+        return {self.theirs.split()[0]: resolved.get(self.ours, config.value_of(self.ours))}
 
 
 @dataclass(frozen=True)
@@ -72,7 +84,8 @@ class Only:
     same_cost: bool = False
 
     def read(self, source: Source, ours: Values) -> Values:
-        found = source.get(self.theirs, Any, self.value)
+        kind = bool | None if self.value is True else Any  # their code takes a null for false
+        found = source.get(self.theirs, kind, self.value)
         if found != self.value:
             if not self.same_cost:
                 raise unsupported(self.theirs, found, f"Only {self.value!r} is.")
@@ -85,7 +98,7 @@ class Only:
 
 @dataclass(frozen=True)
 class Ignored:
-    """Space-separated keys that this family's configs carry and its code never reads."""
+    """Space-separated keys that this family's configs carry and its code never uses."""
 
     theirs: str
 
@@ -95,6 +108,10 @@ class Ignored:
 
     def write(self, config: ModelConfig) -> Values:
         return {}
+
+
+class Rounding(Ignored):
+    """Keys that choose the precision of transformers' arithmetic, and leave the model as it is."""
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from glassformer.config.model import ModelConfig
+from glassformer.config.model import DEFAULTS, ModelConfig
 from glassformer.errors import UserError
 from glassformer.families.weights import Rule, link, within
 from glassformer.model.positions import RotaryAngles
@@ -33,6 +33,12 @@ _SEPARATE = tuple(Rule(f"attn_{name}", f"attention.{name}") for name in "qkv")
 _FUSED = (Rule("attn_qkv", "attention.q attention.k attention.v"),)
 # The architectures of llama.cpp that we write, named as the families are, and their projections.
 _PROJECTIONS = {"llama": _SEPARATE, "qwen2": _SEPARATE, "qwen3": _SEPARATE, "gpt2": _FUSED}
+# The fields of a config that are written, checked, or settled by the architecture.
+_KNOWN_FIELDS = frozenset(
+    """vocab_size d_model n_layers n_heads d_ff context n_kv_heads head_dim qk_norm window_layers
+    window activation norm norm_eps bias tie_embeddings positions position_offset rope_theta
+    rope_scaling""".split()  # noqa: SIM905
+)
 
 
 def gguf_architecture(config: ModelConfig) -> str:
@@ -52,7 +58,23 @@ def gguf_architecture(config: ModelConfig) -> str:
         raise _refusal("bias", config.bias, "Qwen3 shapes without biases")
     if name != "llama" and config.positions == "rotary" and config.rope_scaling:
         raise _refusal("rope_scaling", config.rope_scaling, "scaled RoPE in Llama shapes alone")
+    _refuse_unwritten(config, name)
     return name
+
+
+def _refuse_unwritten(config: ModelConfig, architecture: str) -> None:
+    """A family has keys for more than this file writes, and what is left out would be lost."""
+    if architecture != "gpt2" and config.activation != "swiglu":
+        raise _refusal("activation", config.activation, "gated networks with swiglu")
+    if config.rope_scaling and config.rope_scaling.kind != "llama3":
+        raise _refusal("rope_scaling", config.rope_scaling.kind, "Llama 3's scaling of RoPE")
+    for field, value in vars(config).items():
+        if (
+            field not in _KNOWN_FIELDS
+            and not field.endswith("dropout")
+            and value != DEFAULTS[field]
+        ):
+            raise _refusal(field, value, f"models without {field}")
 
 
 def write_gguf(

@@ -1,17 +1,22 @@
 """Gemma 2: norms on both sides of each sublayer, bounded scores, and alternating windows."""
 
-from glassformer.families.costed._common import (
-    OPTIONAL_BIAS,
-    alternating_windows,
-    decoder_settings,
-)
+from glassformer.config.fields import Positive
 from glassformer.families.family import Family
-from glassformer.families.settings import Activation, Ignored, Only, Same, Setting
+from glassformer.families.llama import OPTIONAL_BIAS, llama_keys
+from glassformer.families.rope import Rope
+from glassformer.families.settings import Activation, Custom, Ignored, Only, Same, Setting, Values
+from glassformer.families.source import Source
+from glassformer.families.windows import alternating_windows
 
 
-def gemma_settings(vocab_size: int, context: int) -> tuple[Setting, ...]:
+def _read_scale(source: Source, ours: Values) -> Values:
+    width = source.get("query_pre_attn_scalar", Positive, 256)
+    return {"attention_scale": None if width == ours["head_dim"] else width**-0.5}
+
+
+def gemma_settings(vocab_size: int, context: int) -> tuple[Setting | Custom, ...]:
     return (
-        *decoder_settings(
+        *llama_keys(
             vocab_size=vocab_size,
             d_model=2304,
             d_ff=9216,
@@ -24,12 +29,13 @@ def gemma_settings(vocab_size: int, context: int) -> tuple[Setting, ...]:
         ),
         OPTIONAL_BIAS,
         Activation("hidden_activation", "gelu_pytorch_tanh", gated=True),
+        Custom(_read_scale),
         Only("use_bidirectional_attention", False),
-        Ignored("hidden_act query_pre_attn_scalar sliding_window_size"),
+        Ignored("hidden_act sliding_window_size"),
     )
 
 
-SHAPE = {"norm_placement": "both", "scale_embeddings": True}
+SHAPE = {"norm_placement": "both", "scale_embeddings": True, "offset_gains": True}
 
 FAMILY = Family(
     "gemma2",
@@ -37,8 +43,9 @@ FAMILY = Family(
     fixed=SHAPE,
     settings=(
         *gemma_settings(vocab_size=256_000, context=8192),
-        alternating_windows(4096, lambda _: 2),
-        Same("attn_logit_softcapping", "score_cap", 50.0, float | None),
-        Same("final_logit_softcapping", "logit_cap", 30.0, float | None),
+        Rope(),
+        alternating_windows(4096, period=2),
+        Same("attn_logit_softcapping", "score_cap", 50.0, Positive | None),
+        Same("final_logit_softcapping", "logit_cap", 30.0, Positive | None),
     ),
 )

@@ -14,7 +14,13 @@ def _read_text_model(source: Source, ours: Values) -> Values:
     if not isinstance(text, dict):
         raise unsupported("text_config", text, "It must be a JSON object.")
     reading = gemma3_text.FAMILY.read(text)
-    return vars(reading.config) | {"activation_name": reading.activation_name}
+    source.obstacles += reading.obstacles
+    return vars(reading.config) | {
+        "activation_name": reading.activation_name,
+        # The head belongs to the outer model, which does not cap its logits.
+        "tie_embeddings": source.get("tie_word_embeddings", bool, True),
+        "logit_cap": None,
+    }
 
 
 FAMILY = Family("gemma3", "Gemma3ForConditionalGeneration", settings=(Custom(_read_text_model),))

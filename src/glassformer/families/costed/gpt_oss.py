@@ -1,15 +1,25 @@
 """gpt-oss: experts with biases, attention sinks, and a short window in every other layer."""
 
-from glassformer.families.costed._common import alternating_windows, decoder_settings
+from glassformer.families.costed.mixtral import expert_keys
 from glassformer.families.family import Family
+from glassformer.families.llama import llama_keys
+from glassformer.families.rope import Rope
 from glassformer.families.settings import Choice, Ignored, Same
+from glassformer.families.windows import alternating_windows
+
+_YARN = {
+    "rope_type": "yarn",
+    "factor": 32.0,
+    "truncate": False,
+    "original_max_position_embeddings": 4096,
+}
 
 FAMILY = Family(
     "gpt_oss",
     "GptOssForCausalLM",
     fixed={"sinks": True},
     settings=(
-        *decoder_settings(
+        *llama_keys(
             vocab_size=201_088,
             d_model=2880,
             d_ff=2880,
@@ -18,13 +28,14 @@ FAMILY = Family(
             n_kv_heads=8,
             head_dim=64,
             context=131_072,
+            norm_eps=1e-5,
         ),
         Choice("attention_bias", "bias", True, {True: "all", False: "ffn"}),
-        alternating_windows(128, lambda _: 2),
-        Same("num_local_experts num_experts", "experts.count", 128),
-        Same("num_experts_per_tok", "experts.active", 4),
-        Ignored("hidden_act experts_per_token initial_context_length router_aux_loss_coef"),
+        Rope(150_000.0, default_table=_YARN),
+        alternating_windows(128, period=2),
+        *expert_keys(count=128, active=4),
         Same("swiglu_limit", "gate_clamp.limit", 7.0),
         Same("swiglu_alpha", "gate_clamp.sharpness", 1.702),
+        Ignored("hidden_act experts_per_token initial_context_length"),
     ),
 )

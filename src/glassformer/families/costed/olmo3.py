@@ -3,11 +3,16 @@
 from dataclasses import replace
 
 from glassformer.families.costed import olmo2
-from glassformer.families.costed._common import alternating_windows
+from glassformer.families.rope import RopeByLayer
+from glassformer.families.windows import alternating_windows
 
 FAMILY = replace(
     olmo2.FAMILY,
     model_type="olmo3",
     architecture="Olmo3ForCausalLM",
-    settings=(*olmo2.FAMILY.settings, alternating_windows(4096, lambda _: 4)),
+    settings=(
+        *olmo2.SHARED_SETTINGS,
+        RopeByLayer(500_000.0, 500_000.0),  # in transformers 5, rope_theta passes the windows by
+        alternating_windows(4096, period=4),
+    ),
 )

@@ -1,12 +1,13 @@
 """OPT: close to GPT-2, with ReLU, and in one size post-norm and narrower embeddings."""
 
+from glassformer.config.fields import Size
 from glassformer.families.family import Family
 from glassformer.families.settings import Activation, Choice, Custom, Ignored, Only, Same, Values
 from glassformer.families.source import Source
 
 
 def _read_the_rest(source: Source, ours: Values) -> Values:
-    width = source.get("word_embed_proj_dim", int, ours["d_model"])
+    width = source.get("word_embed_proj_dim", Size, ours["d_model"])
     return {
         "d_embedding": None if width == ours["d_model"] else width,
         "final_norm": not source.get("_remove_final_layer_norm", bool, False),
@@ -37,6 +38,7 @@ FAMILY = Family(
         Activation("activation_function", "relu"),
         Custom(_read_the_rest),
         Only("layer_norm_elementwise_affine", True),
-        Ignored("activation_dropout layerdrop"),
+        Same("layerdrop", "layer_dropout", 0.0),
+        Ignored("activation_dropout"),
     ),
 )

@@ -1,0 +1,145 @@
+"""Every field of `ModelConfig` is either run, and then varied by the tests, or refused by name."""
+
+import json
+from collections import defaultdict
+from dataclasses import fields
+from typing import Literal, get_args, get_origin
+
+import pytest
+from hypothesis import given, settings
+from strategies import configs
+
+from glassformer import ModelConfig, Transformer, UserError, cost
+from glassformer.config.fields import kind_of
+from glassformer.config.mechanisms import Experts, GateClamp, Latent, RelativeBias, WindowRope
+from glassformer.config.model import UNBUILT, RopeScaling
+from glassformer.config.presets import PRESETS
+from glassformer.families.registry import RUNNABLE, find_family, read_family
+from glassformer.store.export_gguf import gguf_architecture
+
+BASE = PRESETS["tiny-llama"].replace(n_encoder_layers=1)
+FIELDS = [field.name for field in fields(ModelConfig)]
+RECORDS = {
+    "experts": Experts(4, 2, 8),
+    "latent": Latent(None, 8, 4, 8),
+    "relative_bias": RelativeBias(8, 16),
+    "gate_clamp": GateClamp(7.0, 1.7),
+    "window_rope": WindowRope(50.0),
+    "rope_scaling": RopeScaling(8.0, 1.0, 4.0, 16),
+    "window_layers": (0,),
+}
+SCALINGS = {
+    "linear": RopeScaling(2.0, kind="linear"),
+    "dynamic": RopeScaling(2.0, original_context=16, kind="dynamic"),
+    "yarn": RopeScaling(2.0, 1.0, 32.0, 16, "yarn"),
+    "longrope": RopeScaling(2, 0, 0, 16, "longrope", 1, True, (1,) * 8, (2,) * 8),
+}
+
+
+def choices_of(name):
+    kind = kind_of(ModelConfig, name)
+    return get_args(kind) if get_origin(kind) is Literal else ()
+
+
+def other_values(config, name):
+    """Made from the field's type, so that a new field needs no line here."""
+    value, kind = getattr(config, name), kind_of(ModelConfig, name)
+    if name in RECORDS:
+        return [RECORDS[name]]
+    if kind is bool:
+        return [not value]
+    if choices_of(name):
+        return [choice for choice in choices_of(name) if choice != value]
+    return [2 * (value or 1)] if get_args(kind)[0] is int else [(value or 1) / 2]
+
+
+def turned_on(row):
+    if row.name == "rope_scaling.kind":
+        return {"rope_scaling": SCALINGS[row.value]}
+    return {row.name: row.value or other_values(BASE, row.name)[0]}
+
+
+def test_the_random_configs_vary_every_setting_that_the_blocks_run():
+    seen = defaultdict(set)
+
+    @settings(max_examples=60, derandomize=True, database=None)
+    @given(configs(dropout=True))
+    def collect(config):
+        for name in FIELDS:
+            seen[name].add(getattr(config, name))
+
+    collect()
+    unbuilt = {(row.name, row.value) for row in UNBUILT}
+    built = [name for name in FIELDS if (name, None) not in unbuilt]
+    assert not [name for name in built if len(seen[name]) < 2]
+    seen["rope_scaling.kind"] = {scaling.kind for scaling in seen["rope_scaling"] if scaling}
+    for name in *built, "rope_scaling.kind":
+        assert {each for each in choices_of(name) if (name, each) not in unbuilt} <= seen[name]
+
+
+@pytest.mark.parametrize("row", UNBUILT, ids=lambda row: f"{row.name}={row.value}")
+def test_what_the_blocks_do_not_run_is_kept_and_refused_by_name(row):
+    config = BASE.replace(**turned_on(row))
+    assert config.unbuilt() == (row.name,) and not config.without_unbuilt().unbuilt()
+    assert ModelConfig.from_dict(json.loads(json.dumps(config.to_dict()))) == config
+    with pytest.raises(UserError, match=row.name):
+        Transformer(config)
+
+
+@pytest.mark.parametrize("preset", ["tiny-llama", "tiny-gpt"])
+def test_gguf_drops_none_of_them(preset):
+    for row in UNBUILT:
+        if row.changes != "training" and not row.name.startswith("encoder"):
+            with pytest.raises(UserError, match=row.name.partition(".")[0]):
+                gguf_architecture(PRESETS[preset].replace(**turned_on(row)))
+
+
+@pytest.mark.parametrize("command", ["explain", "train", "cost"])
+def test_a_command_names_an_unbuilt_setting(command, cli, tmp_path):
+    (tmp_path / "book.txt").write_text("A cat sat on a mat, and a dog on a log.\n" * 200)
+    training = [tmp_path / "book.txt", "--out", tmp_path / "out", "--model"]
+    result = cli(command, *training * (command == "train"), "tiny-llama", "--set", "sinks=true")
+    assert result.status == 2 and "sinks" in result.err
+
+
+def test_a_setting_that_changes_no_cost_is_costed_on_either_stack():
+    plain = PRESETS["tiny-llama"]
+    scaled = plain.replace(rope_scaling=SCALINGS["yarn"])
+    for stack in "glassformer", "transformers":
+        assert cost(scaled, stack=stack).figures == cost(plain, stack=stack).figures
+
+
+@pytest.mark.parametrize("model_type", RUNNABLE)
+def test_a_family_writes_each_field_or_says_that_it_cannot(model_type):
+    family = find_family(model_type)
+    base = read_family({"model_type": model_type}).config
+    base = base.replace(window=4 if model_type.startswith("qwen") else base.window)
+    assert not family.misfits(base)
+    idle = {"window_layers": not base.window, "position_offset": base.positions != "learned"}
+    idle |= dict.fromkeys(("rope_theta", "rope_scaling"), base.positions != "rotary")
+    for name in FIELDS:
+        if name.endswith("dropout") or idle.get(name):
+            continue
+        for value in other_values(base, name):
+            try:
+                config = base.replace(**{name: value})
+            except UserError:
+                continue
+            assert family.misfits(config) or family.write(config) != family.write(base), name
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"rotary_share": 0.2}, "cannot turn 3 of a head's 16"),
+        ({"rotary_share": 1.5}, "rotary_share must be at most 1"),
+        ({"score_cap": 0}, "score_cap must be at least"),
+        ({"encoder_heads": 2}, "needs an encoder"),
+        ({"experts": {"count": 2, "active": 3, "d_ff": 8}}, "3 of 2 experts"),
+        ({"rope_scaling": {"factor": 2}}, "llama3 needs low_freq_factor"),
+        ({"rope_scaling": {"factor": 2, "kind": "linear", "attention_factor": 2}}, "takes no"),
+    ],
+)
+def test_a_setting_that_means_nothing_is_refused(changes, cause):
+    with pytest.raises(UserError, match=cause):
+        PRESETS["tiny-llama"].replace(**changes)
