@@ -116,12 +116,3 @@ def convert(name: str, value: Any, annotation: Any) -> Any:
         pass
     expected = _KINDS.get(annotation, "a list" if origin is tuple else "a JSON object")
     raise UserError(f"{name} must be {expected}, not {value!r:.80}.")
-
-
-def require_range(settings: Any, names: str, low: float, high: float = math.inf) -> None:
-    """Each of the space-separated fields is unset or lies between `low` and `high`."""
-    for name in names.split():
-        value = getattr(settings, name)
-        if value is not None and not low <= value <= high:
-            bound = f"at least {low:,}" if value < low else f"at most {high:,}"
-            raise UserError(f"{name} must be {bound}, not {value}.")

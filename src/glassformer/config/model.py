@@ -5,7 +5,6 @@ from dataclasses import asdict, dataclass, fields, is_dataclass, replace
 from functools import reduce
 from typing import Annotated, Any, Literal, NamedTuple, cast, get_args
 
-from glassformer.config.fields import MAX_SIZE as MAX_SIZE
 from glassformer.config.fields import DropoutRate, Positive, Range, Share, Size, build, normalize
 from glassformer.config.mechanisms import (
     Epsilon,

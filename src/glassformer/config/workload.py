@@ -3,8 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from glassformer.config.fields import normalize, require_range
-from glassformer.config.model import MAX_SIZE
+from glassformer.config.fields import Size, normalize
 
 AttentionKernel = Literal["fused", "explicit"]
 DeviceType = Literal["cpu", "cuda", "mps"]
@@ -20,20 +19,19 @@ MUON_ROUNDS = 3  # of the iteration that orthogonalizes an update
 
 @dataclass(frozen=True)
 class Workload:
-    batch: int = 1  # sequences in one forward pass, on one device
-    seq: int = 128  # tokens in each, on the decoder's side
-    source_seq: int | None = None  # on the encoder's side; unset, the same
-    accumulation: int = 1  # forward and backward passes for each optimizer step
+    batch: Size = 1  # sequences in one forward pass, on one device
+    seq: Size = 128  # tokens in each, on the decoder's side
+    source_seq: Size | None = None  # on the encoder's side; unset, the same
+    accumulation: Size = 1  # forward and backward passes for each optimizer step
     precision: Precision = "fp32"
     optimizer: OptimizerName = "adamw"
     attention: AttentionKernel = "fused"
     recompute: bool = False
-    lora_rank: int | None = None
+    lora_rank: Size | None = None
     device: DeviceType = "cpu"
 
     def __post_init__(self) -> None:
         normalize(self)
-        require_range(self, "batch seq source_seq accumulation lora_rank", 1, MAX_SIZE)
 
     @property
     def step_tokens(self) -> int:

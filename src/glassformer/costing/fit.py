@@ -7,7 +7,8 @@ from functools import lru_cache, partial
 from itertools import count
 from typing import Literal
 
-from glassformer.config.model import MAX_SIZE, ModelConfig
+from glassformer.config.fields import MAX_SIZE
+from glassformer.config.model import ModelConfig
 from glassformer.config.workload import Workload
 from glassformer.costing.job import Job
 from glassformer.costing.timeline import Timeline, timeline_of

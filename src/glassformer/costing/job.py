@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-from glassformer.config.fields import convert, require_range
+from glassformer.config.fields import Size, convert
 from glassformer.config.model import ModelConfig
 from glassformer.config.workload import Workload
 from glassformer.costing.walk.idioms import Idiom, idiom_of
@@ -19,7 +19,7 @@ class Job:
     config: ModelConfig
     workload: Workload
     stack: Stack = "glassformer"
-    gpus: int = 1
+    gpus: Size = 1
     sharding: Sharding = "ddp"
     adam_kernel: AdamKernel | None = None  # unset, the stack's default for the device
     has_bf16: bool = True  # in hardware, which no GPU before Ampere has
@@ -39,7 +39,6 @@ class Job:
             object.__setattr__(self, "sharding", "zero3")
         for name, kind in _CHOICES:
             object.__setattr__(self, name, convert(name, getattr(self, name), kind))
-        require_range(self, "gpus", 1, 2**24)
         if self.is_deepspeed and self.workload.precision == "bf16-mixed":
             # Its mixed precision is bf16 weights with an fp32 master copy, and no autocast.
             object.__setattr__(self, "workload", replace(self.workload, precision="bf16"))
@@ -122,6 +121,6 @@ class Job:
 _CHOICES = (
     ("stack", Stack),
     ("sharding", Sharding),
-    ("gpus", int),
+    ("gpus", Size),
     ("adam_kernel", AdamKernel | None),
 )

@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import Annotated, Any
 
-from glassformer.config.fields import convert, normalize, require_range
+from glassformer.config.fields import Range, convert, normalize
 from glassformer.text.sentences import split_sentences
 
 _KEY = "source_lengths"
@@ -14,15 +14,14 @@ _RARE = 0.05
 
 @dataclass(frozen=True)
 class SourceLengths:
-    sentences: int = 1  # the most in a source, rare ones aside
-    tokens: int | None = None  # of the longest source
+    sentences: Annotated[int, Range(1)] = 1  # the most in a source, rare ones aside
+    tokens: Annotated[int, Range(1)] | None = None  # of the longest source
     # Whether a target follows its source sentence by sentence. A summary or an answer does not,
     # and cannot be put together from parts.
     divisible: bool = True
 
     def __post_init__(self) -> None:
         normalize(self)
-        require_range(self, "sentences tokens", 1)
 
 
 def read_source_lengths(

@@ -2,10 +2,10 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from glassformer.config.fields import normalize, require_range
-from glassformer.config.model import MAX_SIZE, ModelConfig
+from glassformer.config.fields import Range, Share, Size, normalize
+from glassformer.config.model import ModelConfig
 from glassformer.config.optimizer import Tuning
 from glassformer.config.workload import Parallelism, Workload
 from glassformer.errors import UserError, unknown_name
@@ -18,21 +18,17 @@ Kind = Literal["text", "pairs", "conversations"]
 class Feed:
     """How the data becomes batches."""
 
-    batch: int  # sequences in a step, over all processes; for examples, on average
-    seq: int  # the longest sequence
-    seed: int = 0
-    data_share: float = 1.0  # of a corpus that is too large to get through, the part that is used
-    input_noise: float = 0.0  # the share of a decoder's input that is swapped for other tokens
-    token_splitting: float = 0.0  # the share of tokens that are split back into their two halves
-    validate_every: int = 100  # steps
-    validation_tokens: int = 2**16  # the most that one validation scores
+    batch: Size  # sequences in a step, over all processes; for examples, on average
+    seq: Size  # the longest sequence
+    seed: Annotated[int, Range(0, 2**32 - 1)] = 0
+    data_share: Share = 1.0  # of a corpus that is too large to get through, the part that is used
+    input_noise: Share = 0.0  # the share of a decoder's input that is swapped for other tokens
+    token_splitting: Share = 0.0  # the share of tokens that are split back into their two halves
+    validate_every: Annotated[int, Range(1)] = 100  # steps
+    validation_tokens: Annotated[int, Range(1)] = 2**16  # the most that one validation scores
 
     def __post_init__(self) -> None:
         normalize(self)
-        require_range(self, "batch seq", 1, MAX_SIZE)
-        require_range(self, "validate_every validation_tokens", 1)
-        require_range(self, "seed", 0, 2**32 - 1)
-        require_range(self, "data_share input_noise token_splitting", 0, 1)
 
 
 @dataclass(frozen=True)

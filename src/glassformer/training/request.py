@@ -4,8 +4,9 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Annotated
 
-from glassformer.config.fields import normalize, require_range
+from glassformer.config.fields import NonNegative, Range, normalize
 from glassformer.errors import UserError
 
 DEFAULT_MINUTES = 2.0
@@ -87,21 +88,18 @@ class Data:
 class Request:
     data: Data
     validation: Data | None = None  # unset, some of the data is held out
-    minutes: float | None = None
-    steps: int | None = None
+    minutes: Annotated[float, Range(0.001, 1e7)] | None = None
+    steps: Annotated[int, Range(1, 10**9)] | None = None
     shape: str | None = None  # a MODEL to train from scratch
     base: str | None = None  # a MODEL to go on from
     recipe: str | None = None  # the file of a run to repeat
     changes: str = "{}"  # the user's own choices, as a JSON object
     device: str | None = None
-    checkpoint_seconds: float | None = None  # unset, a minute, or more if saving is slow
+    checkpoint_seconds: NonNegative | None = None  # unset, a minute, or more if saving is slow
     tensorboard: bool = False
 
     def __post_init__(self) -> None:
         normalize(self)
-        require_range(self, "minutes", 0.001, 1e7)
-        require_range(self, "steps", 1, 10**9)
-        require_range(self, "checkpoint_seconds", 0)
         if sum(given is not None for given in (self.minutes, self.steps, self.recipe)) > 1:
             raise UserError("Give one of --minutes, --steps and --recipe: each sets the length.")
         if self.shape and self.base:

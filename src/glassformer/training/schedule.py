@@ -1,8 +1,9 @@
 """The learning rate over time: up, flat, then straight down to zero at the last step."""
 
 from dataclasses import dataclass, replace
+from typing import Annotated
 
-from glassformer.config.fields import normalize, require_range
+from glassformer.config.fields import Range, normalize
 from glassformer.errors import UserError
 
 
@@ -14,13 +15,11 @@ class Schedule:
     """
 
     ends: tuple[tuple[int, ...], ...]  # (from this step on, the run has this many steps)
-    warmup: int = 0
-    cooldown: float = 0.7  # the share of the run in which the rate falls
+    warmup: Annotated[int, Range(0)] = 0
+    cooldown: Annotated[float, Range(1e-3, 1)] = 0.7  # the share of the run in which the rate falls
 
     def __post_init__(self) -> None:
         normalize(self)
-        require_range(self, "warmup", 0)
-        require_range(self, "cooldown", 1e-3, 1)
         valid = all(len(end) == 2 and 0 <= end[0] <= end[1] and end[1] for end in self.ends)
         if not (valid and self.ends and self.ends[0][0] == 0):
             raise UserError("ends must be [step, total] pairs, beginning at step 0.")
