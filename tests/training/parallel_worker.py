@@ -20,7 +20,7 @@ from glassformer.config.presets import PRESETS
 from glassformer.step.batch import Batch
 from glassformer.step.learner import Learner
 from glassformer.step.outline import Outlining
-from glassformer.step.shards import local
+from glassformer.step.shards import local, whole
 from glassformer.training import run
 from glassformer.training.events import Stepped
 from glassformer.training.interrupts import Interrupted
@@ -37,9 +37,9 @@ def noting_start(*arguments):
     """The share of the whole model that this process holds at the start."""
     bundle = starting_point(*arguments)
     parameters = list(bundle.model.parameters())
-    whole = sum(parameter.nbytes for parameter in parameters)
+    total = sum(parameter.nbytes for parameter in parameters)
     kept = bytes_held(x.own_rows if x.is_meta else x for x in parameters)
-    held.setdefault(f"{name} starts", []).append(kept / whole)
+    held.setdefault(f"{name} starts", []).append(kept / total)
     return bundle
 
 
@@ -74,6 +74,18 @@ def peak_of_step(config, workload):
     return resident + watch_allocator(step, CPU).tensors
 
 
+def drift_in_mixed_precision(config):
+    """How far a sharded step lands from a plain one, as a share of the step."""
+    workload, ends = Workload(precision="bf16-mixed", optimizer="sgd", recompute=True), []
+    for way in (None, "fsdp"):
+        torch.manual_seed(0)
+        model, ids = Transformer(config), torch.randint(config.vocab_size, (1, 4))
+        start = torch.cat([x.detach().flatten() for x in model.parameters()])
+        Learner(model, workload, Tuning(rate=0.1), CPU, way).step([Batch(ids, ids)] * 2)
+        ends.append(torch.cat([whole(x.detach()).flatten() for x in model.parameters()]))
+    return float((ends[1] - ends[0]).norm() / (ends[0] - start).norm())
+
+
 def peak_of_building(config):
     """As a share of the whole model, from nothing to a sharded one."""
 
@@ -82,8 +94,8 @@ def peak_of_building(config):
             model = Transformer(config)
         Learner(model, Workload(optimizer="sgd"), Tuning(), CPU, "fsdp")
 
-    whole = bytes_held(Transformer(config).parameters())
-    return watch_allocator(build, CPU).allocator / whole
+    total = bytes_held(Transformer(config).parameters())
+    return watch_allocator(build, CPU).allocator / total
 
 
 CPU, held = torch.device("cpu"), {}
@@ -110,6 +122,7 @@ for way in ("ddp", "fsdp"):
         "optimizer": [moment for slot in learner.optimizer.slots for moment in slot.moments],
     }
     held[way] = {kind: sum(local(x).nbytes for x in group) for kind, group in tensors.items()}
+held["drift"] = drift_in_mixed_precision(ModelConfig(**steps[0][0] | {"dropout": 0}))
 held["building"] = peak_of_building(ModelConfig(**steps[0][0] | {"n_layers": 12}))
 dist.all_gather_single = on_copies(dist.all_gather_single)
 dist.reduce_scatter_single = on_copies(dist.reduce_scatter_single)

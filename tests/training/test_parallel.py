@@ -82,6 +82,7 @@ def test_two_processes_match_one_resume_on_one_and_hold_what_cost_says(jobs, tmp
         assert max(new, resumed, *second[f"{name} starts"]) < 0.55
         assert first[f"{name} ends in memory"] == 0
     assert first["building"] < 0.7  # its half, and one of the twelve blocks
+    assert first["drift"] < 2**-7  # bf16's rounding
 
     config = PRESETS["tiny-transformer"].replace(vocab_size=51, d_ff=21)
     for way, sharding in {"ddp": "ddp", "fsdp": "zero3"}.items():

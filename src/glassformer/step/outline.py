@@ -25,31 +25,36 @@ def outline_of(stored: Tensor) -> Tensor:
 class Outlining(TorchDispatchMode):
     """Within this, a new model is made of outlines.
 
-    Whatever fills a matrix is run on a whole one that is then dropped. So the same random numbers
+    Whatever fills a matrix is run on a whole one, of which some rows are kept. So the same numbers
     are drawn as for a plain model, and any number of processes starts from the same weights.
     """
+
+    def __init__(self) -> None:
+        super().__init__()
+        # One buffer serves every matrix. A new one each time would leave the heap full of holes.
+        self._scratch = torch.empty(0)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func is torch.ops.aten.empty.memory_format and len(args[0]) > 1:
             return func(*args, **kwargs | {"device": torch.device("meta")})
-        if func._schema.is_mutable and args[0].is_meta:
-            outline, matrix = args[0], _made_whole(args[0], torch.device("cpu"))
-            outline.own_rows = rows_of_this_process(func(matrix, *args[1:], **kwargs)).clone()
-            return outline
-        return func(*args, **kwargs)
+        if not (func._schema.is_mutable and args[0].is_meta):
+            return func(*args, **kwargs)
+        outline, matrix = args[0], self._scratch.resize_(args[0].shape)
+        rows = rows_of_this_process(matrix)
+        if not hasattr(outline, "own_rows"):
+            outline.own_rows = torch.empty_like(rows)
+        rows.copy_(outline.own_rows)
+        func(matrix, *args[1:], **kwargs)
+        outline.own_rows.copy_(rows)
+        return outline
 
 
 def fill_in(module: nn.Module, device: torch.device) -> None:
     """Give its outlines memory. Only this process's rows are right, and FSDP keeps no others."""
-    for parameter in module.parameters():
-        if parameter.is_meta:  # swapped in place, so that a tied matrix stays tied
-            filled = nn.Parameter(_made_whole(parameter, device), parameter.requires_grad)
-            torch.utils.swap_tensors(parameter, filled)
-
-
-def _made_whole(outline: Any, device: torch.device) -> Tensor:
-    matrix = torch.empty(outline.shape, dtype=outline.dtype, device=device)
-    if hasattr(outline, "own_rows"):
+    outlines: list[Any] = [parameter for parameter in module.parameters() if parameter.is_meta]
+    for outline in outlines:
+        matrix = torch.empty(outline.shape, device=device)
         rows_of_this_process(matrix).copy_(outline.own_rows)
-    return matrix
+        # Swapped in place, so that a tied matrix stays tied.
+        torch.utils.swap_tensors(outline, nn.Parameter(matrix, outline.requires_grad))
