@@ -99,7 +99,7 @@ class Planner:
             config, self._workload(batch, extent), self.machine, self.wishes
         )
         if self.is_fine_tuning:
-            tuning = sizing.fine_tuning(config, lora=bool(workload.lora_rank))
+            tuning = sizing.fine_tuning(config, workload.optimizer, lora=bool(workload.lora_rank))
         else:
             tuning = course.tuning(config, workload.optimizer)
         warmup = 0.05 if self.is_fine_tuning or config.norm_placement == "post" else 0.02

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from glassformer.config.model import ModelConfig
 from glassformer.config.optimizer import Tuning
+from glassformer.config.workload import OptimizerName
 from glassformer.text.bpe import MIN_VOCAB_SIZE
 from glassformer.training.recipe import Kind
 
@@ -118,23 +119,28 @@ class Course:
         """Zero up to `start` epochs and `height` at 30, rising alike with each doubling."""
         return round(height * _clamp(math.log(self.epochs / start, 30 / start), 0, 1.5), 2)
 
-    def tuning(self, config: ModelConfig, optimizer: str) -> Tuning:
+    def tuning(self, config: ModelConfig, optimizer: OptimizerName) -> Tuning:
         haste = (500 / _clamp(self.steps, 150, 50_000)) ** 0.5  # short runs take bolder steps
         narrowness = (128 / config.d_model) ** 0.5
-        if self.kind == "pairs" or config.norm_placement == "post":
-            matrix_rate = 0.017 * haste**0.4
+        is_post_norm = config.norm_placement == "post"
+        is_delicate = is_post_norm or self.kind == "pairs"
+        embedding_rate = _clamp(0.13 * haste, 0.03, 0.3)
+        if optimizer == "muon":
+            matrix_rate = 0.017 * haste**0.4 if is_delicate else 0.032 * haste**0.6
+            rate = 0.005 * haste**0.6 * narrowness
+        elif optimizer == "adamw":
+            matrix_rate = rate = (0.002 if is_post_norm else 0.004) * narrowness**2
         else:
-            matrix_rate = 0.032 * haste**0.6
-        rate = 0.005 * haste**0.6 * narrowness
-        if optimizer != "muon":
-            matrix_rate = rate = 0.004 * narrowness**2
+            # SGD moves a weight by its gradient, and all of those together are clipped to a
+            # length of 1. A token's embedding gets a tiny share of that.
+            matrix_rate = rate = (1.5 if is_delicate else 3.0) * min(1, haste) ** 0.6
+            embedding_rate = 300 * rate
         # Decay forgets about half of the weights in each pass, or in a run of one pass or less.
         forgetting = _clamp(0.25 * self.epochs**0.6, 0.25, 0.6)
         steps_per_pass = max(100 if self.kind == "pairs" else 30, self.steps / max(1, self.epochs))
-        spread = embedding_spread(config)
         return Tuning(
             rate=_tidy(rate),
-            embedding_rate=_tidy(spread * _clamp(0.13 * haste, 0.03, 0.3)),
+            embedding_rate=_tidy(embedding_spread(config) * embedding_rate),
             muon_rate=_tidy(matrix_rate),
             momentum=round(1 - _clamp(0.1 * haste, 0.05, 0.2), 2),
             beta1=0.85,
@@ -151,8 +157,10 @@ def embedding_spread(config: ModelConfig) -> float:
     return 0.1 if config.tie_embeddings or config.scale_embeddings else 1.0
 
 
-def fine_tuning(config: ModelConfig, lora: bool) -> Tuning:
+def fine_tuning(config: ModelConfig, optimizer: OptimizerName, lora: bool) -> Tuning:
     """Wider models need gentler rates, and LoRA's thin matrices about ten times the full ones."""
+    if optimizer == "sgd":
+        return Tuning(_tidy((24 if lora else 2.4) / config.d_model**0.5), clip=1.0)
     rate = _tidy((0.4 if lora else 0.05) / config.d_model)
     return Tuning(rate, muon_rate=_tidy(10 * rate), beta2=0.99, clip=1.0)
 
