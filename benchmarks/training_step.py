@@ -13,6 +13,7 @@ import time
 import torch
 from harness import row, table
 
+from glassformer.cli.process import keep_freed_memory
 from glassformer.config.optimizer import Tuning
 from glassformer.config.presets import PRESETS
 from glassformer.config.workload import Workload
@@ -20,7 +21,6 @@ from glassformer.model import Transformer
 from glassformer.model.devices import has_fast_bf16
 from glassformer.step.batch import Batch
 from glassformer.step.learner import Learner
-from glassformer.training.machine import keep_freed_memory
 
 TUNING = Tuning(rate=1e-3, beta2=0.99, weight_decay=0.1, clip=1.0)
 # nanoGPT's default has no biases, not even in its norms. Our LayerNorm keeps its bias.

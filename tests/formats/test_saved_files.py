@@ -90,6 +90,14 @@ def test_a_stopped_run_refuses_another_base_model(desk):
         glassformer.resume(desk / "stopped-lora", progress=False)
 
 
+def test_a_stopped_runs_history_gets_its_learning_rates(desk):
+    run = glassformer.resume(desk / "stopped-text", progress=False)
+    lines = (run.folder / "metrics.jsonl").read_text(encoding="utf-8").splitlines()
+    rates = [point["rate"] for point in map(json.loads, lines) if "rate" in point]
+    shares = map(run.recipe.schedule.rate, range(run.steps))
+    assert rates == pytest.approx([share * run.recipe.tuning.rate for share in shares])
+
+
 def test_a_finished_run_is_recalled(desk):
     run = glassformer.resume(desk / "translator", progress=False)
     assert (run.was_finished, run.steps, run.recipe.model.d_model) == (True, 400, 16)

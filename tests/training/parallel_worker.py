@@ -103,8 +103,10 @@ root, (jobs, steps) = Path(sys.argv[1]), json.loads(sys.argv[2])
 dist.init_process_group("gloo")
 run.starting_point, run.end_point = noting_start, noting_end
 for name, options in jobs.items():
+    if os.environ["RANK"] == "0" and (stopped := list(root.glob("*-stopped"))):
+        shutil.copytree(stopped[0], root / name)  # all but the first job overwrite a stopped run
     with suppress(Interrupted):
-        train(out=root / name, **options | {"progress": stop_halfway})
+        train(out=root / name, overwrite=True, **options | {"progress": stop_halfway})
     if os.environ["RANK"] == "0":
         shutil.copytree(root / name, root / f"{name}-stopped")
     dist.barrier()

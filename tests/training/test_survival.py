@@ -1,14 +1,18 @@
 """Whatever stops a run, the last good state is whole, and the run goes on bit for bit."""
 
 import errno
+import gc
 import json
 import os
 import random
+import re
+import shutil
 import signal
 import subprocess
 import sys
 import threading
 from multiprocessing import get_context
+from pathlib import Path
 
 import pytest
 import torch
@@ -16,9 +20,10 @@ from safetensors.torch import load_file
 
 from glassformer import UserError, resume, train
 from glassformer.training import checkpoint
-from glassformer.training.events import Note, Stepped
+from glassformer.training.events import Note, Planned, Stepped
 from glassformer.training.folder import RunFolder
 from glassformer.training.interrupts import Interrupted
+from glassformer.training.trainer import Trainer
 
 NOISY = {"dropout": 0.1, "input_noise": 0.1, "token_splitting": 0.1}
 
@@ -124,6 +129,121 @@ def test_an_altered_record_is_refused(cli, stopped, name):
 def test_a_mistyped_file_destroys_nothing(cli, stopped):
     assert cli("train", "typo.txt", "--out", stopped[0].path, "--overwrite").status == 2
     assert len(stopped[0].checkpoints) == 2
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def out_of_memory(*_):
+    raise MemoryError
+
+
+@pytest.mark.parametrize("fault", ["data", "plan", "set-up", "memory", "NaN", "Ctrl-C"])
+def test_a_stopped_run_outlives_an_overwrite_that_cannot_start(
+    fault, stopped, book, table, quick, tmp_path, monkeypatch
+):
+    (folder, expected), files, options = stopped, [book], {}
+    before = contents(folder.path)
+    with monkeypatch.context() as patch:
+        if fault == "data":
+            files = [tmp_path / "empty.txt"]
+            files[0].touch()
+        elif fault == "plan":
+            options = {"lora": 2}
+        elif fault == "set-up":
+            files, options = [], {"pairs": table, "seq": 1}
+        elif fault == "memory":
+            patch.setattr("glassformer.step.learner.Learner.step", out_of_memory)
+        elif fault == "NaN":
+            options = {"changes": {"optimizer": "sgd", "rate": 1e30, "weight_decay": 1e30}}
+        else:
+            patch.setattr(Trainer, "step", lambda *_: signal.raise_signal(signal.SIGINT))
+        with pytest.raises((UserError, Interrupted), match="the old one is untouched"):
+            quick(*files, overwrite=True, **options)
+    assert contents(folder.path) == before
+    assert weights_file(resume(folder.path, progress=False).folder) == expected
+
+
+def test_a_kill_at_any_moment_of_an_overwrite_leaves_the_old_run_or_the_new(
+    stopped, book, quick, tmp_path, monkeypatch
+):
+    """A kill leaves the folder as it is at that moment, so copies of it stand in for kills."""
+    (folder, old), copies, rename = stopped, [], Path.rename
+
+    def copy():
+        name, ignore = tmp_path / f"killed-{len(copies)}", shutil.ignore_patterns(".lock")
+        copies.append(shutil.copytree(folder.path, name, ignore=ignore))
+
+    def copy_and_rename(path, target):
+        copy()
+        return rename(path, target)
+
+    def listen(event):
+        if isinstance(event, Planned) or (isinstance(event, Stepped) and event.step == 1):
+            copy()
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "rename", copy_and_rename)
+        new = weights_file(quick(book, seed=1, overwrite=True, progress=listen).folder)
+    assert new == weights_file(quick(book, seed=1, name="fresh").folder) != old
+    ends = [weights_file(resume(path, progress=False).folder) for path in copies]
+    assert ends == [old, old, new, new, new]
+    assert not [path for copy in copies for path in copy.glob("*checkpoint*")]
+
+
+def test_a_first_run_resumes_from_its_first_moment(book, quick, tmp_path):
+    with pytest.raises(Interrupted, match="To go on"):
+        quick(book, progress=lambda _: signal.raise_signal(signal.SIGINT))
+    assert not RunFolder(tmp_path / "m").plan_file.exists()
+    resumed = resume(tmp_path / "m", progress=False)
+    assert weights_file(resumed.folder) == weights_file(quick(book, name="whole").folder)
+
+
+@pytest.fixture
+def windows(monkeypatch):
+    """As on Windows, nothing that is open or mapped can be moved or removed, nor its folder."""
+    if sys.platform != "linux":
+        pytest.skip("finds the open files in Linux's /proc")
+    refused = []
+
+    def in_use():
+        with os.scandir("/proc/self/fd") as descriptors:
+            opened = "".join(f"{Path(entry).readlink()}\n" for entry in descriptors)
+        return opened + Path("/proc/self/maps").read_text(encoding="utf-8")
+
+    def guarded(function):
+        def call(*paths, **options):
+            for path in filter(os.path.isabs, paths):
+                if os.path.lexists(path) and re.search(f"{re.escape(str(path))}[/\n ]", in_use()):
+                    refused.append(Path(path).name)
+                    raise PermissionError(errno.EACCES, "The file is in use", str(path))
+            return function(*paths, **options)
+
+        return call
+
+    for module, name in ((os, "rename"), (os, "replace"), (os, "unlink"), (shutil, "rmtree")):
+        monkeypatch.setattr(module, name, guarded(getattr(module, name)))
+    gc.disable()  # a collection might happen to close a file in time
+    yield
+    gc.enable()
+    assert set(refused) <= {".lock"}  # which on Windows its library removes
+
+
+@pytest.mark.parametrize("kind", ["text", "pairs"])
+def test_no_file_is_moved_or_removed_while_it_is_open(kind, windows, book, table, quick, tmp_path):
+    files, options = ([book], {}) if kind == "text" else ([], {"pairs": table})
+    options |= {"overwrite": True, "steps": 5, "checkpoint_seconds": 0}
+    stop, errors = at_step(2, lambda: signal.raise_signal(signal.SIGINT)), []
+    for changes in ({"seq": 64, "context": 32}, {}, {"warmup": -1}, {}):
+        with pytest.raises((UserError, Interrupted)) as error:
+            quick(*files, progress=stop, changes=changes, **options)
+        errors.append(error)  # a notebook keeps its last error in the same way
+    assert [error.type for error in errors] == [UserError, Interrupted] * 2
+    assert resume(tmp_path / "m", progress=False).steps == 5
+    tuned = train(files, out=tmp_path / "tuned", base=tmp_path / "m", progress=False, **options)
+    quick(*files, **options)
+    assert not [*tmp_path.glob("m/*checkpoint*"), *tuned.folder.glob("*checkpoint*")]
 
 
 def test_a_changed_base_model_is_noticed(book, quick, tmp_path):

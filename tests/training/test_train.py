@@ -197,6 +197,35 @@ def test_the_defaults_regularise_data_that_is_seen_often(book, quick):
     assert often.feed.input_noise > 0
 
 
+def test_sgd_learns_about_as_much_as_adamw(book, table, quick):
+    for data in ({"pairs": table}, {}):
+        files, losses = () if data else (book,), {}
+        for name in ("adamw", "sgd"):
+            run = quick(*files, steps=40, changes={"optimizer": name}, overwrite=True, **data)
+            losses[name] = run.validation_loss
+        guessing = math.log(run.recipe.model.vocab_size)
+        assert guessing - losses["sgd"] > 0.6 * (guessing - losses["adamw"]) > 0
+
+
+@pytest.mark.parametrize("lora", [None, 4])
+def test_sgd_fine_tunes_about_as_well_as_adamw(lora, book, quick, tmp_path):
+    options, gains = {"base": quick(book).folder, "lora": lora, "steps": 10, "progress": False}, {}
+    for name in ("adamw", "sgd"):
+        run = train(book, out=tmp_path / name, changes={"optimizer": name}, device="cpu", **options)
+        gains[name] = run.starting_loss - run.validation_loss
+    assert gains["sgd"] > 0.4 * gains["adamw"] > 0
+
+
+def test_the_metrics_have_the_learning_rates(book, quick):
+    rates = {"rate": 0.004, "embedding_rate": 0.1, "muon_rate": 0.02}
+    run = quick(book, steps=4, changes=rates | {"warmup": 0, "cooldown": 1})
+    lines = (run.folder / "metrics.jsonl").read_text(encoding="utf-8").splitlines()
+    steps = [point for point in map(json.loads, lines) if "loss" in point]
+    for name, rate in rates.items():
+        expected = [rate * share for share in (1, 0.75, 0.5, 0.25)]
+        assert [point[name] for point in steps] == pytest.approx(expected)
+
+
 def test_a_batch_that_does_not_fit_is_split_and_learns_the_same(book, quick, monkeypatch):
     settings = {"batch": 12, "changes": {"optimizer": "sgd", "rate": 0.1, "dropout": 0}}
     whole = quick(book, name="whole", **settings)
@@ -284,6 +313,7 @@ def test_tensorboard_gets_the_same_events(book, quick):
     run = quick(book, tensorboard=True)
     log = EventAccumulator(str(run.folder / "tensorboard")).Reload()
     assert [point.step for point in log.Scalars("loss")] == list(range(1, 13))
+    assert log.Scalars("rate")[0].value == pytest.approx(run.recipe.tuning.rate)
     assert min(point.value for point in log.Scalars("validation_loss")) == pytest.approx(
         run.validation_loss
     )

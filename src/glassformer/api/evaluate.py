@@ -77,6 +77,7 @@ def evaluate(
     import torch
 
     from glassformer.decode.engines import load_to_decode
+    from glassformer.model.devices import limited_threads
     from glassformer.store.load import load
     from glassformer.training.material import describe, read_contents, report, supervised
 
@@ -87,7 +88,7 @@ def evaluate(
         raise UserError(
             "This model is a translator. Score it with --pairs FILE, or --source and --target."
         )
-    with ProgressDisplay() as display:
+    with ProgressDisplay() as display, limited_threads():
         listen = display if progress else lambda event: None
         found = read_contents(data, has_encoder, bundle.tokenizer, account)
         if isinstance(found, Iterator):
@@ -112,10 +113,8 @@ def _score_likelihood(
     listen: Listener,
 ) -> TextScores:
     from glassformer.training.likelihood import score_answers, score_text
-    from glassformer.training.machine import keep_freed_memory
     from glassformer.training.material import report
 
-    keep_freed_memory()
     if isinstance(found, list):
         total = score_answers(bundle, found, account, listen)
     else:

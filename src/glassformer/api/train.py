@@ -3,6 +3,7 @@
 import json
 import os
 import time
+import traceback
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager, nullcontext
 from dataclasses import replace
@@ -15,7 +16,7 @@ from glassformer.render.training import ProgressDisplay
 from glassformer.store.files import require_utf8_name
 from glassformer.training.events import Event, Listener
 from glassformer.training.folder import RunFolder
-from glassformer.training.interrupts import Signals
+from glassformer.training.interrupts import Interrupted, Signals
 from glassformer.training.logs import TensorBoardLog
 from glassformer.training.recipe import Wishes
 from glassformer.training.request import Data, File, Files, Request, anchored
@@ -84,8 +85,11 @@ def train(
         folder.begin(request, overwrite)
         try:
             return _run(request, folder, started, progress)
-        except (UserError, OSError):
-            if not folder.plan_file.exists():  # there is nothing to resume
+        except (UserError, OSError, Interrupted) as error:
+            if folder.is_beside_old_run:
+                _say_that_the_old_run_stays(error, folder)
+            elif not (folder.plan_file.exists() or isinstance(error, Interrupted)):
+                # There is nothing to resume.
                 folder.clear_state()
             raise
 
@@ -102,6 +106,14 @@ def resume(
     request = replace(request, device=device or request.device)
     with folder.locked() if _leads() else nullcontext():
         return _run(request, folder, started, progress if _leads() else False)
+
+
+def _say_that_the_old_run_stays(error: BaseException, folder: RunFolder) -> None:
+    cause = "Stopped." if isinstance(error, Interrupted) else str(error)
+    error.args = (
+        f"{cause} The new run had not begun, so the old one is untouched: "
+        f"`{folder.resume_command}` goes on with that.",
+    )
 
 
 def _check_paths(request: Request, out: Path) -> None:
@@ -121,12 +133,25 @@ def _run(
     request: Request, folder: RunFolder, started: float, progress: bool | Listener
 ) -> Trained | None:
     signals = Signals(folder.resume_command)
-    with signals.installed():
+    with signals.installed(), _closing_files():
         from glassformer.training.run import run  # the request is safe before torch is imported
 
         with _listening(request, folder, progress) as listen:
             outcome = run(request, folder, started, signals, listen)
         return conclude(outcome, folder, started) if outcome else None
+
+
+@contextmanager
+def _closing_files() -> Iterator[None]:
+    """A traceback's variables would keep the run's files open, and Windows cannot remove those."""
+    try:
+        yield
+    except (UserError, OSError, KeyboardInterrupt) as error:
+        link: BaseException | None = error
+        while link:
+            traceback.clear_frames(link.__traceback__)
+            link = link.__context__
+        raise
 
 
 @contextmanager

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 
-import psutil
 import torch
 
 from glassformer.costing.figures import predict
@@ -13,6 +12,7 @@ from glassformer.costing.report import Comparison
 from glassformer.costing.subject import Subject
 from glassformer.errors import UserError
 from glassformer.families.describe import text_model
+from glassformer.host import free_memory
 from glassformer.model.devices import has_fast_bf16, pick_device
 from glassformer.verify.measure import count_parameters, measure, measure_inference
 from glassformer.verify.rigs import OwnRig, Rig, TransformersRig
@@ -51,7 +51,7 @@ def _can_run(job: Job, device: torch.device) -> bool:
     logits = 4 * workload.batch * workload.seq * job.config.vocab_size
     needed = max(figures["memory.peak_bytes"], 16 * figures["parameters"] // 3 + 2 * logits)
     on_cuda = device.type == "cuda"
-    free = torch.cuda.mem_get_info(device)[0] if on_cuda else psutil.virtual_memory().available
+    free = torch.cuda.mem_get_info(device)[0] if on_cuda else free_memory()
     slowdown = 1 if workload.precision == "fp32" or has_fast_bf16(device) else _EMULATED_BF16
     is_quick = figures["flops.train_step"] * slowdown <= _MOST_FLOPS[device.type]
     return is_quick and 1.2 * needed <= free

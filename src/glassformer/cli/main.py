@@ -10,6 +10,7 @@ from typing import Annotated
 import typer
 
 from glassformer import __version__
+from glassformer.cli.process import keep_freed_memory, limit_threads
 from glassformer.errors import UserError
 
 # Each is the function `command` of the module with its name.
@@ -59,6 +60,9 @@ def main() -> None:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):  # a pipe on Windows could not take Chinese
             stream.reconfigure(encoding="utf-8", errors="backslashreplace")
+    limit_threads()
+    if sys.argv[1:2] in (["train"], ["eval"], ["demo"]):
+        keep_freed_memory()
     status = run(sys.argv[1:])
     if "torch" in sys.modules:
         # Every file is closed by now, and taking torch apart would add a third of a second.

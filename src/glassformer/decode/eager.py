@@ -7,6 +7,7 @@ from torch import Tensor
 
 from glassformer.decode.state import Logits, Rows, check_rows
 from glassformer.model.cache import KVCache
+from glassformer.model.devices import limited_threads
 from glassformer.model.transformer import Transformer
 
 
@@ -21,6 +22,7 @@ class EagerEngine:
 class EagerState:
     """Rows are padded on the left, so that their newest tokens share a column."""
 
+    @limited_threads()
     @torch.inference_mode()
     def __init__(self, model: Transformer, n_rows: int, sources: Rows | None) -> None:
         self.model, self.device = model, model.head.weight.device
@@ -32,6 +34,7 @@ class EagerState:
             source, self.source_real = pad_left(sources, self.device)
             self.memory = model.encode(source, self.source_real)
 
+    @limited_threads()
     @torch.inference_mode()
     def feed(self, tokens: Rows) -> Logits:
         config, counts = self.model.config, set(map(len, tokens))

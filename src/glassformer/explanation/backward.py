@@ -60,7 +60,8 @@ def _watch_weights(model: nn.Module) -> dict[str, float]:
     norms: dict[str, float] = {}
 
     def measure(name: str, gradient: Tensor) -> None:
-        norms[name] = float(gradient.norm(dim=-1).double().norm())
+        # Summed in 64 bits on the CPU, since Apple's GPUs have no such type.
+        norms[name] = float(gradient.norm(dim=-1).cpu().double().norm())
 
     for name, parameter in model.named_parameters():
         parameter.register_hook(partial(measure, name))

@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import psutil
 import torch
 
 from glassformer.config.model import ModelConfig
@@ -14,6 +13,7 @@ from glassformer.config.workload import Workload
 from glassformer.costing.inventory import inventory
 from glassformer.errors import UserError
 from glassformer.explanation.records import Note, Size
+from glassformer.host import free_memory
 from glassformer.model import Transformer
 from glassformer.model.devices import pick_device
 from glassformer.store.bundle import Bundle
@@ -72,7 +72,7 @@ def open_subject(
 def free_bytes(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.mem_get_info(device)[0]
-    return psutil.virtual_memory().available
+    return free_memory()
 
 
 def size_of(config: ModelConfig, workload: Workload) -> Size:

@@ -1,7 +1,7 @@
 """Which device to compute on, and what it is good at."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
 
 import torch
@@ -9,6 +9,7 @@ import torch
 from glassformer.config.fields import convert
 from glassformer.config.workload import DeviceType
 from glassformer.errors import UserError, unknown_name
+from glassformer.host import allowed_threads
 
 
 def pick_device(name: str | torch.device | None = None) -> torch.device:
@@ -43,16 +44,50 @@ def has_fast_bf16(device: torch.device) -> bool:
 
 
 @contextmanager
-def quick_fp32(device: torch.device) -> Iterator[None]:
+def limited_threads() -> Iterator[None]:
+    """Within this, PyTorch keeps to a container's share of the processors."""
+    before = torch.get_num_threads()
+    if (allowed := allowed_threads(before)) == before:
+        yield
+        return
+    torch.set_num_threads(allowed)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+def own_random_state(device: torch.device) -> AbstractContextManager[None]:
+    """After this, the CPU and the device go on with the random numbers that they had before."""
+    if device.type == "cpu":
+        return torch.random.fork_rng([])
+    return torch.random.fork_rng([device], device_type=device.type)
+
+
+def seed_device(device: torch.device, seed: int) -> None:
+    """Seed the CPU and this device. `torch.manual_seed` would seed every other device too."""
+    torch.default_generator.manual_seed(seed)
+    if device.type == "cuda":
+        with torch.cuda.device(device):
+            torch.cuda.manual_seed(seed)
+    elif device.type == "mps":
+        torch.mps.manual_seed(seed)
+
+
+def quick_fp32(device: torch.device) -> AbstractContextManager[None]:
     """Within this, fp32 products on a recent AMD CPU run twice as fast, and as exactly.
 
     PyTorch gives them to MKL, which leaves AVX-512 unused there. Allowing bf16 sends them to
-    oneDNN instead, which takes up that offer only on a CPU with AMX.
+    oneDNN instead, which may take up that offer or keep to fp32. Only where it keeps to fp32 is
+    the offer made.
     """
+    return _allowing_bf16() if device.type == "cpu" and onednn_stays_exact() else nullcontext()
+
+
+@contextmanager
+def _allowing_bf16() -> Iterator[None]:
     setting = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
-    before = setting.fp32_precision
-    if device.type == "cpu" and _onednn_stays_exact():
-        setting.fp32_precision = "bf16"
+    before, setting.fp32_precision = setting.fp32_precision, "bf16"
     try:
         yield
     finally:
@@ -60,6 +95,16 @@ def quick_fp32(device: torch.device) -> Iterator[None]:
 
 
 @cache
-def _onednn_stays_exact() -> bool:
-    features = torch.cpu.get_capabilities()
-    return has_fast_bf16(torch.device("cpu")) and not features.get("amx_bf16")
+def onednn_stays_exact() -> bool:
+    """With AMX it is known to round. Elsewhere, it is tried on a number that bf16 cannot hold."""
+    if not has_fast_bf16(torch.device("cpu")) or torch.cpu.get_capabilities().get("amx_bf16"):
+        return False
+    value = 1 + 2**-12  # bf16, fp16 and TF32 all round it to 1, and fp32 adds it up exactly
+    with _allowing_bf16(), torch.autocast("cpu", enabled=False):
+        for shape in ((256, 256), (4, 64, 64)):  # a layer's product, and attention's batch of them
+            matrix = torch.full(shape, value, dtype=torch.float32, device="cpu")
+            ones = torch.ones_like(matrix)
+            products = torch.stack([matrix @ ones, ones @ matrix.mT])
+            if (products != shape[-1] * value).any():
+                return False
+    return True

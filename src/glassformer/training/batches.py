@@ -1,8 +1,10 @@
 """Shelved tokens -> batches. A step's batch follows from the seed and the step's number alone,
 so a run needs no saved state to go on from where it was, on any number of processes."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import lru_cache
+from typing import TypeVar
+from weakref import WeakMethod
 
 import numpy as np
 import torch
@@ -15,6 +17,7 @@ from glassformer.training.recipe import Feed
 from glassformer.training.shelf import Ints, Shelf
 
 Longs = NDArray[np.int64]
+Order = TypeVar("Order")
 
 
 class Windows:
@@ -27,7 +30,7 @@ class Windows:
             raise UserError(f"seq is {feed.seq:,}, but the text has {len(self._tokens):,} tokens.")
         self._n_windows = max(1, (len(self._tokens) - 1) // feed.seq - 1)
         self.steps_per_epoch = self._n_windows / feed.batch
-        self._starts = lru_cache(2)(self._shuffled_starts)
+        self._starts = _remembering(self._shuffled_starts, 2)
 
     def _shuffled_starts(self, epoch: int) -> Longs:
         random, seq = np.random.default_rng([self._feed.seed, epoch]), self._feed.seq
@@ -118,7 +121,7 @@ class Buckets:
             int((table.widths > feed.seq).sum()) for table in (self._training, self._held_out)
         )
         self._n_tokens = feed.batch * float(self._training.widths[self._rows].mean())
-        self._groups = lru_cache(1)(self._shuffled_groups)
+        self._groups = _remembering(self._shuffled_groups, 1)
         self.steps_per_epoch = len(self._groups(0))
 
     def _shuffled_groups(self, epoch: int) -> list[Longs]:
@@ -154,6 +157,12 @@ def _nothing_to_score(split: str) -> UserError:
         f"The {split} data has no token to score, so it has no loss. "
         "`train --preview` shows what is scored, and what is left out and why."
     )
+
+
+def _remembering(shuffle: Callable[[int], Order], n_epochs: int) -> Callable[[int], Order]:
+    """A cache that does not keep the method's object alive, and with it the mapped files."""
+    method = WeakMethod(shuffle)
+    return lru_cache(n_epochs)(lambda epoch: method()(epoch))  # type: ignore[misc]
 
 
 def _tensor(values: NDArray[np.integer]) -> torch.Tensor:

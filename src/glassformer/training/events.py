@@ -32,11 +32,13 @@ class Stepped:
     step: int
     steps: int
     loss: float  # in nats a token, as the optimizer saw it: with dropout, noise and smoothing
-    rate: float
+    rate: float  # the learning rate of this step, of the weights that the setting `rate` is for
     seconds: float
     seconds_left: float
     tokens_per_second: float
     utilization: float | None = None  # of the device's peak FLOPs, where that is known
+    embedding_rate: float | None = None  # where the embeddings have a rate of their own
+    muon_rate: float | None = None  # under Muon
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,7 @@
-"""A run's folder. Until the run has finished, all of its state is under checkpoint/."""
+"""A run's folder. Until the run has finished, all of its state is under checkpoint/.
+
+A run that replaces a stopped one gets ready beside it, and moves in once it has made a step.
+"""
 
 import json
 import os
@@ -9,6 +12,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from pathlib import Path
 from shlex import quote
+from subprocess import list2cmdline
 from typing import Any
 
 from filelock import FileLock, Timeout
@@ -19,6 +23,7 @@ from glassformer.store.files import is_unused, read_json, replacing, to_json
 from glassformer.training.request import Request
 
 FORMAT_VERSION = 1
+_REQUEST = "request.json"
 
 # What a finished run leaves at the top of its folder.
 _RESULTS = (
@@ -33,21 +38,45 @@ _RESULTS = (
 
 class RunFolder:
     def __init__(self, path: Path) -> None:
-        self.path, self.state = path, path / "checkpoint"
-        self.request_file, self.plan_file = self.state / "request.json", self.state / "plan.json"
-        self.data = self.state / "data"
+        self.path, self._home, self._beside = path, path / "checkpoint", path / ".checkpoint.new"
+        self._discarded = path / ".checkpoint.discarded"
+        self.state = self._home
         self.recipe_file, self.metrics_file = path / "recipe.json", path / "metrics.jsonl"
         self.curve_file = path / "loss.svg"
+
+    @property
+    def request_file(self) -> Path:
+        return self.state / _REQUEST
+
+    @property
+    def plan_file(self) -> Path:
+        return self.state / "plan.json"
+
+    @property
+    def data(self) -> Path:
+        return self.state / "data"
+
+    @property
+    def is_beside_old_run(self) -> bool:
+        return self.state == self._beside
 
     @property
     def resume_command(self) -> str:
         processes = os.environ.get("LOCAL_WORLD_SIZE")
         launcher = f"torchrun --nproc-per-node {processes} -m " if processes else ""
-        return f"{launcher}glassformer train --resume {quote(str(self.path))}"
+        # Windows' cmd takes single quotes as part of the name.
+        name = list2cmdline([self.path]) if os.name == "nt" else quote(str(self.path))
+        return f"{launcher}glassformer train --resume {name}"
 
     @property
     def is_finished(self) -> bool:
-        return not self.request_file.exists() and self.recipe_file.exists()
+        return self._stored_request is None and self.recipe_file.exists()
+
+    @property
+    def _stored_request(self) -> Path | None:
+        """Of the run that would be resumed. A kill in `replace_old_run` may leave it beside."""
+        files = (state / _REQUEST for state in (self._home, self._beside))
+        return next((file for file in files if file.exists()), None)
 
     @property
     def checkpoints(self) -> list[Path]:
@@ -69,16 +98,27 @@ class RunFolder:
                 f"Another process is training in {self.path}. Wait for it, or use another --out."
             ) from None
         try:
+            self._keep_one_run()
             yield
         finally:
-            with suppress(OSError):
+            with suppress(OSError):  # whoever next has the lock tries again
+                self._keep_one_run()
+            with suppress(OSError):  # Windows refuses, but there `release` removes the file
                 Path(lock.lock_file).unlink()
             lock.release()
             if is_new and not any(self.path.iterdir()):
                 self.path.rmdir()
 
+    def _keep_one_run(self) -> None:
+        """Drop a run that never took the old one's place, or finish a move that was cut short."""
+        if self._stored_request == self._beside / _REQUEST:
+            self._beside.rename(self._home)
+        elif self._beside.exists():
+            (self._beside / _REQUEST).unlink(missing_ok=True)  # so that what is left is no run
+            shutil.rmtree(self._beside)
+
     def begin(self, request: Request, overwrite: bool) -> None:
-        """Start a new run. A model that is overwritten stays until the new one is ready."""
+        """Start a new run. A model or a run that is overwritten stays until this one is ready."""
         if self.checkpoints and not overwrite:
             raise UserError(
                 f"{self.path} holds a run that has not finished. Go on with "
@@ -92,21 +132,36 @@ class RunFolder:
                 f"{self.path} already holds {'a model' if 'config.json' in taken else taken[0]}. "
                 "Use another --out, or replace it with --overwrite."
             )
-        self.clear_state()
+        if self.request_file.exists():
+            self.state = self._beside
+        else:
+            self.clear_state()
         self.state.mkdir()
         write_record(self.request_file, {"request": asdict(request)})
 
+    def replace_old_run(self, leads: bool) -> None:
+        """The leading process moves the files, and the others only learn where they are."""
+        if leads:
+            self._discard(self._home)
+        self.state = self._home
+        if leads:
+            self._beside.rename(self._home)
+            shutil.rmtree(self._discarded, ignore_errors=True)
+
     def read_request(self) -> Request:
-        if not self.request_file.exists():
+        if self._stored_request is None:
             raise UserError(f"{self.path} holds no run to resume. Start one with --out.")
-        return read_settings(Request, self.request_file, "request")
+        return read_settings(Request, self._stored_request, "request")
 
     def clear_state(self) -> None:
-        # One rename ends the run. A kill during the slow removal then leaves no half of a state.
-        discarded = self.path / ".checkpoint.discarded"
-        shutil.rmtree(discarded, ignore_errors=True)
-        if self.state.exists():
-            shutil.rmtree(self.state.rename(discarded))
+        self._discard(self.state)
+        shutil.rmtree(self._discarded, ignore_errors=True)
+
+    def _discard(self, state: Path) -> None:
+        """One rename ends a run. A kill during the slow removal then leaves no half of a state."""
+        shutil.rmtree(self._discarded, ignore_errors=True)
+        if state.exists():
+            state.rename(self._discarded)
 
 
 def write_record(path: Path, values: dict[str, Any], editable: bool = False) -> None:

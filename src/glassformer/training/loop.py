@@ -2,7 +2,7 @@
 
 import math
 import time
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, NamedTuple
 
 from glassformer.config.fields import build
@@ -13,6 +13,7 @@ from glassformer.training.events import Listener, Note, Stepped, Validated
 from glassformer.training.folder import RunFolder
 from glassformer.training.interrupts import Interrupted, Signals
 from glassformer.training.schedule import Schedule
+from glassformer.training.shelf import Shelf
 from glassformer.training.trainer import Trainer
 
 _N_POINTS = 400  # about how many steps the history keeps
@@ -73,6 +74,8 @@ class Loop:
         if not (found := self.team.follow(found)):
             return
         self.progress = Progress.from_dict(found[1])
+        # A checkpoint's `rate` may be a share of the full rate, so the rates are worked out anew.
+        self.progress.steps = [replace(x, **self._rates(x.step - 1)) for x in self.progress.steps]
         if self.progress.validations:
             self.trainer.remember_best()  # makes the tensors for the checkpoint to fill
         load_checkpoint(found[0], self.trainer.state(), self.team)
@@ -83,9 +86,14 @@ class Loop:
     def run(self, signals: Signals) -> None:
         progress, every = self.progress, self.trainer.recipe.feed.validate_every
         self.clock.tick()
-        signals.defer()
+        if not self.folder.is_beside_old_run:
+            signals.defer()
         while progress.step < progress.schedule.steps and not progress.is_overfitting:
-            self._step()
+            event = self._step()
+            if self.folder.is_beside_old_run:  # a step has shown that this run can go on
+                signals.defer()
+                self._replace_old_run()
+            self.listen(event)
             self._keep_time()
             is_due = time.monotonic() >= self._next_save
             progress.schedule, is_due, caught = self.team.follow(
@@ -99,10 +107,28 @@ class Loop:
                 if caught:
                     raise Interrupted(caught, self.folder.resume_command, progress.step)
 
-    def _step(self) -> None:
+    def _replace_old_run(self) -> None:
+        if not self.trainer.is_finite():
+            raise self._diverged()
+        started = time.monotonic()
+        self.trainer.close_data()
+        self.team.wait()
+        self.folder.replace_old_run(self.team.leads)
+        self.team.wait()
+        self.trainer.open_data(Shelf(self.folder.data))
+        self.clock.skip(time.monotonic() - started)
+
+    def _rates(self, step: int) -> dict[str, Any]:
+        """The learning rates of a step, counted from zero, under the names of their settings."""
+        recipe, share = self.trainer.recipe, self.progress.schedule.rate(step)
+        rates = {"rate": recipe.tuning.rate, "embedding_rate": recipe.tuning.embedding_rate}
+        if recipe.workload.optimizer == "muon":
+            rates["muon_rate"] = recipe.tuning.muon_rate
+        return {name: share * rate for name, rate in rates.items() if rate is not None}
+
+    def _step(self) -> Stepped:
         progress = self.progress
-        rate = progress.schedule.rate(progress.step)
-        loss, n_tokens = self.trainer.step(progress.step, rate)
+        loss, n_tokens = self.trainer.step(progress.step, progress.schedule.rate(progress.step))
         progress.step += 1
         if not math.isfinite(loss):
             raise self._diverged()
@@ -115,15 +141,15 @@ class Loop:
             progress.step,
             progress.schedule.steps,
             loss,
-            rate,
-            self.clock.elapsed,
-            left,
-            speed,
-            share and share * speed,
+            seconds=self.clock.elapsed,
+            seconds_left=left,
+            tokens_per_second=speed,
+            utilization=share and share * speed,
+            **self._rates(progress.step - 1),
         )
         if progress.step % max(1, self.trainer.recipe.schedule.steps // _N_POINTS) == 0:
             progress.steps.append(event)
-        self.listen(event)
+        return event
 
     def _keep_time(self) -> None:
         """Move the last step, if the pace says that it is clearly too early or too late."""

@@ -1,19 +1,17 @@
 """A quick measure of the machine, and the settings that suit it."""
 
-import ctypes
-import platform
 import time
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from shutil import which
 
-import psutil
 import torch
 
 from glassformer.config.model import ModelConfig
 from glassformer.config.optimizer import Tuning
 from glassformer.config.workload import AttentionKernel, DeviceType, Precision, Workload
 from glassformer.costing.fit import train_step_flops
+from glassformer.host import free_memory
 from glassformer.model.devices import device_type, has_fast_bf16
 from glassformer.model.transformer import Transformer
 from glassformer.step.batch import Batch
@@ -44,7 +42,7 @@ def measure_machine(
     if device.type == "cuda":
         memory = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
     else:
-        memory = psutil.virtual_memory().available // processes
+        memory = free_memory() // processes
     # Triton builds its launchers with the system's C compiler.
     can_compile = bool(device.type == "cuda" and find_spec("triton") and which("cc"))
     is_wide_cpu = device.type == "cpu" and has_fast_bf16(device)
@@ -72,12 +70,3 @@ def _timed(machine: Machine, device: torch.device) -> Machine:
     # A GPU takes as long for one row as for many, since it waits for Python to hand it the work.
     least = 0.0 if device.type == "cpu" else min(map(seconds, [1] * 4))
     return replace(machine, flops_per_second=machine.processes * speed, seconds_per_layer=least)
-
-
-def keep_freed_memory() -> None:
-    """Have glibc reuse a step's tensors. Asking the kernel anew can double a small model's time."""
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold = -1, -3
-        set_option = ctypes.CDLL(None).mallopt
-        set_option(mmap_threshold, 2**25)
-        set_option(trim_threshold, 2**29)

@@ -6,7 +6,7 @@ import torch
 
 from glassformer.costing.fit import train_step_flops
 from glassformer.costing.hardware import peak_flops
-from glassformer.model.devices import device_type, has_fast_bf16
+from glassformer.model.devices import device_type, has_fast_bf16, limited_threads, own_random_state
 from glassformer.step.batch import Batch
 from glassformer.store.bundle import Bundle
 from glassformer.store.folder import save_folder
@@ -17,7 +17,6 @@ from glassformer.training.examples import too_long
 from glassformer.training.folder import RunFolder
 from glassformer.training.interrupts import Signals
 from glassformer.training.loop import Limits, Loop, Progress
-from glassformer.training.machine import keep_freed_memory
 from glassformer.training.prepare import Plan, prepare, read_plan
 from glassformer.training.recipe import Recipe
 from glassformer.training.request import Request
@@ -41,12 +40,11 @@ def run(
     request: Request, folder: RunFolder, started: float, signals: Signals, listen: Listener
 ) -> Outcome | None:
     """Train, and save the model. Only the leading process has an outcome."""
-    keep_freed_memory()
-    clock, shelf = Clock(started, request.seconds), Shelf(folder.data)
-    with assemble_team(request.device) as team, torch.random.fork_rng([]):
+    clock = Clock(started, request.seconds)
+    with assemble_team(request.device) as team, own_random_state(team.device), limited_threads():
         if team.leads:
             prepare(request, folder, team, clock, listen)
-        team.wait()
+        folder.state = folder.path / team.follow(folder.state.name)  # the others wait here
         plan = read_plan(folder)
         loop = _set_up(request, plan, folder, team, clock, listen)
         loop.restore()
@@ -59,7 +57,7 @@ def run(
         progress, held_out = loop.progress, loop.trainer.validation
         recipe = replace(loop.trainer.recipe, schedule=progress.schedule)
         del loop  # its model may be narrowed, sharded or adapted, so a plain one gets the weights
-        bundle = end_point(request, recipe, shelf, team, weights)
+        bundle = end_point(request, recipe, Shelf(folder.data), team, weights)
     save_folder(bundle, folder.path)
     reason = _why_early(request, plan, progress, clock)
     return Outcome(bundle, recipe, progress, held_out, reason, started - clock.started)

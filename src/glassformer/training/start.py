@@ -22,7 +22,7 @@ from glassformer.training.team import Team
 
 def starting_point(request: Request, recipe: Recipe, shelf: Shelf, team: Team) -> Bundle:
     """The same weights in every process, in fp32 on the CPU. Under FSDP, each has its own rows."""
-    torch.manual_seed(recipe.feed.seed)
+    torch.default_generator.manual_seed(recipe.feed.seed)
     is_sharded = team.shards(recipe.parallelism)
     if request.base:
         location, convert = locate_trained(request.base), outline_of if is_sharded else None

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from glassformer.errors import UserError
+from glassformer.model.devices import seed_device
 from glassformer.model.lora import merge_lora
 from glassformer.step.batch import Batch
 from glassformer.step.learner import Learner
@@ -28,7 +29,8 @@ from glassformer.training.team import Team
 class Trainer:
     def __init__(self, bundle: Bundle, recipe: Recipe, shelf: Shelf, team: Team) -> None:
         self.recipe, self.team = recipe, team
-        self.batches = open_batches(recipe.kind, shelf, recipe.feed, bundle.tokenizer)
+        self._tokenizer = bundle.tokenizer
+        self.open_data(shelf)
         self._augment = Augmenter(recipe, bundle.tokenizer)
         parallelism = recipe.parallelism if team.size > 1 else None
         self.learner = Learner(
@@ -42,13 +44,20 @@ class Trainer:
         self._slots = list(self.learner.optimizer.slots)
         self.best: dict[str, Tensor] = {}
 
+    def open_data(self, shelf: Shelf) -> None:
+        self.batches = open_batches(self.recipe.kind, shelf, self.recipe.feed, self._tokenizer)
+
+    def close_data(self) -> None:
+        """Unmap the token files, without which Windows would not move them."""
+        del self.batches
+
     def step(self, step: int, rate: float) -> tuple[float, int]:
         """Returns the loss for each scored token, and how many tokens the step read."""
         feed = self.recipe.feed
-        torch.manual_seed(hash((feed.seed, step)))
+        seed_device(self.team.device, hash((feed.seed, step)))
         batch = self._augment(self.batches.batch(step), rate)
         if self.team.rank:  # every process drops out differently
-            torch.manual_seed(hash((feed.seed, step, self.team.rank)))
+            seed_device(self.team.device, hash((feed.seed, step, self.team.rank)))
         n_scored = max(1, batch.n_scored) / self.team.size
         try:
             loss = self.learner.step(self._micro_batches(batch), rate, n_scored)

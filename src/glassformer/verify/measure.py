@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from glassformer.config.workload import Workload
+from glassformer.model.devices import onednn_stays_exact
 from glassformer.verify.instruments import FlopCounter, SavedTensors, bytes_held, watch_allocator
 from glassformer.verify.rigs import Rig, their_model
 
@@ -47,6 +48,7 @@ def measure_training(rig: Rig, device: torch.device) -> Figures:
         for parameter in rig.model.parameters()
         if parameter.requires_grad
     ]
+    onednn_stays_exact()  # or the first step would ask, and the probe's products be counted
     with FlopCounter() as counter:
         rig.step()
     for hook in hooks:

@@ -12,6 +12,7 @@ import torch
 
 from glassformer.decode.fast import native
 from glassformer.decode.fast.layout import BOARD, Job
+from glassformer.host import allowed_threads
 
 Task = TypeVar("Task")
 Result = TypeVar("Result")
@@ -54,7 +55,7 @@ def team() -> Team:
 
 
 def team_size() -> int:
-    return 1 if hasattr(_lane, "team") else torch.get_num_threads()
+    return 1 if hasattr(_lane, "team") else allowed_threads(torch.get_num_threads())
 
 
 def side_by_side(work: Callable[[Task], Result], tasks: Sequence[Task]) -> list[Result]:
