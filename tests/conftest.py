@@ -21,6 +21,7 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+torch.backends.mps.is_available = lambda: False  # on a Mac too, they compare tensors on the CPU
 torch.set_num_threads(1)  # the models are tiny, and the tests run in parallel
 
 

@@ -66,6 +66,7 @@ def run_two_processes(folder, jobs):
     return [json.loads((folder / f"held-{n}.json").read_text()) for n in (0, 1)]
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="names the loopback interface as POSIX does")
 def test_two_processes_match_one_resume_on_one_and_hold_what_cost_says(jobs, tmp_path):
     first, second = run_two_processes(tmp_path, jobs)
     for name, options in jobs.items():
