@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from tokenizers import pre_tokenizers
 
 from glassformer.errors import UserError
-from glassformer.text import corpus, files
+from glassformer.text import corpus, files, json_values
 from glassformer.text.account import Account
 from glassformer.text.bpe import WORD_PATTERN
 from glassformer.text.corpus import cut_document, read_corpus
@@ -104,6 +104,44 @@ def test_records_are_those_of_the_json_module_however_the_text_is_cut(values, si
     text = "\n".join(map(json.dumps, values)) if as_lines else json.dumps(values, indent=1)
     chunks = [text[at : at + size] for at in range(0, len(text), size)]
     assert list(read_records(chunks, "file")) == values
+
+
+def streamed(text, size=1):
+    with patch.object(json_values, "MAX_WHOLE_LIST", 1), patch.object(json_values, "_SLICE", size):
+        return list(read_records([text], "file"))
+
+
+@given(
+    st.lists(st.dictionaries(st.text(max_size=2), st.text('\\",\t\nuN😀é') | st.integers())),
+    st.integers(1, 30),
+    st.booleans(),
+)
+def test_a_streamed_list_is_that_of_the_json_module(values, size, as_ascii):
+    values = [{"text": ["NaN", 1.5, None, [True], {}]}, [[]], *values]
+    assert streamed(json.dumps(values, ensure_ascii=as_ascii), size) == values
+
+
+def test_a_streamed_list_may_have_what_python_writes_and_reads():
+    text = '[{"a": NaN, "b": "x,\ty\n", "c": "\\ud83d,", "d": "\\ude00", "e": 1, "e": -Infinity}]'
+    expected = {"a": None, "b": "x,\ty\n", "c": "\ud800,", "d": "\ud800", "e": None, "e (2)": 1}
+    assert streamed(text) == streamed(text, 1000) == [expected]
+
+
+@pytest.mark.parametrize("size", [1, 1000])
+@pytest.mark.parametrize(
+    ("ending", "message"),
+    [
+        ('{"a": b}\n]', "Line 4 "),
+        ('{"a": 1}\n{"a": 2}]', "Line 5 "),
+        ('{"a": 1}', "Line 4 "),
+        ("[" * 2_000, "nested too deeply"),
+        ("1" * 5_000 + "]", "number is too long"),
+    ],
+    ids=range(5),
+)
+def test_an_error_in_a_streamed_list_names_its_line(ending, message, size):
+    with pytest.raises(UserError, match=message):
+        streamed('[\n{"a": "x, \\"y"},\n{"a": [1, 2]},\n' + ending, size)
 
 
 def test_an_unclear_field_is_asked_for(tmp_path):

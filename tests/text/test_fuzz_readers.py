@@ -41,7 +41,7 @@ files = st.binary() | st.builds(str.encode, texts, st.sampled_from(["utf-8", "ut
 @given(
     data=files,
     pack=st.sampled_from([bytes, gzip.compress, lambda data: gzip.compress(data)[:-9]]),
-    name=st.sampled_from(["a.txt", "a.json"]),
+    name=st.sampled_from(["a.txt", "a.json", "a.csv"]),
     encoding=st.sampled_from([None, None, "utf-8", "utf-16", "utf-7"]),
     columns=st.sampled_from([None, None, "2,1", "en,de"]),
 )

@@ -96,7 +96,8 @@ def read_pairs(
     own.note(_describe(table, used))
     sides: Iterable[Row] = map(itemgetter(*used), rows)
     if len(used) == 3:
-        sides = ((f"{task}\n\n{detail}", answer) for task, detail, answer in sides)
+        gap = "\n\n" if keep_lines else " "
+        sides = ((f"{task.rstrip()}{gap}{trim(detail)}", answer) for task, detail, answer in sides)
     pairs = _collect(sides, keep_lines, name, own)
     pairs.columns = {index: header[index] if index < len(header) else "" for index in used}
     if account:
