@@ -89,6 +89,11 @@ def test_tables_of_other_shapes(tmp_path, name, content, field):
     assert texts == ["A pear, green.", "A plum, red."]
 
 
+def test_labels_do_not_stand_in_for_an_empty_text_column(tmp_path):
+    with pytest.raises(UserError, match="--field"):
+        documents(written(tmp_path / "a.csv", "id,text,label\n1,,ripe\n2,,ripe\n"))
+
+
 def test_a_table_of_pairs_is_not_guessed_to_be_text():
     with pytest.raises(UserError, match="--field, or --pairs"):
         documents(CASES / "en_de.tsv")

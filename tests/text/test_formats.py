@@ -84,7 +84,7 @@ PACKERS = {
 FORMATS = {
     "TSV": b"en\tde\n" + TSV,
     "JSON": json.dumps([{"en": a, "de": b} for a, b in PAIRS]).encode(),
-    "Parquet": parquet({"en": ENGLISH, "de": GERMAN}),
+    "Parquet": parquet({"en": ENGLISH, "de": [text.encode() for text in GERMAN]}),
     "Excel": workbook({"Pears": [("en", "de"), *PAIRS]}),
     "TMX": memory({"de": b, "EN": a} for a, b in PAIRS),
 }
@@ -210,6 +210,7 @@ def test_a_table_is_not_lines_to_translate(saved):
 BOMBS = {
     **{name: lambda pack=pack: pack(b"{}\n" * 2_000_000) for name, pack in PACKERS.items()},
     "bzip2": lambda: bz2.compress(b"\n" * 6_000_000),  # it is slow to pack a longer pattern
+    "many streams": lambda: gzip.compress(b"{}\n" * 100_000) * 200,
     "many members": lambda: zipped({str(n): b"a" * 900_000 for n in range(6)}),
     "one value repeated": lambda: parquet(
         {"text": pa.DictionaryArray.from_arrays([0] * 9_000, ["a" * 9_000])}, store_schema=False
@@ -252,7 +253,6 @@ def test_parquet_has_nested_records_and_columns_of_other_types(saved):
     assert pairs.left_out == {
         "the field 'picture', which is not plain text": 12,
         "rows that their 'label' rejects": 1,
-        "the field 'time'": 11,
     }
 
 
@@ -272,8 +272,10 @@ def test_sheets_with_the_same_columns_are_read_and_the_others_named(saved):
         f"rows of the hidden sheet 'Old' of {path}": 13,
         f"rows of the sheet 'About' of {path}, which has other columns": 1,
     }
+    path = saved(workbook({"a": [("en", "fr"), *PAIRS[1:]], "b": [("en", "de"), *PAIRS]}))
     with pytest.raises(UserError, match="different columns: 'a', 'b'"):
-        read_pairs(saved(workbook({"a": [("en", "de"), *PAIRS], "b": [("en", "fr"), *PAIRS]})))
+        read_pairs(path)
+    assert listed(read_pairs(path, "en,fr")) == PAIRS[1:]
 
 
 def test_a_stray_far_cell_is_refused_before_its_range_is_allocated(saved):

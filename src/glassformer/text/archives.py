@@ -5,10 +5,10 @@ import re
 import sys
 import tempfile
 import weakref
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -67,9 +67,12 @@ class Allowance:
                 "times its size. If it is real data, unpack it first."
             )
 
-    @property
-    def is_suspect(self) -> bool:
-        return self.n_unpacked > MAX_RATIO * self.n_packed + MAX_UNPACKED // 32
+    def is_suspect(self, share_read: float) -> bool:
+        """Whether the file is on its way past the limit.
+
+        Unpacking is far quicker than what follows it, so a reader then runs ahead to find out.
+        """
+        return self.n_unpacked > MAX_RATIO * self.n_packed * share_read + MAX_UNPACKED // 32
 
 
 class File:
@@ -90,7 +93,8 @@ class File:
         if outer and self._packing:
             raise _nested(name)
         if self._packing:
-            self._blocks = _unpack(stream, self._packing, self.allowance)
+            unpack = _unpack if stream.seekable() else _unpack_pipe
+            self._blocks = unpack(stream, self._packing, self.allowance)
         else:
             self._blocks = _read(stream, name, "zip" if outer else None)
         self.sample = next(self._blocks, b"")
@@ -147,11 +151,11 @@ class File:
     def _look_into_zip(self) -> None:
         from zipfile import ZIP_DEFLATED, ZIP_STORED
 
-        entries, names = self.zip.infolist(), set(self.zip.namelist())
+        entries, names = self.zip.infolist(), {x.replace("\\", "/") for x in self.zip.namelist()}
         for member, what in _DOCUMENTS.items():
             if member in names:
                 raise NotText(f"{self.name} is {what}.")
-        if "xl/workbook.xml" in names:
+        if "[Content_Types].xml" in names or "xl/workbook.xml" in names:
             self.format = "Excel"
         elif self.outer or self._packing:
             raise _nested(self.name)
@@ -194,24 +198,35 @@ def _read(stream: Any, name: str, packing: str | None) -> Iterator[bytes]:
 
 
 def _unpack(stream: Any, packing: str, allowance: Allowance) -> Iterator[bytes]:
-    source = stream if stream.seekable() else _CountedPipe(stream, allowance)
-    with _unpacking(allowance.name, packing), _decompressor(source, packing) as unpacked:
+    start, spare, is_measured = stream.tell(), replace(allowance), False
+    for block in _decompress(stream, packing, allowance):
+        yield block
+        at = stream.tell()
+        if not is_measured and allowance.is_suspect((at - start) / allowance.n_packed):
+            stream.seek(start)
+            deque(_decompress(stream, packing, spare), maxlen=0)
+            stream.seek(at)
+            is_measured = True
 
-        def read(n_bytes: int = BLOCK_BYTES) -> bytes:
-            block = unpacked.read(n_bytes)
+
+def _unpack_pipe(stream: Any, packing: str, allowance: Allowance) -> Iterator[bytes]:
+    blocks = _decompress(_CountedPipe(stream, allowance), packing, allowance)
+    for block in blocks:
+        yield block
+        if allowance.is_suspect(1):
+            with tempfile.TemporaryFile() as ahead:  # a pipe cannot be read twice
+                ahead.writelines(blocks)
+                ahead.seek(0)
+                yield from iter(lambda: ahead.read(BLOCK_BYTES), b"")
+
+
+def _decompress(stream: Any, packing: str, allowance: Allowance) -> Iterator[bytes]:
+    with _unpacking(allowance.name, packing), _decompressor(stream, packing) as unpacked:
+        block = unpacked.read(SAMPLE_BYTES)
+        while block:
             allowance.spend(len(block))
-            return block
-
-        yield read(SAMPLE_BYTES)
-        while not allowance.is_suspect:
-            if not (block := read()):
-                return
             yield block
-        # Unpacking is far quicker than what follows it, so running ahead finds the limit soon.
-        with tempfile.TemporaryFile() as ahead:
-            ahead.writelines(iter(read, b""))
-            ahead.seek(0)
-            yield from iter(lambda: ahead.read(BLOCK_BYTES), b"")
+            block = unpacked.read(BLOCK_BYTES)
 
 
 @dataclass

@@ -53,9 +53,11 @@ def read_corpus(
         if source.is_folder:
             yield from _read_folder(source, field, ends, account)
         else:
-            pieces = _read_part(source.parts[0], field, ends, account)
+            (part,) = source.parts
+            lack = "" if part.is_text(field) else ": it has no records"
+            pieces = _read_part(part, field, ends, account)
             if not (first := next(pieces, None)):
-                raise UserError(f"{source.path} is empty.")
+                raise UserError(f"{source.path} is empty{lack}.")
             yield first
             yield from pieces
         source.report(account)

@@ -48,7 +48,9 @@ def read_documents(
         chosen = _find_field(field, sizes, first_names, name)
     else:
         # One object among other files is far more often a settings file than a document.
-        chosen = [_guess_field(sizes, ids, name, may_guess=not in_folder or len(sample) > 1)]
+        may_guess = not in_folder or len(sample) > 1
+        # Where the field with the usual name is empty, the others are no stand-in for it.
+        chosen = [_guess_field(sizes, ids, name, may_guess and not TEXTS & set(first_names))]
         if not in_folder and len(sizes) > 1:
             account.note(f"Reading the field {chosen[0]!r} of {name}. --field chooses another.")
     totals = yield from _take_field(chain(sample, map(_leaves_of, records)), chosen, account)

@@ -167,7 +167,7 @@ def _read_tables(source: Source, wanted: list[str], account: Account) -> Table:
         problem = max(others, default=(0, ""))[1]
         raise UserError(f"{source.path} is not mostly tables of pairs. {problem}".strip())
     source.report(account)
-    return join_tables(tables, "file", str(source.path), account)
+    return join_tables(tables, "file", str(source.path), account, wanted)
 
 
 def _find_verdicts(rows: list[Row], header: Row) -> dict[int, re.Pattern[str]]:

@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -20,17 +21,12 @@ def read_parquet(file: File) -> Iterator[dict[str, Any]]:
 
     try:
         spare, is_measured = replace(file.allowance), False
-        for batch in _batches(file, file.allowance):
-            # Unpacking is far quicker than what follows it, so running ahead finds the limit soon.
-            if file.allowance.is_suspect and not is_measured:
+        for batch, share_read in _batches(file, file.allowance):
+            if not is_measured and file.allowance.is_suspect(share_read):
                 deque(_batches(file, spare), maxlen=0)
                 is_measured = True
             names = unique_names(batch.schema.names)
-            # Python has no time in nanoseconds.
-            columns = (
-                x.cast(pa.string()) if pa.types.is_timestamp(x.type) else x for x in batch.columns
-            )
-            rows = list(zip(*(column.to_pylist() for column in columns), strict=True))
+            rows = list(zip(*map(_values_of, batch.columns), strict=True))
             is_large = batch.get_total_buffer_size() > MAX_RECORD
             if is_large and max(map(text_size, rows)) > MAX_RECORD:
                 raise too_long(file.name)
@@ -41,14 +37,28 @@ def read_parquet(file: File) -> Iterator[dict[str, Any]]:
         raise damaged(file.name, "Parquet", error) from error
 
 
-def _batches(file: File, allowance: Allowance) -> Iterator[Any]:
+def _values_of(column: Any) -> list[Any]:
+    import pyarrow as pa
+
+    if pa.types.is_temporal(column.type):  # no text, and Python has no time in nanoseconds
+        return [None] * len(column)
+    if pa.types.is_binary(column.type):  # older writers do not mark their strings
+        with suppress(pa.ArrowInvalid):
+            column = column.cast(pa.string())
+    return column.to_pylist()
+
+
+def _batches(file: File, allowance: Allowance) -> Iterator[tuple[Any, float]]:
+    """Each with the share of the rows that has been read."""
     import pyarrow.parquet as pq
 
     # Without the buffer, a whole row group is read at once.
-    reader = pq.ParquetFile(file.seekable, buffer_size=1 << 20, pre_buffer=False)
+    reader = pq.ParquetFile(
+        file.seekable, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True
+    )
     allowance.spend(_ROW_BYTES * reader.metadata.num_rows)
     groups = map(reader.metadata.row_group, range(reader.num_row_groups))
     replace(allowance).spend(sum(group.total_byte_size for group in groups))
-    for batch in reader.iter_batches(_BATCH_ROWS, use_threads=False):
+    for number, batch in enumerate(reader.iter_batches(_BATCH_ROWS, use_threads=False)):
         allowance.spend(batch.get_total_buffer_size())
-        yield batch
+        yield batch, number * _BATCH_ROWS / max(1, reader.metadata.num_rows)

@@ -144,27 +144,31 @@ def width_of(header: Row, rows: Sequence[Row], name: str) -> int:
     return max(len(header), usual)
 
 
-def join_tables(tables: dict[str, Table], kind: str, name: str, account: Account) -> Table:
-    """The tables whose like columns hold nearly all the text, as one. The others are counted."""
-    groups: dict[object, dict[str, Table]] = {}
-    sizes: Counter[object] = Counter()
+def join_tables(
+    tables: dict[str, Table], kind: str, name: str, account: Account, wanted: Collection[str]
+) -> Table:
+    """As one, the tables with the columns that are `wanted`, or that hold most of the text."""
+    groups: dict[Row, dict[str, Table]] = {}
+    sizes: Counter[Row] = Counter()
     for title, table in tables.items():
         size = table.hold()
         if rows := list(table.rows):
             names = sorted(map(str.lower, table.header or ()))
-            key = tuple(names) or width_of((), rows, name)
+            key = tuple(names) or ("",) * width_of((), rows, name)
             groups.setdefault(key, {})[title] = table
             sizes[key] += size
         elif table.header:
             account.leave_out(f"the {kind} {title!r} of {name}, which has only a header")
     if not groups:
         raise UserError(f"{name} has no rows.")
-    ((best, size),) = sizes.most_common(1)
-    if size < 3 * (sizes.total() - size):
+    named = {key: size for key, size in sizes.items() if wanted and set(wanted) <= set(key)}
+    (best, size), *others = Counter(named or sizes).most_common()
+    has_rival = any(len(key) >= len(best) and 3 * other > size for key, other in others)
+    if has_rival or size <= sum(other for _, other in others):
         titles = ", ".join(repr(next(iter(group))) for group in islice(groups.values(), 8))
         raise UserError(
             f"The {kind}s of {name} have different columns: {titles}. "
-            "Give the one that you want as a file of its own."
+            "Name the columns with --columns or --field, or give one as a file of its own."
         )
     used = groups.pop(best)
     for title, table in chain(*(group.items() for group in groups.values())):

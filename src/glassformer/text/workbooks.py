@@ -34,7 +34,7 @@ def read_workbook(file: File) -> Iterator[Sheet]:
         book = CalamineWorkbook.from_filelike(file.seekable)
         for sheet in book.sheets_metadata:
             if sheet.typ == SheetTypeEnum.WorkSheet:
-                values = book.get_sheet_by_name(sheet.name).to_python()
+                values = book.get_sheet_by_name(sheet.name, load_merged_cells=False).to_python()
                 rows = [as_row(list(map(_cell, row))) for row in values]
                 yield Sheet(sheet.name, rows, sheet.visible != SheetVisibleEnum.Visible)
     except (UserError, MemoryError, KeyboardInterrupt, SystemExit, GeneratorExit):
@@ -58,7 +58,7 @@ def join_sheets(
         elif any(rows):
             where = f"the sheet {title!r} of {name}"
             tables[title] = find_header(iter(rows), "An Excel workbook", where, account, wanted)
-    return join_tables(tables, "sheet", name, account)
+    return join_tables(tables, "sheet", name, account, wanted)
 
 
 def _cell(value: Any) -> str:
@@ -78,7 +78,7 @@ def _check_size(file: File) -> None:
     shared = b"".join(file.zip.read(x) for x in members if x.lower().endswith("sharedstrings.xml"))
     sizes = list(map(len, _SHARED_STRING.split(shared)[1:]))
     for member in members:
-        if "sheets/" not in member.lower():
+        if member.lower().endswith(("sharedstrings.xml", ".png", ".jpg", ".jpeg")):
             continue
         n_cells, height, last, held = 0, 0, b"", b""
         with file.zip.open(member) as xml:
