@@ -24,10 +24,10 @@ def stream_corpus(path):
         pass
 
 
-def seconds_to(read, path, unit, megabytes):
+def seconds_to(read, path, unit, megabytes, opening=b"", closing=b""):
     data = unit.encode()
     with path.open("wb") as file:
-        file.writelines([data] * max(1, round(megabytes * 1e6 / len(data))))
+        file.writelines([opening, *[data] * max(1, round(megabytes * 1e6 / len(data))), closing])
     started, outcome = time.perf_counter(), ""
     try:
         read(path)
@@ -45,18 +45,21 @@ def main():
     parser.add_argument("--megabytes", type=int, default=20)
     arguments = parser.parse_args()
     text, sizes = read_text(arguments.text), (arguments.megabytes, 10 * arguments.megabytes)
-    records = (json.dumps({"text": text[at : at + 2000]}) for at in range(0, len(text), 2000))
+    records = [json.dumps({"text": text[at : at + 2000]}) for at in range(0, len(text), 2000)]
+    rows = [text[at : at + 2000].replace('"', '""') for at in range(0, len(text), 2000)]
     cases = [
         ("Plain text", stream_corpus, "a.txt", text),
         ("One line with no space", stream_corpus, "a.txt", "x" * 10_000),
         ("JSON Lines, 2 kB a record", stream_corpus, "a.jsonl", "\n".join(records) + "\n"),
+        ("One JSON list", stream_corpus, "a.json", ",".join(records) + ",", b"[", b"{}]"),
+        ("CSV as text", stream_corpus, "a.csv", "".join(f'1,"{x}"\n' for x in rows), b"id,text\n"),
         ("JSON nested without end", stream_corpus, "a.json", "[" * 10_000),
         ("Pairs in TSV", read_pairs, "a.tsv", read_text(arguments.pairs)),
     ]
     table("File", *(f"{size:,} MB" for size in sizes))
     with tempfile.TemporaryDirectory() as folder:
-        for title, read, name, unit in cases:
-            row(title, *(seconds_to(read, Path(folder, name), unit, size) for size in sizes))
+        for title, read, name, unit, *ends in cases:
+            row(title, *(seconds_to(read, Path(folder, name), unit, size, *ends) for size in sizes))
 
 
 if __name__ == "__main__":

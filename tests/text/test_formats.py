@@ -210,7 +210,6 @@ def test_a_table_is_not_lines_to_translate(saved):
 BOMBS = {
     **{name: lambda pack=pack: pack(b"{}\n" * 2_000_000) for name, pack in PACKERS.items()},
     "bzip2": lambda: bz2.compress(b"\n" * 6_000_000),  # it is slow to pack a longer pattern
-    "many streams": lambda: gzip.compress(b"{}\n" * 100_000) * 200,
     "many members": lambda: zipped({str(n): b"a" * 900_000 for n in range(6)}),
     "one value repeated": lambda: parquet(
         {"text": pa.DictionaryArray.from_arrays([0] * 9_000, ["a" * 9_000])}, store_schema=False

@@ -72,7 +72,7 @@ class Allowance:
 
         Unpacking is far quicker than what follows it, so a reader then runs ahead to find out.
         """
-        return self.n_unpacked > MAX_RATIO * self.n_packed * share_read + MAX_UNPACKED // 32
+        return self.n_unpacked > MAX_RATIO * self.n_packed * share_read + MAX_UNPACKED // 256
 
 
 class File:

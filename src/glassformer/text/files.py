@@ -85,13 +85,13 @@ def take(chunks: Iterator[str], size: int) -> tuple[str, bool]:
     return "".join(parts), size >= 0
 
 
-def end_at(mark: str, chunks: Iterable[str], name: str) -> Iterator[str]:
-    """The same text, in chunks that all but the last end with `mark`."""
+def end_at(marks: str, chunks: Iterable[str], name: str) -> Iterator[str]:
+    """The same text, in chunks that all but the last end with one of `marks`."""
     held: list[str] = []
     size = 0
     for chunk in chunks:
-        end = chunk.rfind(mark) + 1
-        if size + (chunk.find(mark) if end else len(chunk)) > MAX_RECORD:
+        end = max(map(chunk.rfind, marks)) + 1
+        if size + (0 if end else len(chunk)) > MAX_RECORD:
             raise too_long(name)
         if end:
             yield "".join([*held, chunk[:end]])

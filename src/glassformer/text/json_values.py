@@ -135,11 +135,10 @@ def _stream(chunks: Iterator[str], name: str, n_lines: int, open_lists: bool) ->
     parser = ijson.basic_parse_coro(events, multiple_values=True)
     builder = _Builder(open_lists)
     slices = (x[at : at + _SLICE] for x in chunks for at in range(0, len(x), _SLICE))
-    batches = end_at(",", slices, name)  # a comma cuts no escape and no NaN in two
-    n_unfinished, in_string, is_last = 0, False, False
+    batches = end_at(",[{", slices, name)  # these cut no escape and no NaN in two
+    n_unfinished, size, in_string, is_last = 0, 0, False, False
     while not is_last:
-        # A batch grows with its record, since the parser rereads a string that it has not finished.
-        text, is_last = take(batches, min(n_unfinished, MAX_RECORD - n_unfinished))
+        text, is_last = take(batches, size)
         data, ends_in_string = _make_strict(text, in_string)
         try:
             if data:
@@ -152,6 +151,8 @@ def _stream(chunks: Iterator[str], name: str, n_lines: int, open_lists: bool) ->
             raise _invalid(name, line, _cause_of(error)) from error
         except RecursionError:
             raise _invalid(name, n_lines + 1, _TOO_DEEP) from None
+        # The parser rereads a string that it has not finished, so the batches grow with it.
+        size = 0 if events else 2 * len(text)
         events.clear()
         n_lines, in_string = n_lines + text.count("\n"), ends_in_string
         n_unfinished = 0 if values else n_unfinished + len(text)
