@@ -151,13 +151,13 @@ def _stream(chunks: Iterator[str], name: str, n_lines: int, open_lists: bool) ->
             raise _invalid(name, line, _cause_of(error)) from error
         except RecursionError:
             raise _invalid(name, n_lines + 1, _TOO_DEEP) from None
-        # The parser rereads a string that it has not finished, so the batches grow with it.
-        size = 0 if events else 2 * len(text)
-        events.clear()
         n_lines, in_string = n_lines + text.count("\n"), ends_in_string
         n_unfinished = 0 if values else n_unfinished + len(text)
         if n_unfinished > MAX_RECORD:
             raise too_long(name)
+        # The parser rereads a string that it has not finished, so the batches grow with it.
+        size = 0 if events else min(2 * len(text), MAX_RECORD - n_unfinished)
+        events.clear()
         yield from values
 
 
