@@ -31,7 +31,6 @@ class Job:
     left_out: tuple[str, ...] = ()  # parts of the published model that are not counted
     ignored: tuple[str, ...] = ()  # keys that transformers does not read for this family
     has_own_code: bool = False  # which may read them
-    obstacles: tuple[str, ...] = ()  # settings that the blocks cannot run
     is_trainable: bool = True  # `train` takes this model
 
     def __post_init__(self) -> None:

@@ -56,7 +56,6 @@ class Subject(NamedTuple):
                 "left_out": left_out(self.values),
                 "ignored": self.reading.ignored,
                 "has_own_code": bool(self.values.get("auto_map")),
-                "obstacles": self.reading.obstacles,
             }
         return Job(config, workload, stack, is_trainable=self.is_trainable, **setup)
 
