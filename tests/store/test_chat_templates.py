@@ -258,9 +258,21 @@ def test_a_call_in_any_form_is_scored_and_its_result_is_not(
     )
 
 
-def test_calls_get_ids_that_the_template_accepts():
+# This one takes a call with no id, but not an id that its result lacks.
+MATCHING = (
+    MOVING.replace("call.id | length != 9", "false")
+    .replace(
+        "[RESULT]",
+        "{{ raise_exception('?') if loop.previtem.tool_calls[0].id != m.tool_call_id }}[RESULT]",
+    )
+    .replace("tojson + call.id", "tojson ~ call.id")
+)
+
+
+@pytest.mark.parametrize("template", [MOVING, MATCHING])
+def test_calls_get_ids_that_the_template_accepts(template):
     record = json.loads((CASES / "tool_calls_empty.jsonl").read_text().splitlines()[0])
-    encoded = encode(MOVING, record["messages"])
+    encoded = encode(template, record["messages"])
     new_id = encoded.answers[0].removesuffix(END)[-9:]
     assert f"[RESULT]green {new_id}[/RESULT]" in encoded.text
 

@@ -253,7 +253,8 @@ def _calling(form: CallForm, n_calls: int = 1) -> list[Message]:
     if form.ids != "none":
         stem = "call1234" if form.ids == "fixed" else "call_"
         calls = [{"id": f"{stem}{place}", **call} for place, call in enumerate(calls)]
-        result["tool_call_id"] = f"{stem}0"
+        if form.ids != "some":
+            result["tool_call_id"] = f"{stem}0"
     contents = {"text": _THOUGHT, "empty": "", "null": None}
     content = {"content": contents[form.content]} if form.content in contents else {}
     return [{"role": "assistant", **content, "tool_calls": calls}, result]

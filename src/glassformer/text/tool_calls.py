@@ -14,7 +14,7 @@ _ID_LENGTH = 9  # Mistral's templates accept no other
 class CallForm(NamedTuple):
     content: str  # beside the calls: "text", "empty", "absent" or "null"
     arguments: str  # "object", or "string" for its JSON
-    ids: str  # "none", "any" or "fixed", which is of the one length that all templates accept
+    ids: str  # "none", "some", "all", or "fixed": all, and of the length that any template accepts
 
     @classmethod
     def of(cls, message: Message, results: Sequence[Message]) -> "CallForm":
@@ -22,11 +22,14 @@ class CallForm(NamedTuple):
         content = "text" if message.get("content") else "empty"
         as_string = any(isinstance(function_of(call).get("arguments"), str) for call in calls)
         given = [call.get("id") for call in calls] + [x.get("tool_call_id") for x in results]
-        ids = "fixed" if all(len(str(one)) == _ID_LENGTH for one in given) else "any"
+        if all(given):
+            ids = "fixed" if all(len(str(one)) == _ID_LENGTH for one in given) else "all"
+        else:
+            ids = "some" if any(given) else "none"
         return cls(
             content if "content" in message else "absent",
             "string" if as_string else "object",
-            ids if all(given) else "none",
+            ids,
         )
 
     def alternatives(self) -> list["CallForm"]:
