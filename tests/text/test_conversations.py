@@ -232,6 +232,20 @@ def test_a_preference_scores_only_where_its_sides_differ(read):
     assert found.chosen.answers == found.rejected.answers == [4]
 
 
+def test_a_preference_that_lacks_a_side_is_left_out(read):
+    sides = [("2", "3"), ("2", ""), ("2", None), ("", "3")]
+    found, left_out = read(*({"prompt": "Add.", "chosen": x, "rejected": y} for x, y in sides))
+    assert (len(found), *left_out.values()) == (1, 3)
+
+
+def test_json_that_is_no_list_of_parts_is_text(read):
+    rows = [{"type": "pear", "n": 2}]
+    messages = [user({"type": "text", "text": "Hi"}), {"role": "tool", "content": rows}]
+    (found,), _ = read({"messages": [*messages, assistant([{"n": 2}])]})
+    said = [message["content"] for message in found.messages]
+    assert said == ["Hi", '[{"type": "pear", "n": 2}]', '[{"n": 2}]']
+
+
 @pytest.mark.parametrize(
     ("record", "cause"),
     [
@@ -283,6 +297,7 @@ def test_a_guess_that_would_drop_more_than_it_keeps_is_a_question(read):
     [
         {"conversation": [{"system": "", "input": "", "output": "Once upon a time"}]},
         {"messages": [{"role": "pretrain", "content": "Once upon a time"}]},
+        {"user": "ann", "response": "Once upon a time"},
         {"prompt": "Write a tale of a wolf, a girl and a wood.", "text": "Once upon a time"},
     ],
 )
@@ -332,14 +347,22 @@ def test_a_folder_of_several_kinds_says_what_it_skipped_or_asks(tmp_path):
 
 @pytest.mark.skipif(not os.path.exists("/dev/fd"), reason="needs pipes that have names")  # noqa: PTH110
 @pytest.mark.parametrize("as_pairs", [False, True])
-def test_a_pipe_is_read_once(as_pairs):
+@pytest.mark.parametrize(
+    "text",
+    [
+        (json.dumps({"messages": [SYSTEM, *CHAT]}) + "\n") * 30,
+        "system,question,answer\n" + 'Be brief.,"Add.\n\n1 + 1",2\n' * 30,
+    ],
+    ids=["JSON", "CSV"],
+)
+def test_a_pipe_is_read_once(as_pairs, text):
     reading, writing = os.pipe()
-    os.write(writing, (json.dumps({"messages": LONG_CHAT}) + "\n").encode() * 30)
+    os.write(writing, text.encode())
     os.close(writing)
     path = f"/dev/fd/{reading}"
     found = read_pairs_file(path, None, None, Account()) if as_pairs else read_paths(path)[0]
     os.close(reading)
-    assert found == [Conversation(LONG_CHAT)] * 30
+    assert found == [Conversation([SYSTEM, *CHAT])] * 30
 
 
 def test_pairs_become_conversations_if_even_the_last_record_says_more(tmp_path):

@@ -37,19 +37,24 @@ class Fields:
 
     def find(self, names: tuple[str, ...]) -> str | None:
         """The first of these fields that holds something, or else the first that is there."""
+        if self.rest.keys().isdisjoint(names):
+            return None
         present = [name for name in names if name in self.rest]
-        if len(present) > 1:
-            present.sort(key=lambda name: is_empty(self.rest[name]))
-        return present[0] if present else None
+        for name in present:
+            if not is_empty(self.rest[name]):
+                return name
+        return present[0]
 
     def take(self, *names: str) -> Any:
+        if len(names) == 1:
+            return self.rest.pop(names[0], None)
         name = self.find(names)
         return self.rest.pop(name) if name else None
 
 
 def is_empty(value: Any) -> bool:
     if isinstance(value, str):
-        return value.strip() in ("", "[]", "{}")
+        return value in ("", "[]", "{}") or value.isspace()
     return value is None or value in ([], {})
 
 
@@ -81,6 +86,8 @@ def as_text(value: Any) -> str:
     """A string, a number or a list of lines as it is, and any other value as JSON."""
     if value is None:
         return ""
+    if isinstance(value, str) and value.isascii():
+        return value
     text = cell_of(value)
     if text is None and not isinstance(value, str):
         text = cell_of(json.dumps(value, ensure_ascii=False, default=str))

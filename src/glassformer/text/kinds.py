@@ -16,11 +16,12 @@ from glassformer.text.messages import Conversation
 from glassformer.text.pairs import Pairs, read_pairs
 from glassformer.text.parts import Part, Source
 from glassformer.text.records import text_size
-from glassformer.text.shapes import fields_in, is_more_than_a_pair, shape_of
+from glassformer.text.shapes import fields_in, is_header, is_more_than_a_pair, shape_of
 
 _N_PEEKED = 20  # records
 _N_SEARCHED = 10_000  # records; beyond them, a reader of pairs counts what it does not read
 _RECORD_SUFFIXES = (*JSON_SUFFIXES, *TABLE_SUFFIXES, ".parquet", ".xlsx", ".xls", ".ods")
+_HEADER = re.compile(r'[\w"]*+(?:[,;\t][\w"]++)++')
 _LINE_BREAKS = re.compile("\n+")
 _NO_PLACE = "the field {!r}, for which a pair has no place"
 
@@ -59,7 +60,8 @@ def read_pairs_file(
     """Conversations, if any record says more than two columns could. Otherwise pairs."""
     source = Source(path, encoding)
     if not columns and any(map(_says_more_than_pairs, source.parts)):
-        parts = _choose_parts(source) or source.parts
+        if not (parts := _choose_parts(source)):
+            raise UserError(f"{path} is mostly running text. Give it as FILE, without --pairs.")
         found = read_conversations(parts, account)
         source.report(account)
         return found
@@ -137,6 +139,9 @@ def _is_dialogue(record: Any, part: Part) -> bool:
 
 def _peek(part: Part) -> list[Any]:
     if not part.in_folder:
+        content = part.open()
+        if content.is_text and _HEADER.fullmatch(line := content.first_line.lower()):
+            content.is_text = not is_header(re.findall(r"\w+", line))  # a pipe has no suffix
         return part.peek(_N_PEEKED)
     if not has_suffix(part.name, _RECORD_SUFFIXES):  # opening each text twice would be slow
         return []

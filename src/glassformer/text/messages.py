@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 Message = dict[str, Any]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Conversation:
     messages: list[Message]
     variables: Mapping[str, Any] = field(default_factory=dict)  # for the template, such as "tools"

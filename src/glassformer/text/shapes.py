@@ -15,7 +15,7 @@ from glassformer.text.fields import (
     is_off,
     is_on,
 )
-from glassformer.text.messages import Conversation, Preference
+from glassformer.text.messages import Conversation, Message, Preference
 from glassformer.text.records import MESSAGE_LISTS, cell_of, text_size
 from glassformer.text.turns import (
     ROLE_FIELDS,
@@ -62,8 +62,8 @@ def fields_in(record: Any) -> Fields:
     if not isinstance(record, dict):
         return Fields({"messages": record} if isinstance(record, list) else {})
     fields = Fields(record)
-    inner = fields.rest.get("input")
-    if fields.find(_CHOSEN) and isinstance(inner := decoded(inner), dict) and "messages" in inner:
+    inner = decoded(fields.rest.get("input")) if "preferred_output" in fields.rest else None
+    if isinstance(inner, dict) and "messages" in inner:
         del fields.rest["input"]  # OpenAI's preferences keep their messages and tools in it
         fields.rest |= Fields(inner).rest
     return fields
@@ -73,9 +73,7 @@ def shape_of(fields: Fields) -> Shape | None:
     """None for a record of some other kind, such as a document."""
     rest = fields.rest
     listed, question, answer = _list_name(fields), fields.find(_QUESTIONS), fields.find(_ANSWERS)
-    rejected = rest.get(fields.find(_REJECTED) or "")
-    is_rejected = isinstance(rejected, str | list | dict) and not is_empty(rejected)
-    if is_rejected and (fields.find(_CHOSEN) or listed or answer):
+    if _is_preference(fields, has_answer=bool(listed or answer)):
         return "preference"
     if listed:
         return "messages"
@@ -88,8 +86,16 @@ def shape_of(fields: Fields) -> Shape | None:
             return "instruction"
         is_only = 2 * text_size(rest[question]) > text_size(rest) and "text" not in rest
         return "prompt only" if is_only or _are_messages(rest[question]) else None
+    if question in ("user", "human") and answer != "assistant":  # it names an author
+        return None
     is_plain = answer and None not in (cell_of(rest[question]), cell_of(rest[answer]))
     return "question" if is_plain and "text" not in rest else None
+
+
+def is_header(names: list[str]) -> bool:
+    """Whether columns of these names hold conversations or preference records."""
+    has_list = not {"messages", "conversations"}.isdisjoint(names)
+    return has_list or shape_of(Fields(dict.fromkeys(names, "text"))) not in (None, "prompt only")
 
 
 def is_more_than_a_pair(record: Any) -> bool:
@@ -97,7 +103,7 @@ def is_more_than_a_pair(record: Any) -> bool:
     fields = fields_in(record)
     shape, rest = shape_of(fields), fields.rest
     if shape not in ("instruction", "question"):
-        return shape not in (None, "prompt only")
+        return _are_messages(fields.take(*_QUESTIONS)) if shape == "prompt only" else bool(shape)
     sides = fields.take(*_QUESTIONS), fields.take(*_ANSWERS)
     return (
         any(map(_are_messages, sides))
@@ -138,7 +144,22 @@ def read_record(
     return _conversation(_with_system(fields, turns), _variables(fields), place)
 
 
+def _is_preference(fields: Fields, has_answer: bool) -> bool:
+    def holds_answer(names: tuple[str, ...]) -> bool:
+        value = fields.rest.get(fields.find(names) or "")
+        return isinstance(value, str | list | dict) and not is_empty(value)
+
+    if not fields.find(_REJECTED) and fields.nulls.isdisjoint(_REJECTED):
+        return False
+    # With no other answer, one that lacks either side is still a preference, and is left out.
+    if has_answer:
+        return holds_answer(_REJECTED)
+    return holds_answer(_CHOSEN) or (holds_answer(_REJECTED) and bool(fields.find(_CHOSEN)))
+
+
 def _list_name(fields: Fields) -> str | None:
+    if fields.rest.keys().isdisjoint(_LISTS):
+        return None
     for name in _LISTS:
         if value := fields.rest.get(name):
             if isinstance(value, str) and (listed := decoded(value)) is not value:
@@ -233,8 +254,8 @@ def _with_system(fields: Fields, turns: list[Turn]) -> list[Turn]:
 def _variables(fields: Fields) -> dict[str, Any]:
     """What the template reads beside the messages. A field of another form stays unread."""
     variables: dict[str, Any] = {}
-    for name in _VARIABLES:
-        if not (value := decoded(fields.rest.get(name))):
+    for name in filter(fields.rest.__contains__, _VARIABLES):
+        if not (value := decoded(fields.rest[name])):
             continue
         if name == "chat_template_kwargs":
             if isinstance(value, dict) and not value.keys() & {"messages", "add_generation_prompt"}:
@@ -256,8 +277,7 @@ def _conversation(turns: list[Turn], variables: dict[str, Any], place: str) -> C
     for index, (message, is_learned) in enumerate(turns):
         if message["role"] == "pretrain":
             raise Malformed("has running text among its messages. Give that a record of its own")
-        is_silent = not message["content"].strip() and message.keys() <= {"role", "content", "name"}
-        if message["role"] == "assistant" and (is_silent or not is_learned):
+        if message["role"] == "assistant" and (not is_learned or _is_silent(message)):
             unscored.add(index)
     conversation = Conversation(
         [turn.message for turn in turns], variables, frozenset(unscored), place
@@ -265,6 +285,11 @@ def _conversation(turns: list[Turn], variables: dict[str, Any], place: str) -> C
     if not conversation.answers:
         raise LeftOut(NO_ANSWER)
     return conversation
+
+
+def _is_silent(message: Message) -> bool:
+    """An empty answer is a gap in the data, and would teach the model to say nothing."""
+    return not message["content"].strip() and message.keys() <= {"role", "content", "name"}
 
 
 def _preference(fields: Fields, prompt: list[Turn], place: str, unread: Unread) -> Preference:

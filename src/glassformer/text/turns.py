@@ -32,7 +32,7 @@ _SPELLINGS = {
 }
 _ROLES = {name: role for role, names in _SPELLINGS.items() for name in names.split()}
 _TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
-_MEDIA = re.compile("image|audio|video|file")
+_MEDIA = re.compile("(input_)?(image|audio|video|file)(_url|_file)?")
 _MEDIA_FIELDS = ("image", "images", "audio", "audios", "video", "videos")
 _TAGGED_CALL = re.compile("<tool_call>((?:(?!<tool_call>).)*?)</tool_call>", re.DOTALL)
 
@@ -60,7 +60,7 @@ def read_turn(fields: Fields, unread: Unread) -> Turn:
     if role == "call":
         message |= _written_calls(content, unread)
     elif _are_parts(content, role):
-        message |= _joined(content, unread)
+        message |= _joined(content if isinstance(content, list) else [content], unread)
     else:
         message["content"] = as_text(content)
     for name in ("name", "tool_call_id"):
@@ -106,11 +106,14 @@ def _add_thought_and_calls(message: Message, fields: Fields, unread: Unread) -> 
 
 
 def _are_parts(content: Any, role: str) -> bool:
-    if not (content and isinstance(content, list) and any(isinstance(x, dict) for x in content)):
-        return False
-    # A tool may return any JSON, which is then its text.
-    kinds = (str(part.get("type")) if isinstance(part, dict) else "" for part in content)
-    return role != "tool" or all(kind in _TEXT_PARTS or _MEDIA.search(kind) for kind in kinds)
+    """Any other list or object is JSON that a model writes or a tool returns."""
+    parts = content if isinstance(content, list) else [content]
+    objects = [part for part in parts if isinstance(part, dict)]
+    kinds = [str(part["type"]) for part in objects if "type" in part]
+    if role == "tool" or isinstance(content, dict):
+        known = [kind for kind in kinds if kind in _TEXT_PARTS or _MEDIA.fullmatch(kind)]
+        return 0 < len(known) == len(objects)
+    return bool(kinds) or any(part.keys() & {"text", *_MEDIA_FIELDS} for part in objects)
 
 
 def _joined(parts: list[Any], unread: Unread) -> Message:
@@ -120,7 +123,7 @@ def _joined(parts: list[Any], unread: Unread) -> Message:
         fields = Fields(part if isinstance(part, dict) else {"text": part})
         kind = as_text(fields.take("type")) or "text"
         refuse_media(fields)
-        if _MEDIA.search(kind):
+        if _MEDIA.fullmatch(kind):
             raise LeftOut(NEEDS_MEDIA)
         if kind in _TEXT_PARTS:
             texts.append(as_text(fields.take("text", "value", "content", "refusal")))

@@ -208,13 +208,10 @@ def _note_overlap(
 
 
 def _identity(conversation: Conversation) -> int:
-    """The same for copies that differ only in spaces, letter case or the ids of tool calls."""
-    said = [
-        [
-            message["role"],
-            message["content"],
-            *(str(x["function"]) for x in message.get("tool_calls", ())),
-        ]
-        for message in conversation.messages
-    ]
-    return hash(tuple(" ".join(text.casefold().split()) for texts in said for text in texts))
+    """The same for copies that differ only in letter case, spaces at the edges or ids of calls."""
+    said = []
+    for message in conversation.messages:
+        said += [message["role"], message["content"].strip().lower()]
+        if "tool_calls" in message:
+            said += [str(call["function"]) for call in message["tool_calls"]]
+    return hash(tuple(said))

@@ -76,6 +76,11 @@ def prepare(
     material = read_material(request, has_encoder, tokenizer, folder.state, listen)
     digest = material.digest + fingerprint
     if stored and stored.data_digest != digest:
+        if stored.reading < _READING:
+            raise UserError(
+                f"The tokens in {folder.data} are damaged, and the files do not read as they did "
+                "when the run began. Restore that folder, or start afresh with --overwrite."
+            )
         raise _changed(request, folder)
     if is_intact:
         return
