@@ -253,6 +253,7 @@ def test_json_that_is_no_list_of_parts_is_text(read):
         ({"prompt": CHAT[:1], "ability": "sums"}, "a prompt but no answer"),
         ({"prompt": "Add.", "completions": ["1", "2"], "labels": [True, False]}, "each step"),
         ({"messages": [{"role": "narrator", "content": "Once"}, *CHAT]}, "unknown role 'narrator'"),
+        ({"messages": [{"role": "user", "said": "Add."}, CHAT[1]]}, "has no 'content'"),
         ({"messages": [{"said": "Once"}]}, "is no message"),
         ({"messages": json.dumps(CHAT)[:-9]}, "not valid JSON"),
         ({"conversations": shared(("function_call", "add(1)"))}, "tool call that cannot be read"),

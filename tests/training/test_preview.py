@@ -151,6 +151,20 @@ def test_a_loss_over_no_tokens_is_an_error(tmp_path, chat_model, spoiled):
         train(files, validation=validation, out=tmp_path / "m", steps=2)
 
 
+def test_answers_that_the_template_does_not_write_are_no_loss_of_zero(tmp_path, chat_model):
+    bundle = load(chat_model)
+    mute = "{% for m in messages if m.role == 'user' %}{{ m.content }}{% endfor %}"
+    (model := tmp_path / "model").mkdir()
+    save_folder(replace(bundle, tokenizer=replace(bundle.tokenizer, chat_template=mute)), model)
+    path = saved(tmp_path / "a.jsonl", [chat(f"Say {n}.", "Yes.") for n in range(9)])
+    shown = preview(path, base=model)
+    assert (shown.n_examples, *shown.left_out.values()) == (0, 9)
+    with pytest.raises(UserError, match="no token to score"):
+        train(path, base=model, out=tmp_path / "m", steps=2, progress=False)
+    with pytest.raises(UserError, match=r"(?s)no text to score.*writes no answer: 9"):
+        evaluate(model, path)
+
+
 def test_copies_never_lie_on_both_sides_and_a_given_overlap_is_counted(tmp_path):
     records = [chat(f"Say {n % 25}." + " " * (n % 2), f"It is {n % 25}.") for n in range(100)]
     path = saved(tmp_path / "a.jsonl", records)

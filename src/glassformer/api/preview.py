@@ -1,6 +1,5 @@
 """Show what training would learn from a user's files, and what it would leave out."""
 
-import json
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -8,8 +7,7 @@ from typing import Any
 
 from glassformer.render.preview import preview_html, preview_text
 from glassformer.render.training import ProgressDisplay
-from glassformer.training.recipe import Wishes
-from glassformer.training.request import Data, File, Files, Request, anchored
+from glassformer.training.request import Data, File, Files, Request
 from glassformer.training.shown import Example, Survey
 
 
@@ -51,19 +49,8 @@ def preview(
     """
     started = time.monotonic()
     changes = ({} if seq is None else {"seq": seq}) | dict(changes or {})
-    Wishes(changes)  # refuses an unknown key
     data = Data.of(files, pairs, source, target, columns, field, encoding)
-    request = Request(
-        data,
-        data.with_files(validation) if validation else None,
-        minutes,
-        steps,
-        shape=anchored(model),
-        base=anchored(base),
-        recipe=anchored(recipe),
-        changes=json.dumps(changes, default=str),
-        device=device and str(device),
-    )
+    request = Request.of(data, validation, minutes, steps, model, base, recipe, changes, device)
     from glassformer.training.clock import Clock
     from glassformer.training.preview import survey
 

@@ -1,6 +1,5 @@
 """Train a model on a user's files, or go on with a run that was stopped."""
 
-import json
 import os
 import time
 import traceback
@@ -18,8 +17,7 @@ from glassformer.training.events import Event, Listener
 from glassformer.training.folder import RunFolder
 from glassformer.training.interrupts import Interrupted, Signals
 from glassformer.training.logs import TensorBoardLog
-from glassformer.training.recipe import Wishes
-from glassformer.training.request import Data, File, Files, Request, anchored
+from glassformer.training.request import Data, File, Files, Request
 
 
 def train(
@@ -62,21 +60,9 @@ def train(
     named |= {"recompute": recompute or None}
     named = {key: value for key, value in named.items() if value is not None}
     changes = {**named, **(changes or {})}
-    Wishes(changes)  # refuses an unknown key before anything is written
     data = Data.of(files, pairs, source, target, columns, field, encoding)
-    request = Request(
-        data,
-        data.with_files(validation) if validation else None,
-        minutes,
-        steps,
-        shape=anchored(model),
-        base=anchored(base),
-        recipe=anchored(recipe),
-        changes=json.dumps(changes, default=str),
-        device=device and str(device),
-        checkpoint_seconds=checkpoint_seconds,
-        tensorboard=tensorboard,
-    )
+    request = Request.of(data, validation, minutes, steps, model, base, recipe, changes, device)
+    request = replace(request, checkpoint_seconds=checkpoint_seconds, tensorboard=tensorboard)
     folder = RunFolder(Path(out).expanduser())
     _check_paths(request, folder.path)
     if not _leads():

@@ -57,6 +57,8 @@ def read_turn(fields: Fields, unread: Unread) -> Turn:
         )
     message: Message = {"role": "assistant" if role == "call" else role}
     content = fields.take("content", "value", "text", "parts", "refusal")
+    if content is None and role == "user":
+        raise Malformed("is incomplete: a message of the user's has no 'content'. Add its text")
     if role == "call":
         message |= _written_calls(content, unread)
     elif _are_parts(content, role):

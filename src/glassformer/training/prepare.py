@@ -64,17 +64,11 @@ def prepare(
     given, tokenizer = named_model(request, recipe)
     has_encoder, shelf = given.has_encoder if given else None, Shelf(folder.data)
     is_intact = stored and stored.shelf_checksums == json.dumps(checksums(folder.data))
-    fingerprint = _fingerprint(request.base)
-    if stored and not stored.data_digest.endswith(fingerprint):
-        raise _changed(request, folder)
     if stored and is_intact and stored.reading < _READING:
-        own_tokenizer, _ = open_companions(request, stored.recipe.kind, shelf)
-        digest = stored.data_digest.removesuffix(fingerprint)
-        if has_changed(request, stored.recipe, digest, own_tokenizer, shelf, folder.state, listen):
-            raise _changed(request, folder)
+        _check_earlier_run(request, stored, folder, listen)
         return
     material = read_material(request, has_encoder, tokenizer, folder.state, listen)
-    digest = material.digest + fingerprint
+    digest = material.digest + _fingerprint(request.base)
     if stored and stored.data_digest != digest:
         if stored.reading < _READING:
             raise UserError(
@@ -86,7 +80,7 @@ def prepare(
         return
     if recipe:
         require_kind(recipe, material.kind)
-        _shelve(request, material, recipe.model, recipe.feed.data_share, shelf, listen)
+        _shelve(request, material, tokenizer, recipe.model, recipe.feed.data_share, shelf, listen)
         most_steps = stored.most_steps if stored else recipe.schedule.steps
     else:
         planner = make_planner(request, material, given, team.device, team.size, clock)
@@ -94,7 +88,7 @@ def prepare(
         share = planner.data_share(config)
         if share < 1:
             listen(Note(describe_share(share)))
-        config = _shelve(request, material, config, share, shelf, listen)
+        config = _shelve(request, material, tokenizer, config, share, shelf, listen)
         recipe, most_steps = planner.recipe(config, shelf, share)
     recipe, shelved = replace(recipe, base=request.base), json.dumps(checksums(folder.data))
     write_record(
@@ -140,12 +134,26 @@ def open_companions(request: Request, kind: str, shelf: Shelf) -> tuple[Tokenize
         backend = tokenizers.Tokenizer.from_file(str(shelf.folder / _TOKENIZER))
         tokenizer, generation = wrap_backend(backend), {}
     tokenizer = with_source_lengths(tokenizer, shelf.folder, kind == "pairs" and not request.base)
-    return for_training(tokenizer) if kind == "conversations" else tokenizer, generation
+    return for_kind(tokenizer, kind), generation
+
+
+def for_kind(tokenizer: Tokenizer, kind: str) -> Tokenizer:
+    return for_training(tokenizer) if kind == "conversations" else tokenizer
 
 
 def _base_companions(base: str) -> tuple[Tokenizer, dict[str, Any]]:
     location = locate_trained(base)
     return load_companions(location, location.config())
+
+
+def _check_earlier_run(request: Request, plan: Plan, folder: RunFolder, listen: Listener) -> None:
+    fingerprint, shelf = _fingerprint(request.base), Shelf(folder.data)
+    digest = plan.data_digest.removesuffix(fingerprint)
+    if digest == plan.data_digest:
+        raise _changed(request, folder)
+    tokenizer, _ = open_companions(request, plan.recipe.kind, shelf)
+    if has_changed(request, plan.recipe, digest, tokenizer, shelf, folder.state, listen):
+        raise _changed(request, folder)
 
 
 def _changed(request: Request, folder: RunFolder) -> UserError:
@@ -198,6 +206,7 @@ def new_tokenizer(material: Material, config: ModelConfig, share: float) -> Toke
 def _shelve(
     request: Request,
     material: Material,
+    base_tokenizer: Tokenizer | None,
     config: ModelConfig,
     share: float,
     shelf: Shelf,
@@ -206,14 +215,16 @@ def _shelve(
     """Tokenize the data. Returns the config with the size of the vocabulary that came out."""
     shutil.rmtree(shelf.folder, ignore_errors=True)
     shelf.folder.mkdir()
-    if not request.base:
+    if base_tokenizer:
+        tokenizer = for_kind(base_tokenizer, material.kind)
+    else:
         backend = new_tokenizer(material, config, share).backend
         (shelf.folder / _TOKENIZER).write_text(backend.to_str(), encoding="utf-8")
         size = backend.get_vocab_size()
         config = replace(
             config, vocab_size=size, source_vocab_size=config.source_vocab_size and size
         )
-    tokenizer, _ = open_companions(request, material.kind, shelf)
+        tokenizer, _ = open_companions(request, material.kind, shelf)
     if isinstance(material, Corpus):
         material.encode(tokenizer, shelf, share)
         return config

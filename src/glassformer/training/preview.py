@@ -9,7 +9,6 @@ from glassformer.config.model import ModelConfig
 from glassformer.errors import UserError
 from glassformer.model.devices import pick_device
 from glassformer.text.account import Account
-from glassformer.text.chat import for_training
 from glassformer.text.corpus import PIECE, Piece
 from glassformer.text.messages import Conversation, Preference
 from glassformer.text.pairs import Pairs
@@ -29,6 +28,7 @@ from glassformer.training.material import (
 )
 from glassformer.training.prepare import (
     describe_share,
+    for_kind,
     make_planner,
     named_model,
     new_tokenizer,
@@ -146,9 +146,7 @@ def _measure(
         share = planner.data_share(config)
     if share < 1:
         account.note(f"{describe_share(share)} The counts here are of all of it.")
-    tokenizer = tokenizer or new_tokenizer(examples, config, share)
-    if examples.kind == "conversations":
-        tokenizer = for_training(tokenizer)
+    tokenizer = for_kind(tokenizer or new_tokenizer(examples, config, share), examples.kind)
     shelf = _ShelfInMemory()
     account.add(examples.encode(tokenizer, shelf, share=1))
     widths = [Table(shelf, name).widths for name in SPLITS]

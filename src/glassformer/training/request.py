@@ -1,13 +1,15 @@
 """What the user asked for. It is stored first, so that a run resumes from its first moment."""
 
+import json
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from glassformer.config.fields import NonNegative, Range, normalize
 from glassformer.errors import UserError
+from glassformer.training.recipe import Wishes
 
 DEFAULT_MINUTES = 2.0
 
@@ -106,6 +108,32 @@ class Request:
             raise UserError("Give --model to train from scratch or --from to fine-tune, not both.")
         if self.recipe and (self.shape or self.changes != "{}"):
             raise UserError("A recipe holds every choice. Edit its file to change one.")
+
+    @classmethod
+    def of(
+        cls,
+        data: Data,
+        validation: Files,
+        minutes: float | None,
+        steps: int | None,
+        model: File | None,
+        base: File | None,
+        recipe: File | None,
+        changes: Mapping[str, Any],
+        device: str | None,
+    ) -> "Request":
+        Wishes(changes)  # refuses an unknown key before anything is read or written
+        return cls(
+            data,
+            data.with_files(validation) if validation else None,
+            minutes,
+            steps,
+            shape=anchored(model),
+            base=anchored(base),
+            recipe=anchored(recipe),
+            changes=json.dumps(changes, default=str),
+            device=device and str(device),
+        )
 
     @property
     def seconds(self) -> float | None:
