@@ -67,7 +67,10 @@ def test_the_ai_role_is_learned_and_an_unknown_role_is_named(cli, tmp_path):
     )
     assert json.loads(result.out)["validation_loss"] > 1
     unknown = tmp_path / "unknown.jsonl"
-    unknown.write_text((CASES / "other_roles.jsonl").read_text().replace('"ai"', '"grocer"'))
+    unknown.write_text(
+        (CASES / "other_roles.jsonl").read_text(encoding="utf-8").replace('"ai"', '"grocer"'),
+        encoding="utf-8",
+    )
     result = cli("train", unknown, "--out", tmp_path / "other", "--steps", 2)
     assert (result.status, "unknown role 'grocer'" in result.err) == (2, True)
 

@@ -33,8 +33,10 @@ def desk(tmp_path_factory):
         for does in ("runs", "sits")
         for n in range(40)
     ]
-    (folder / "book.txt").write_text("\n".join(lines))
-    (folder / "pairs.tsv").write_text("".join(f"{line}\t{line.upper()}\n" for line in lines))
+    (folder / "book.txt").write_text("\n".join(lines), encoding="utf-8")
+    (folder / "pairs.tsv").write_text(
+        "".join(f"{line}\t{line.upper()}\n" for line in lines), encoding="utf-8"
+    )
     train(folder / "book.txt", out=folder / "m", steps=20, progress=False)
     train(pairs=folder / "pairs.tsv", out=folder / "t", steps=20, progress=False)
     return folder

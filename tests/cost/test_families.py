@@ -25,14 +25,14 @@ PEAK = "memory.peak_bytes"
 @pytest.fixture
 def costed(tmp_path):
     def call(values, **switches):
-        (tmp_path / "config.json").write_text(json.dumps(values))
+        (tmp_path / "config.json").write_text(json.dumps(values), encoding="utf-8")
         return cost(tmp_path / "config.json", **switches)
 
     return call
 
 
 def test_real_configs_are_counted_exactly_or_refused_by_name(shared):
-    with (shared / "configs/expected.tsv").open() as file:
+    with (shared / "configs/expected.tsv").open(encoding="utf-8") as file:
         rows = list(csv.DictReader(file, delimiter="\t"))
     assert len(rows) >= 25
     for row in rows:
@@ -148,7 +148,9 @@ def test_a_key_that_transformers_does_not_read_gets_a_note(cli, costed):
     record = json.loads(cli("cost", path, "--json").out)
     assert record["parameters"] == 107_392
     assert any("use_qk_norm" in note and "auto_map" not in note for note in record["notes"])
-    with_code = costed(json.loads(path.read_text()) | {"auto_map": {"AutoModel": "a.B"}})
+    with_code = costed(
+        json.loads(path.read_text(encoding="utf-8")) | {"auto_map": {"AutoModel": "a.B"}}
+    )
     assert re.search("use_qk_norm.*auto_map", repr(with_code), re.DOTALL)
 
 
@@ -172,7 +174,7 @@ def test_no_key_that_transformers_reads_is_passed_over(family):
 @pytest.mark.parametrize("call", [cost, load])
 @pytest.mark.parametrize("family", ["bert", "mbart", "gptj", "qwen2_moe"])
 def test_another_family_is_not_taken_for_a_slip(call, family, tmp_path):
-    (tmp_path / "config.json").write_text(json.dumps({"model_type": family}))
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": family}), encoding="utf-8")
     with pytest.raises(UserError, match=f"'{family}' is not a family") as refusal:
         call(tmp_path)
     assert "Did you mean" not in str(refusal.value)
@@ -181,7 +183,9 @@ def test_another_family_is_not_taken_for_a_slip(call, family, tmp_path):
 def test_transformers_counts_a_family_without_formulas(cli, tmp_path):
     sizes = {"vocab_size": 50, "hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 1}
     path = tmp_path / "config.json"
-    path.write_text(json.dumps({"model_type": "olmo", "num_attention_heads": 2, **sizes}))
+    path.write_text(
+        json.dumps({"model_type": "olmo", "num_attention_heads": 2, **sizes}), encoding="utf-8"
+    )
     assert "--verify" in cli("cost", path).err
     counted = json.loads(cli("cost", path, "--verify", "--json").out)["parameters"]
     assert counted == 2 * 50 * 16 + 4 * 16 * 16 + 3 * 16 * 24

@@ -99,7 +99,7 @@ def test_the_working_is_true_arithmetic(family):
 
 def test_the_page_stands_alone_and_keeps_names_as_text(cli, tmp_path):
     config, page = tmp_path / "<img src=x>.json", tmp_path / "cost.html"
-    config.write_text('{"model_type": "gpt2"}')
+    config.write_text('{"model_type": "gpt2"}', encoding="utf-8")
     for _ in range(2):  # it replaces its own report
         assert cli("cost", config, "--html", page, "--lang", "zh").status == 0
     html = page.read_text("utf-8")
@@ -109,9 +109,9 @@ def test_the_page_stands_alone_and_keeps_names_as_text(cli, tmp_path):
 
 
 def test_the_page_replaces_no_other_file(cli, tmp_path):
-    (notes := tmp_path / "notes.html").write_text("mine")
+    (notes := tmp_path / "notes.html").write_text("mine", encoding="utf-8")
     assert cli("cost", "tiny-gpt", "--html", notes).status == 2
-    assert notes.read_text() == "mine"
+    assert notes.read_text(encoding="utf-8") == "mine"
 
 
 def test_it_displays_in_a_notebook():

@@ -110,7 +110,7 @@ def random_request(seed, folder):
         values = their_job(pick(*FAMILIES, *["llama", "qwen3"] * 4), seed, scale=8)[1]
         if values["model_type"] == "llama" and pick(False, True):
             values["quantization_config"] = {"bits": 4}
-        (model := folder / "config.json").write_text(json.dumps(values))
+        (model := folder / "config.json").write_text(json.dumps(values), encoding="utf-8")
         is_ours = cost(model).job.stack == "glassformer"
     switches = {
         "stack": pick("glassformer", "transformers") if is_ours and seed % 3 else None,

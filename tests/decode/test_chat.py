@@ -119,7 +119,9 @@ def test_a_model_gives_the_answers_that_it_was_taught(template, tmp_path):
     }
     records = [turns["1"], turns["2"], turns["1"] + turns["2"], turns["2"] + turns["1"]]
     data = tmp_path / "chats.jsonl"
-    data.write_text("\n".join(json.dumps({"messages": messages}) for messages in records))
+    data.write_text(
+        "\n".join(json.dumps({"messages": messages}) for messages in records), encoding="utf-8"
+    )
     tuned = train(
         data,
         validation=data,

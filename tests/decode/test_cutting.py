@@ -52,7 +52,7 @@ def trained_on(bundle, *lengths):
 def train(folder, n_source, n_target, **settings):
     sentences = [f"A cat sat on the small mat {n}." for n in range(30)]
     rows = (f"{' '.join([s] * n_source)}\t{' '.join([s.upper()] * n_target)}\n" for s in sentences)
-    (pairs := folder.with_suffix(".tsv")).write_text("".join(rows))
+    (pairs := folder.with_suffix(".tsv")).write_text("".join(rows), encoding="utf-8")
     return glassformer.train(pairs=pairs, out=folder, steps=1, progress=False, **settings).folder
 
 
@@ -60,7 +60,7 @@ def train(folder, n_source, n_target, **settings):
 def shape(tmp_path_factory):
     config = read_config("small-bart", SMALL | {"n_encoder_layers": 1})
     (path := tmp_path_factory.mktemp("shape") / "shape.json").write_text(
-        json.dumps(config.to_dict())
+        json.dumps(config.to_dict()), encoding="utf-8"
     )
     return path
 
@@ -95,13 +95,13 @@ def test_a_decoder_fine_tuned_on_sentences_is_given_sentences(talker, tmp_path, 
 def test_a_folder_that_does_not_say_holds_a_translator_of_sentences(translator, tmp_path, given_to):
     save_folder(translator, tmp_path)
     assert given_to(tmp_path) == [LINE]
-    settings = json.loads((config := tmp_path / "config.json").read_text())
+    settings = json.loads((config := tmp_path / "config.json").read_text(encoding="utf-8"))
     del settings["source_lengths"]
-    config.write_text(json.dumps(settings))
+    config.write_text(json.dumps(settings), encoding="utf-8")
     assert given_to(tmp_path) == SENTENCES
-    config.write_text(json.dumps(settings | {"generation": {"min_length": 9}}))
+    config.write_text(json.dumps(settings | {"generation": {"min_length": 9}}), encoding="utf-8")
     assert given_to(tmp_path) == [LINE]
-    config.write_text(json.dumps(settings | {"source_lengths": {"sentences": 0}}))
+    config.write_text(json.dumps(settings | {"source_lengths": {"sentences": 0}}), encoding="utf-8")
     with pytest.raises(UserError, match="sentences must be at least 1"):
         load(tmp_path)
 
@@ -112,7 +112,9 @@ def test_marian_goes_by_the_sentence_and_bart_by_the_line(
 ):
     sizes = {"vocab_size": translator.tokenizer.vocab_size, "d_model": 16, "encoder_layers": 1}
     sizes |= {"decoder_layers": 1, "encoder_ffn_dim": 16, "decoder_ffn_dim": 16}
-    (path := tmp_path / "shape.json").write_text(json.dumps({"model_type": family} | sizes))
+    (path := tmp_path / "shape.json").write_text(
+        json.dumps({"model_type": family} | sizes), encoding="utf-8"
+    )
     model = random_model(read_config(path))
     written_as = fitting_family(model.config, (family, *RUNNABLE), "transformers")
     write_hugging_face(model, translator.tokenizer, {}, written_as, tmp_path)
@@ -141,12 +143,12 @@ def test_the_n_best_of_a_line_are_the_best_joins_of_its_sentences(translator):
 
 def test_translate_and_eval_take_the_flag(cli, translator, tmp_path):
     save_folder(trained_on(translator), model := tmp_path / "model")
-    (source := tmp_path / "source").write_text(LINE + "\n")
+    (source := tmp_path / "source").write_text(LINE + "\n", encoding="utf-8")
     by_sentence = cli("translate", model, source).out
     assert by_sentence.count("\n") == 1
     assert cli("translate", model, source, "--split", "line").out != by_sentence
     assert "sentence, line" in cli("translate", model, source, "--split", "word").err
-    (target := tmp_path / "target").write_text(by_sentence)
+    (target := tmp_path / "target").write_text(by_sentence, encoding="utf-8")
     score = ["eval", model, "--source", source, "--target", target, "--encoding", "utf-8", "--json"]
     assert json.loads(cli(*score).out)["exact"] == 100
     assert json.loads(cli(*score, "--split", "line").out)["exact"] == 0

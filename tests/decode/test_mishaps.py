@@ -55,9 +55,9 @@ def test_another_failure_is_not_blamed_on_memory(writer, monkeypatch):
 
 @pytest.mark.parametrize("piped", [False, True])
 def test_output_appended_to_the_input_is_not_read_again(piped, cli, folders, tmp_path, monkeypatch):
-    (path := tmp_path / "lines").write_text("a cat\nthe mat\n")
+    (path := tmp_path / "lines").write_text("a cat\nthe mat\n", encoding="utf-8")
     written = []
-    with path.open() as source, path.open("a") as output:
+    with path.open(encoding="utf-8") as source, path.open("a", encoding="utf-8") as output:
 
         def write(text):
             assert len(written) < 2, "it is reading its own output"
@@ -70,7 +70,7 @@ def test_output_appended_to_the_input_is_not_read_again(piped, cli, folders, tmp
         arguments = ["translate", folders.translator, "-" if piped else path]
         assert cli(*arguments).status == 0 and len(written) == 2
 
-        path.write_text("")  # as a shell leaves it after >
+        path.write_text("", encoding="utf-8")  # as a shell leaves it after >
         result = cli(*arguments)
         assert result.status == 2 and "Write to another file" in result.err
 
@@ -78,7 +78,7 @@ def test_output_appended_to_the_input_is_not_read_again(piped, cli, folders, tmp
 @pytest.mark.skipif(sys.platform != "linux", reason="other systems have no such names")
 def test_a_name_that_is_not_utf8_works_or_is_refused_for_that(cli, folders, tmp_path):
     odd = shutil.copytree(folders.translator, tmp_path / LATIN_1)
-    (text := odd / f"{LATIN_1}.txt").write_text("The cat sat on the mat.\n" * 40)
+    (text := odd / f"{LATIN_1}.txt").write_text("The cat sat on the mat.\n" * 40, encoding="utf-8")
     for arguments in (
         ["generate", odd, "a"],
         ["translate", odd, text],

@@ -102,7 +102,7 @@ def test_the_command_writes_one_line_for_each_line_read(cli, folders, translator
 def test_a_sentence_a_table_or_a_file_name_in_the_wrong_place(cli, folders, translator, tmp_path):
     result = cli("translate", folders.translator, "A small cat. " * 30)
     assert result.status == 2 and "pipe it in" in result.err
-    (table := tmp_path / "pairs.csv").write_text("cat,Katze\n")
+    (table := tmp_path / "pairs.csv").write_text("cat,Katze\n", encoding="utf-8")
     assert "translated whole" in cli("translate", folders.translator, table).err
     result = cli("translate", table, folders.translator)
     assert result.status == 2 and "Give MODEL before" in result.err

@@ -246,7 +246,9 @@ def test_a_forked_pool_generates_after_its_parent_has(monkeypatch, tmp_path):
     model = bundle_of(vocab_size=tokenizer.vocab_size, d_model=256).model
     save_folder(Bundle(model, tokenizer), tmp_path)
     monkeypatch.setenv("TOKENIZERS_PARALLELISM", "true")
-    done = subprocess.run([sys.executable, "-c", FORKING, tmp_path], capture_output=True, text=True)
+    done = subprocess.run(
+        [sys.executable, "-c", FORKING, tmp_path], capture_output=True, text=True, encoding="utf-8"
+    )
     assert done.returncode == 0, done.stderr[-2000:]
 
 
@@ -264,6 +266,8 @@ def test_the_kernels_compile_and_agree_with_narrow_vectors(monkeypatch, tmp_path
     monkeypatch.setenv("NUMBA_CPU_NAME", "x86-64-v2")
     native.object_path.__wrapped__().write_bytes(native.object_path().read_bytes()[:20_000])
     tests = [Path(__file__).with_name("test_parity.py"), "-k", "awkward or likeliest or huge"]
-    done = subprocess.run([sys.executable, "-m", "pytest", *tests], capture_output=True, text=True)
+    done = subprocess.run(
+        [sys.executable, "-m", "pytest", *tests], capture_output=True, text=True, encoding="utf-8"
+    )
     assert done.returncode == 0, done.stdout[-2000:]
     assert len(list(tmp_path.glob("glassformer/*.o"))) == 1

@@ -180,9 +180,9 @@ def test_mistakes_are_named(cli, arguments, message):
 
 def test_a_page_replaces_only_an_earlier_page(cli, tmp_path):
     page, essay = tmp_path / "new" / "page.html", tmp_path / "essay.html"
-    essay.write_text("<p>Mine</p>")
+    essay.write_text("<p>Mine</p>", encoding="utf-8")
     assert cli("explain", "--html", essay).status == 2
-    assert essay.read_text() == "<p>Mine</p>"
+    assert essay.read_text(encoding="utf-8") == "<p>Mine</p>"
     assert cli("explain", "--html", page).status == 0
     assert cli("explain", "tiny-gpt", "--html", page).status == 0
     assert "tiny-gpt" in page.read_text("utf-8")

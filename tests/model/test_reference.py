@@ -17,7 +17,7 @@ from glassformer.step.batch import Batch
 from glassformer.step.learner import Learner
 
 FOLDER = Path(__file__).parents[1] / "reference"
-CASES = json.loads((FOLDER / "cases.json").read_text())["cases"]
+CASES = json.loads((FOLDER / "cases.json").read_text(encoding="utf-8"))["cases"]
 RENAMES = [
     (r"^src_embedding", "encoder.embedding.tokens"),
     (r"^(tgt_embedding|emb)\.", "decoder.embedding.tokens."),

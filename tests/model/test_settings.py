@@ -96,7 +96,9 @@ def test_gguf_drops_none_of_them(preset):
 
 @pytest.mark.parametrize("command", ["explain", "train", "cost"])
 def test_a_command_names_an_unbuilt_setting(command, cli, tmp_path):
-    (tmp_path / "book.txt").write_text("A cat sat on a mat, and a dog on a log.\n" * 200)
+    (tmp_path / "book.txt").write_text(
+        "A cat sat on a mat, and a dog on a log.\n" * 200, encoding="utf-8"
+    )
     training = [tmp_path / "book.txt", "--out", tmp_path / "out", "--model"]
     result = cli(command, *training * (command == "train"), "tiny-llama", "--set", "sinks=true")
     assert result.status == 2 and "sinks" in result.err

@@ -38,7 +38,10 @@ from glassformer.text.messages import Conversation
 
 CASES = Path(__file__).parents[1] / "cases"
 THINKING = (
-    (CASES / "thinking.jinja").read_text().replace("im_start", "open").replace("im_end", "close")
+    (CASES / "thinking.jinja")
+    .read_text(encoding="utf-8")
+    .replace("im_start", "open")
+    .replace("im_end", "close")
 )
 TURNS = """
 {%- for m in messages %}
@@ -271,7 +274,9 @@ MATCHING = (
 
 @pytest.mark.parametrize("template", [MOVING, MATCHING])
 def test_calls_get_ids_that_the_template_accepts(template):
-    record = json.loads((CASES / "tool_calls_empty.jsonl").read_text().splitlines()[0])
+    record = json.loads(
+        (CASES / "tool_calls_empty.jsonl").read_text(encoding="utf-8").splitlines()[0]
+    )
     encoded = encode(template, record["messages"])
     new_id = encoded.answers[0].removesuffix(END)[-9:]
     assert f"[RESULT]green {new_id}[/RESULT]" in encoded.text

@@ -116,7 +116,7 @@ def test_an_index_cannot_reach_outside_its_folder(originals, tmp_path):
     folder = shutil.copytree(originals / "hf", tmp_path / "model")
     (folder / "model.safetensors").rename(tmp_path / "outside.safetensors")
     index = {"weight_map": {"x": "../outside.safetensors"}}
-    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index), encoding="utf-8")
     with pytest.raises(UserError, match="not a file beside it"):
         load(folder)
 
@@ -144,7 +144,7 @@ def test_a_fuzzed_folder_works_or_is_refused_clearly(data, kind, originals, tmp_
     if action == "remove":
         file.unlink()
     elif action == "mutate" and file.suffix == ".json":
-        file.write_text(json.dumps(mutate(data, json.loads(file.read_bytes()))))
+        file.write_text(json.dumps(mutate(data, json.loads(file.read_bytes()))), encoding="utf-8")
     else:
         file.write_bytes(garble(data, file.read_bytes()))
     try:

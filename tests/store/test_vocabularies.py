@@ -19,9 +19,11 @@ def test_vocab_and_merges(model_type, tmp_path):
     ids |= {
         name: len(ids) + i for i, name in enumerate(["<s>", "</s>", "<pad>", "<unk>", "<mask>"])
     }
-    (tmp_path / "vocab.json").write_text(json.dumps(ids))
+    (tmp_path / "vocab.json").write_text(json.dumps(ids), encoding="utf-8")
     added = {len(ids): {"content": "<|late|>", "special": True}}
-    (tmp_path / "tokenizer_config.json").write_text(json.dumps({"added_tokens_decoder": added}))
+    (tmp_path / "tokenizer_config.json").write_text(
+        json.dumps({"added_tokens_decoder": added}), encoding="utf-8"
+    )
     ours, theirs = load(tmp_path).tokenizer, transformers.AutoTokenizer.from_pretrained(tmp_path)
     for text in [*AWKWARD, "a<|late|>b"]:
         assert ours.encode_prompt(text) == theirs(text).input_ids
@@ -44,7 +46,7 @@ def test_marians_two_models_survive_our_folder_and_an_export(tmp_path):
         model = sentencepiece.SentencePieceProcessor(str(folder / f"{side}.spm"))
         names += [model.id_to_piece(i) for i in range(3, len(model))]
     ids = {name: index for index, name in enumerate(dict.fromkeys(names))}
-    (folder / "vocab.json").write_text(json.dumps(ids))
+    (folder / "vocab.json").write_text(json.dumps(ids), encoding="utf-8")
     save_folder(load(folder), tmp_path / "ours")
     export(tmp_path / "ours", "hf", tmp_path / "out")
 

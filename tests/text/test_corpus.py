@@ -1,5 +1,6 @@
 import gzip
 import json
+import sys
 import tracemalloc
 from unittest.mock import patch
 
@@ -193,7 +194,8 @@ def test_a_folder_is_read_in_order_and_says_what_it_skips(tmp_path, encoding):
     for name, data in contents.items():
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_bytes(data)
-    (tmp_path / "sub/loop").symlink_to(tmp_path)
+    if sys.platform != "win32":  # where only an administrator may make links
+        (tmp_path / "sub/loop").symlink_to(tmp_path)
     notes = []
     assert documents(tmp_path, encoding=encoding, note=notes.append) == ["first", "second", *TEXTS]
     for name in (".git", "logo.png", "program", "package.json", "tsconfig.json"):
@@ -203,7 +205,7 @@ def test_a_folder_is_read_in_order_and_says_what_it_skips(tmp_path, encoding):
 def test_models_and_runs_inside_a_folder_are_not_its_text(tmp_path):
     for name in ("old/model.safetensors", "old/loss.svg", "new/checkpoint/request.json", "a.txt"):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(name)
+        (tmp_path / name).write_text(name, encoding="utf-8")
     notes = []
     assert documents(tmp_path, note=notes.append) == ["a.txt"]
     assert notes == [f"Left out, files in {tmp_path}, as a model (new, old): 2."]

@@ -214,8 +214,8 @@ def test_aligned_files_keep_tabs_and_quotes_and_stay_aligned(tmp_path):
 
 
 def test_misaligned_files_are_refused_with_both_counts(tmp_path):
-    (tmp_path / "a").write_text("x\n" * 1200)
-    (tmp_path / "b").write_text("y\n" * 1199)
+    (tmp_path / "a").write_text("x\n" * 1200, encoding="utf-8")
+    (tmp_path / "b").write_text("y\n" * 1199, encoding="utf-8")
     with pytest.raises(UserError, match=r"has 1,200 lines but .* has 1,199"):
         read_aligned(tmp_path / "a", tmp_path / "b")
 

@@ -129,5 +129,5 @@ held["building"] = peak_of_building(ModelConfig(**steps[0][0] | {"n_layers": 12}
 dist.all_gather_single = on_copies(dist.all_gather_single)
 dist.reduce_scatter_single = on_copies(dist.reduce_scatter_single)
 held["peaks"] = [peak_of_step(ModelConfig(**model), Workload(**step)) for model, step in steps]
-(root / f"held-{dist.get_rank()}.json").write_text(json.dumps(held))
+(root / f"held-{dist.get_rank()}.json").write_text(json.dumps(held), encoding="utf-8")
 dist.destroy_process_group()

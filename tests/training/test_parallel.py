@@ -60,10 +60,15 @@ def run_two_processes(folder, jobs):
     worker = [Path(__file__).with_name("parallel_worker.py"), folder, json.dumps([jobs, STEPS])]
     loopback = {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"}
     done = subprocess.run(
-        launcher + worker, env=os.environ | loopback, capture_output=True, text=True, timeout=200
+        launcher + worker,
+        env=os.environ | loopback,
+        capture_output=True,
+        text=True,
+        timeout=200,
+        encoding="utf-8",
     )
     assert done.returncode == 0, done.stderr
-    return [json.loads((folder / f"held-{n}.json").read_text()) for n in (0, 1)]
+    return [json.loads((folder / f"held-{n}.json").read_text(encoding="utf-8")) for n in (0, 1)]
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="names the loopback interface as POSIX does")

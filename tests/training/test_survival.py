@@ -71,7 +71,10 @@ def test_a_signal_saves_and_the_run_resumes_bit_for_bit(
     assert [event.step for event in events if isinstance(event, Stepped)] == [8, 9, 10, 11, 12]
     assert weights_file(resumed.folder) == weights_file(whole.folder)
     losses = [
-        [json.loads(line).get("loss") for line in (run.folder / "metrics.jsonl").open()]
+        [
+            json.loads(line).get("loss")
+            for line in (run.folder / "metrics.jsonl").open(encoding="utf-8")
+        ]
         for run in (resumed, whole)
     ]
     assert losses[0] == losses[1]
@@ -120,7 +123,7 @@ def test_a_signal_at_the_last_step_lets_the_run_finish(book, quick):
 @pytest.mark.parametrize("name", ["plan.json", "request.json"])
 def test_an_altered_record_is_refused(cli, stopped, name):
     path = stopped[0].state / name
-    path.write_text(path.read_text().replace("12", "13", 1))
+    path.write_text(path.read_text(encoding="utf-8").replace("12", "13", 1), encoding="utf-8")
     result = cli("train", "--resume", stopped[0].path, "--device", "cpu")
     assert result.status == 2
     assert f"{name} is damaged" in result.err
@@ -267,7 +270,7 @@ def test_resuming_a_finished_run_says_so(cli, book, quick):
 
 
 def test_changed_data_is_noticed(stopped, book):
-    book.write_text(book.read_text().replace("cat", "rat", 1))
+    book.write_text(book.read_text(encoding="utf-8").replace("cat", "rat", 1), encoding="utf-8")
     with pytest.raises(UserError, match="data has changed"):
         resume(stopped[0].path)
     assert len(stopped[0].checkpoints) == 2
@@ -330,15 +333,15 @@ def test_a_second_run_into_the_same_folder_is_refused(cli, stopped, book, tmp_pa
 
 def test_a_users_own_files_in_the_folder_are_never_touched(book, quick, tmp_path):
     (mine := tmp_path / "m/checkpoint/mine.pt").parent.mkdir(parents=True)
-    mine.write_text("precious")
+    mine.write_text("precious", encoding="utf-8")
     with pytest.raises(UserError, match="in the way"):
         quick(book, overwrite=True)
-    assert mine.read_text() == "precious"
+    assert mine.read_text(encoding="utf-8") == "precious"
 
 
 def test_a_folder_in_use_refuses_a_second_process(stopped):
     command = [sys.executable, "-m", "glassformer", "train", "--resume", stopped[0].path]
     with stopped[0].locked():
-        result = subprocess.run(command, capture_output=True, text=True)
+        result = subprocess.run(command, capture_output=True, text=True, encoding="utf-8")
     assert result.returncode == 2
     assert "Another process is training" in result.stderr

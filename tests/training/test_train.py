@@ -40,7 +40,10 @@ def test_the_command_leaves_a_whole_folder_and_one_json_object(cli, book, tmp_pa
         "config.json", "model.safetensors", "tokenizer.json",
         "recipe.json", "metrics.jsonl", "loss.svg",
     }  # fmt: skip
-    metrics = [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
+    metrics = [
+        json.loads(line)
+        for line in (out / "metrics.jsonl").read_text(encoding="utf-8").splitlines()
+    ]
     assert metrics[-1]["validation_loss"] < 0.6 * metrics[0]["loss"]
     assert len(ElementTree.parse(out / "loss.svg").findall("{*}polyline")) == 2
     assert (
@@ -139,13 +142,13 @@ def test_every_kind_of_choice_can_be_overridden(book, quick):
 
 
 def test_one_endless_word_trains_and_makes_no_endless_token(book, quick):
-    book.write_text("ab" * 100_000)
+    book.write_text("ab" * 100_000, encoding="utf-8")
     tokenizer = load(quick(book, steps=2).folder).tokenizer
     assert max(map(len, tokenizer.backend.get_vocab())) <= 256
 
 
 def test_a_corpus_shorter_than_the_context_gets_a_smaller_one(book, quick):
-    book.write_text(book.read_text()[:150])
+    book.write_text(book.read_text(encoding="utf-8")[:150], encoding="utf-8")
     assert quick(book, seq=512).recipe.model.context < 40
 
 
@@ -175,9 +178,9 @@ def test_a_mistake_is_named_and_leaves_nothing(cli, book, tmp_path, content, opt
 
 
 def test_the_best_weights_are_kept_when_a_small_corpus_overfits(book, tmp_path, quick):
-    lines = book.read_text().splitlines(keepends=True)
-    book.write_text("".join(lines[:25]))
-    (held_out := tmp_path / "held-out.txt").write_text("".join(lines[100:200]))
+    lines = book.read_text(encoding="utf-8").splitlines(keepends=True)
+    book.write_text("".join(lines[:25]), encoding="utf-8")
+    (held_out := tmp_path / "held-out.txt").write_text("".join(lines[100:200]), encoding="utf-8")
     events, bare = [], {"dropout": 0, "input_noise": 0, "token_splitting": 0, "weight_decay": 0}
     changes = bare | {"d_model": 32, "validate_every": 5}
     run = quick(book, validation=held_out, steps=400, changes=changes, progress=events.append)
@@ -239,7 +242,7 @@ def test_a_batch_that_does_not_fit_is_split_and_learns_the_same(book, quick, mon
 
 def test_eval_scores_every_token_once_in_windows_that_do_not_overlap(cli, book, quick):
     folder = quick(book, seq=16).folder
-    bundle, text = load(folder, "cpu"), book.read_text()
+    bundle, text = load(folder, "cpu"), book.read_text(encoding="utf-8")
     ids = torch.tensor([bundle.tokenizer.start_id, *bundle.tokenizer.encode(text)])
     windows = zip(ids[:-1].split(16), ids[1:].split(16), strict=True)
     nats = sum(
@@ -253,7 +256,9 @@ def test_eval_scores_every_token_once_in_windows_that_do_not_overlap(cli, book, 
 @pytest.mark.parametrize("model", [None, "tiny-transformer", "small-bart"])
 def test_a_translator_learns_a_small_task(cli, tmp_path, model):
     pairs = [(f"{a} {b}", f"{b}{a}") for a in "abcdefgh" for b in "ijklmnop"]
-    (table := tmp_path / "swap.tsv").write_text("".join(f"{s}\t{t}\n" for s, t in pairs))
+    (table := tmp_path / "swap.tsv").write_text(
+        "".join(f"{s}\t{t}\n" for s, t in pairs), encoding="utf-8"
+    )
     changes = {"d_model": 32, "d_ff": 32, "n_layers": 1, "n_encoder_layers": 1, "precision": "fp32"}
     changes |= {"dropout": 0, "input_noise": 0, "vocab_size": 257}
     out = tmp_path / "t"
@@ -264,8 +269,8 @@ def test_a_translator_learns_a_small_task(cli, tmp_path, model):
 
 
 def test_misaligned_files_are_refused_with_both_counts_before_training(cli, tmp_path):
-    (tmp_path / "a").write_text("one\ntwo\nthree\n")
-    (tmp_path / "b").write_text("eins\nzwei\n")
+    (tmp_path / "a").write_text("one\ntwo\nthree\n", encoding="utf-8")
+    (tmp_path / "b").write_text("eins\nzwei\n", encoding="utf-8")
     result = cli(
         "train", "--source", tmp_path / "a", "--target", tmp_path / "b", "--out", tmp_path / "t"
     )
@@ -275,7 +280,7 @@ def test_misaligned_files_are_refused_with_both_counts_before_training(cli, tmp_
 
 
 def test_examples_longer_than_the_context_are_counted(table, quick):
-    with table.open("a") as file:
+    with table.open("a", encoding="utf-8") as file:
         file.writelines(f"{'x y ' * 50}{n}\tlong\n" for n in range(3))
     events = []
     quick(pairs=table, validation=table, seq=40, progress=events.append)
@@ -286,7 +291,7 @@ def test_examples_longer_than_the_context_are_counted(table, quick):
 def test_fine_tuning_learns_answers_and_saves_a_plain_model(book, tmp_path, quick, lora):
     base = quick(book, seq=128, changes={"d_model": 32})
     records = [{"instruction": f"say {n}", "input": "", "output": "the cat sat"} for n in range(60)]
-    (chats := tmp_path / "chats.json").write_text(json.dumps(records))
+    (chats := tmp_path / "chats.json").write_text(json.dumps(records), encoding="utf-8")
     tuned = train(chats, out=tmp_path / "f", base=base.folder, lora=lora, steps=25, progress=False)
     assert tuned.validation_loss < 0.9 * tuned.starting_loss
     assert weights(tuned).keys() == weights(base).keys()
