@@ -133,7 +133,8 @@ class Course:
         else:
             # SGD moves a weight by its gradient, and all of those together are clipped to a
             # length of 1. A token's embedding gets a tiny share of that.
-            matrix_rate = rate = (1.5 if is_delicate else 3.0) * min(1, haste) ** 0.6
+            boldest = 1.0 if config.tie_embeddings else 1.5 if is_delicate else 3.0
+            matrix_rate = rate = boldest * min(1, haste) ** 0.6
             embedding_rate = 300 * rate
         # Decay forgets about half of the weights in each pass, or in a run of one pass or less.
         forgetting = _clamp(0.25 * self.epochs**0.6, 0.25, 0.6)
