@@ -111,6 +111,12 @@ def test_cells_of_many_lines_may_straddle_the_batches_of_a_table(tmp_path, separ
     assert account.left_out == {"the field 'id'": 6}
 
 
+def test_a_cell_without_end_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr("glassformer.text.delimited.MAX_RECORD", 1 << 20)
+    with pytest.raises(UserError, match="quote that is not closed"):
+        documents(written(tmp_path / "a.csv", 'id,text\n1,"' + ("pear " * 99 + "\n") * 9_000))
+
+
 def test_an_end_token_ends_a_document():
     texts, account = documents(CASES / "stories.txt")
     lines = (CASES / "stories.txt").read_text().splitlines()
@@ -190,6 +196,12 @@ def test_an_encoding_that_ties_with_another_is_asked_for():
     with pytest.raises(UserError, match=r"Ł5.*cp1250.*£5.*cp1252.*--encoding"):
         documents(CASES / "pounds.txt")
     assert "£5" in documents(CASES / "pounds.txt", encoding="cp1252")[0][0]
+
+
+def test_one_odd_byte_does_not_decide_against_the_western_code_page(tmp_path):
+    (tmp_path / "a").write_bytes(("The lazy dog. " * 50 + "It costs £5.").encode("cp1252"))
+    with pytest.raises(UserError, match=r"£5.*cp1252"):
+        documents(tmp_path / "a")
 
 
 @pytest.mark.parametrize(("name", "no", "yes"), [("label", False, True), ("weight", 0.0, 1)])

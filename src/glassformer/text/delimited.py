@@ -61,7 +61,7 @@ def read_table(
     if text[:MAX_LINE].partition("\n")[0].count(separator) > 10 * MAX_COLUMNS:
         raise too_wide(name)  # before a file that is one huge line is split
     form = f"Columns separated by {SEPARATORS[separator]}" if separator in SEPARATORS else "Lines"
-    rows = _split_stream(end_at("\n", chain([text], chunks), name), separator, len(text))
+    rows = _split_stream(end_at("\n", chain([text], chunks), name), separator, len(text), name)
     return find_header(rows, form, name, account, wanted)
 
 
@@ -98,24 +98,30 @@ def _find_separator(text: str, wanted: Collection[str], min_columns: int) -> str
 
 
 def _split(text: str, separator: str) -> Iterator[Row]:
-    return _split_stream(iter([text]), separator, len(text))
+    return _split_stream(iter([text]), separator, len(text), "The sample")
 
 
-def _split_stream(batches: Iterator[str], separator: str, size: int) -> Iterator[Row]:
+def _split_stream(batches: Iterator[str], separator: str, size: int, name: str) -> Iterator[Row]:
     """Each batch but the last ends with a line, and at least `size` is split at a time."""
     has_quoting = True if separator in ",;" else None  # until the first quotes decide
     held, is_last = "", False
     while not is_last:
         # A long cell doubles the batch, so that reading it again stays linear.
-        text, is_last = take(batches, max(len(held), size))
-        text, held = (held + text).removesuffix("\n") + "\n", ""
+        text, is_last = take(batches, max(min(len(held), MAX_RECORD - len(held)), size))
+        text, held = held + text, ""
+        if not text.endswith("\n"):
+            text += "\n"
         if has_quoting is None and '"' in text:
             has_quoting = _quotes_are_syntax(text, separator, is_cut=not is_last)
         if has_quoting and '"' in text:
-            may_go_on = not is_last and len(text) < MAX_RECORD
-            held = text[(yield from _split_quoted(text, separator, may_go_on)) :]
+            held = text[(yield from _split_quoted(text, separator, may_go_on=not is_last)) :]
+            if len(held) > MAX_RECORD:
+                raise UserError(
+                    f"{name} has a quote that is not closed within {MAX_RECORD:,} characters, "
+                    f"in the row {held[:40]!r}. Close it, or save the text as a plain file."
+                )
             continue
-        for line in text[:-1].split("\n"):
+        for line in text.split("\n")[:-1]:
             row = line.split(separator)
             while row and not row[-1].strip():
                 row.pop()

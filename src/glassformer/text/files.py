@@ -98,7 +98,8 @@ def end_at(marks: str, chunks: Iterable[str], name: str) -> Iterator[str]:
             held, size = [], 0
         held.append(chunk[end:])
         size += len(chunk) - end
-    yield "".join(held)
+    if size:
+        yield "".join(held)
 
 
 def group_lines(chunks: Iterable[str], name: str) -> Iterator[list[str]]:
@@ -193,11 +194,14 @@ def _detect_encoding(sample: bytes, name: str) -> str:
     best, *rivals = _rank_encodings(sample, name)
     if best in ("ascii", "utf-8") or _is_utf8(sample):
         return "utf-8"
-    if not rivals or best.startswith("utf"):
+    if best.startswith("utf"):
         return best
     text = sample.decode(best, "replace")
     if text == sample.decode("cp1252", "replace"):  # the commonest by far, so it wins a tie
         return best
+    # A few odd bytes among plain English say nothing of a language, whatever their score.
+    if len(text) == len(sample) and len(set(sample.translate(None, bytes(range(128))))) <= 2:
+        rivals.insert(0, "cp1252")
     for rival in rivals:
         if (other := sample.decode(rival, "replace")) != text:
             at = next(

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import chain, islice
+from itertools import chain, count, islice, repeat
 from typing import Any
 
 from glassformer.errors import UserError
@@ -101,19 +101,21 @@ def records_as_table(records: Iterable[Any], form: str, name: str, account: Acco
     """Objects become rows under their fields' names. Lists are rows already."""
     kept: list[tuple[Row | None, Row]] = []
     shapes: dict[Row, Row] = {}  # the names in a record, held once for all records that have them
-    fields: Iterable[tuple[Any, Any]]
     size = 0
     for record in records:
         if isinstance(record, list):
-            names, fields = None, enumerate(record, 1)
+            names, row = None, tuple(record)
         else:
             record = fields_of(record)
-            names, fields = shapes.setdefault(key := tuple(record), key), record.items()
-        row = tuple(
-            [x if type(x) is str and x.isprintable() else _cell(k, x, account) for k, x in fields]
-        )
+            names, row = shapes.setdefault(key := tuple(record), key), tuple(record.values())
+        try:
+            text = "".join(row)
+            text.encode()
+        except (TypeError, UnicodeEncodeError):  # most records have nothing but valid strings
+            row = tuple(map(_cell, names or count(1), row, repeat(account)))
+            text = "".join(row)
         kept.append((names, row))
-        if (size := size + sum(map(len, row)) + len(row) + 1) > MAX_WHOLE:
+        if (size := size + len(text) + 1) > MAX_WHOLE:
             raise too_large(name)
     if len(kept) == 1 and isinstance(record, dict):
         _refuse_uneven_columns(record, name)
