@@ -67,6 +67,7 @@ def read(tmp_path):
         {"prompt": "Add.\n\n1 + 1", "completion": "2", "label": True},
         {"prompt": CHAT[:1], "completion": CHAT[1:]},
         {"messages": CHAT, "prompt": CHAT[0]["content"], "tools": "[]", "id": 7},
+        {"messages": CHAT[:1], "response": "2"},
         {"messages": json.dumps(CHAT)},
         {"messages": repr(CHAT)},
         {"messages": [x | {"tool_calls": None, "name": None} for x in CHAT], "tools": None},

@@ -141,6 +141,8 @@ def read_record(
         return _preference(fields, turns, place, unread)
     if not listed:
         turns = _prompt(fields, unread) + _answer(fields, unread)
+    elif turns[-1].message["role"] != "assistant" and fields.find(_ANSWERS):
+        turns = [Turn(turn.message, False) for turn in turns] + _answer(fields, unread)
     return _conversation(_with_system(fields, turns), _variables(fields), place)
 
 
