@@ -76,7 +76,8 @@ def test_rope_is_multiplication_by_a_unit_complex_number():
     x, positions = torch.randn(1, 5, 2, 8), torch.arange(5)
     angles = positions[:, None, None] * 100.0 ** (-torch.arange(4) / 4)
     turned = torch.complex(x[..., :4], x[..., 4:]) * torch.polar(torch.ones(()), angles)
-    rotated = Rotate()(x, RotaryAngles(8, theta=100.0)(positions[None]))
+    config = PRESETS["tiny-llama"].replace(head_dim=8, rope_theta=100.0)
+    rotated = Rotate()(x, RotaryAngles(config)(positions[None]))
     assert_close(rotated, torch.cat([turned.real, turned.imag], dim=-1))
 
 

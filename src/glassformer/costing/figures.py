@@ -6,16 +6,10 @@ from typing import NamedTuple
 from glassformer.costing.formula import sizes_of
 from glassformer.costing.inference import kv_cache
 from glassformer.costing.job import Job
-from glassformer.costing.parts import (
-    Component,
-    Part,
-    entry_parts,
-    exit_parts,
-    layers_of,
-    stacks_of,
-)
+from glassformer.costing.parts import Component, Part, entry_parts, exit_parts
 from glassformer.costing.states import parts_of_block, states_of
 from glassformer.costing.timeline import timeline_of
+from glassformer.graph.wiring import layers_of, stacks_of
 
 
 class Counted(NamedTuple):

@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 from glassformer.costing.formula import sizes_of
 from glassformer.costing.job import Job
-from glassformer.costing.parts import Layer, block_parts, entry_parts, exit_parts, layers_of
+from glassformer.costing.parts import block_parts, entry_parts, exit_parts
+from glassformer.graph.wiring import Layer, layers_of
 
 WEIGHT_BITS = (32, 16, 8, 4)
 

@@ -6,15 +6,8 @@ from typing import NamedTuple
 from glassformer.config.model import ModelConfig
 from glassformer.config.workload import Workload
 from glassformer.costing.formula import sizes_of
-from glassformer.costing.parts import (
-    Part,
-    adapter_of,
-    block_parts,
-    entry_parts,
-    exit_parts,
-    layers_of,
-    stacks_of,
-)
+from glassformer.costing.parts import Part, adapter_of, block_parts, entry_parts, exit_parts
+from glassformer.graph.wiring import layers_of, stacks_of
 
 
 class Entry(NamedTuple):

@@ -9,18 +9,10 @@ from typing import NamedTuple
 from glassformer.config.workload import MUON_ROUNDS, muon_stack_size
 from glassformer.costing.formula import Sizes, sizes_of
 from glassformer.costing.job import Job
-from glassformer.costing.parts import (
-    Layer,
-    Part,
-    adapter_of,
-    block_parts,
-    entry_parts,
-    exit_parts,
-    layers_of,
-    stacks_of,
-)
+from glassformer.costing.parts import Part, adapter_of, block_parts, entry_parts, exit_parts
 from glassformer.costing.walk.ledger import Allocation, Kind, Spec, Stage
 from glassformer.costing.walk.ops import BF16, FP32
+from glassformer.graph.wiring import Layer, layers_of, stacks_of
 
 # DeepSpeed's defaults, in values: reduce_bucket_size, and stage 3's sub_group_size.
 _DEEPSPEED_BUCKET, _DEEPSPEED_GROUP = 5 * 10**8, 10**9

@@ -17,6 +17,7 @@ from glassformer.decode.graphed import GraphedEngine
 from glassformer.decode.memory import needing_memory
 from glassformer.decode.state import Engine, Logits, Rows, State
 from glassformer.errors import UserError, unknown_name
+from glassformer.faster.stand_in import with_faster_equals
 from glassformer.model.devices import pick_device
 from glassformer.model.transformer import Transformer
 from glassformer.store.bundle import Bundle
@@ -56,7 +57,7 @@ def open_engine(bundle: Bundle, quantize: str | None = None) -> Engine:
             _quantized[model] = (sums, _quantize(model))
         return _quantized[model][1]
     if weight.is_cuda and not has_hooks(model):
-        return GraphedEngine(model)
+        return GraphedEngine(with_faster_equals(model))
     if not weight.is_cpu or weight.dtype != torch.float32:
         return EagerEngine(model)
     try:

@@ -1,27 +1,26 @@
 """Follow one example through one model: forward, checked, decoded, and then trained on."""
 
-import math
 from collections.abc import Mapping
-from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from glassformer.config.model import ModelConfig
 from glassformer.config.workload import Workload
-from glassformer.costing.inventory import inventory
-from glassformer.costing.job import Job
-from glassformer.costing.timeline import timeline_of
+from glassformer.costing.formula import sizes_of
+from glassformer.edits.watching import watching
 from glassformer.errors import UserError
 from glassformer.explanation.backward import train_once
-from glassformer.explanation.capture import as_batch, capture, stream_paths, watching
+from glassformer.explanation.capture import as_batch, capture, stream_paths
 from glassformer.explanation.check import check
 from glassformer.explanation.example import ExampleMaker
 from glassformer.explanation.narration import Language
-from glassformer.explanation.plan import plan
 from glassformer.explanation.prediction import decode_once, likeliest, logit_lens
 from glassformer.explanation.records import Array, Note, Step, Trace
+from glassformer.explanation.steps import steps_of
 from glassformer.explanation.subject import TRAINING_BYTES, Subject, free_bytes, size_of
+from glassformer.graph.node import Node
+from glassformer.graph.wiring import forward_pass
 
 MAX_DRAWN = 256  # rows and columns of a weight
 MAX_COLUMNS = 64  # tokens of the vocabulary, each of which needs room for its name
@@ -32,18 +31,19 @@ def follow(subject: Subject, text: str | None, target: str | None, language: Lan
     model, config, device = subject.model, subject.model.config, subject.model.head.weight.device
     maker = ExampleMaker(subject, language)
     example = maker.make(text, target)
-    batch, steps, weights = as_batch(example, device), plan(config), model.state_dict()
+    batch, nodes, weights = as_batch(example, device), forward_pass(config), model.state_dict()
 
     source_seq = len(example.source.ids) if example.source else None
     workload = Workload(seq=len(example.inputs.ids), source_seq=source_seq, attention="explicit")
-    _require_room(config, workload, steps)
+    _require_room(config, workload, nodes)
 
     paths = stream_paths(config, "decoder")
     with watching(model, paths) as streams:
-        values = capture(model, steps, batch)
+        values = capture(model, nodes, batch)
+    steps = steps_of(config, workload, nodes, values)
     model.use_attention("fused")
     with torch.no_grad():
-        verdict = check(config, steps, values, weights, model(batch.ids, source=batch.source))
+        verdict = check(nodes, values, weights, model(batch.ids, source=batch.source))
     lens = logit_lens(model, (streams[path].output for path in paths))
     guesses, decoding = likeliest(values["probabilities"][0]), decode_once(model, batch)
     columns = _likeliest_columns(values["probabilities"][0])
@@ -63,7 +63,7 @@ def follow(subject: Subject, text: str | None, target: str | None, language: Lan
         config=config,
         example=example,
         notes=[*subject.notes(workload), *maker.notes],
-        steps=_with_costs(config, workload, steps, values),
+        steps=steps,
         values={name: value.numpy() for name, value in values.items()},
         weights=drawn,
         columns=columns,
@@ -77,12 +77,10 @@ def follow(subject: Subject, text: str | None, target: str | None, language: Lan
     )
 
 
-def _require_room(config: ModelConfig, workload: Workload, steps: list[Step]) -> None:
+def _require_room(config: ModelConfig, workload: Workload, nodes: list[Node]) -> None:
     """Few parameters can still make many values, as a great number of heads does."""
-    sizes = {"B": 1, "D": config.d_model, "F": config.d_ff, "V": config.vocab_size}
-    sizes |= {"H": config.n_heads, "G": config.kv_heads, "E": config.d_head}
-    sizes |= {"T": workload.seq, "S": workload.source_seq or 0}
-    counts = [math.prod(sizes[axis] for axis in "·".join(step.axes).split("·")) for step in steps]
+    sizes = sizes_of(config, workload)
+    counts = [sizes["·".join(node.axes)] for node in nodes]
     # The trace in fp32, and the check's scratch for its largest step.
     needed, free = 4 * sum(counts) + 80 * max(counts), free_bytes(torch.device("cpu"))
     if needed > free:
@@ -107,20 +105,3 @@ def _drawn_weights(
             rows = weights[name][columns if step.name == "head" else slice(MAX_DRAWN)]
             drawn[name] = rows[..., :MAX_DRAWN].cpu().numpy().copy()
     return drawn
-
-
-def _with_costs(
-    config: ModelConfig, workload: Workload, steps: list[Step], values: Mapping[str, Tensor]
-) -> list[Step]:
-    entries = inventory(config, workload)
-    saved = timeline_of(Job(config, workload)).saved_by_module()
-    return [
-        replace(
-            step,
-            shape=tuple(values[step.name].shape),
-            parameters=entries[step.name].parameters if step.name in entries else 0,
-            flops=entries[step.name].flops if step.name in entries else 0,
-            saved_bytes=saved.get(step.name, 0),
-        )
-        for step in steps
-    ]

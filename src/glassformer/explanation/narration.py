@@ -85,24 +85,9 @@ _fill = _Filler().format
 
 
 def _asides(trace: Trace, step: Step) -> Iterator[str]:
-    config = trace.config
-    if step.operation == "norm":
-        yield config.norm
-    elif step.topic == "activation":
-        yield config.activation
-    elif step.topic == "tokens":
-        if step.stack == "decoder" and config.has_encoder and not config.source_vocab_size:
-            yield "shared_table"
-        if config.positions in ("rotary", "none"):
-            yield "rotary" if config.positions == "rotary" else "no_positions"
-    elif step.topic == "scaled" and f"{step.stack}.embedding.positions" in trace.values:
+    yield from step.asides
+    if step.topic == "scaled" and f"{step.stack}.embedding.positions" in trace.values:
         yield "against_positions"
-    elif step.topic == "rotate" and config.rope_scaling:
-        yield "rope_scaling"
-    elif step.topic == "masked" and config.window_of(step.layer or 0):
-        yield "window"
-    elif step.topic == "logits" and config.tie_embeddings:
-        yield "tied"
 
 
 def _facts(trace: Trace, step: Step) -> dict[str, Any]:
@@ -120,9 +105,9 @@ def _facts(trace: Trace, step: Step) -> dict[str, Any]:
         "which": step.name.rpartition(".")[2][0].upper(),  # Q, K or V, in a step of their heads
         "norm": _NORMS[config.norm],
         "activation": _ACTIVATIONS.get(config.activation, "SiLU"),
-        "factor": config.rope_scaling and config.rope_scaling.factor,
-        "window": config.window,
     }
+    for more in step.asides.values():
+        facts |= more
     if step.operation == "activation":
         facts["negative"] = float((inputs[0] < 0).mean())
     if step.operation != "ids" and step.part in ("embedding", "add"):

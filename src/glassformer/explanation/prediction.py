@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from glassformer.explanation.capture import Call, watching
+from glassformer.edits.watching import Call, watching
 from glassformer.explanation.records import Decoding, Guesses
 from glassformer.model import ExplicitAttention, KVCache, Transformer
 from glassformer.step.batch import Batch

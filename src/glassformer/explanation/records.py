@@ -19,13 +19,6 @@ Array = NDArray[Any]
 STEP_TOLERANCE, CHAIN_TOLERANCE = 2e-4, 1e-3
 
 
-class Probe(NamedTuple):
-    """Where a hook finds a value: a module's output, or one of its arguments."""
-
-    module: str
-    argument: int | None = None
-
-
 @dataclass(frozen=True)
 class Step:
     """One operation of the forward pass."""
@@ -37,7 +30,7 @@ class Step:
     axes: tuple[str, ...]
     inputs: Mapping[str, str]  # a symbol of the formula -> the step that made it
     weights: Mapping[str, str]  # a symbol of the formula -> the model's tensor
-    probe: Probe | None
+    asides: Mapping[str, Mapping[str, Any]]  # keys of the wording that join its text, with facts
     stack: str  # "encoder", "decoder" or "output"
     layer: int | None
     part: str  # its box in the model's diagram

@@ -6,12 +6,12 @@ G key/value heads, E head width, F feed-forward width, V vocabulary.
 
 from glassformer.model.attention import (
     ExplicitAttention,
-    FusedAttention,
     MultiHeadAttention,
     scaled_dot_product_attention,
 )
 from glassformer.model.block import Block
 from glassformer.model.cache import KVCache
+from glassformer.model.fused import FusedAttention
 from glassformer.model.layers import Dropout, FeedForward, LayerNorm, RMSNorm
 from glassformer.model.masks import causal_mask, padding_mask
 from glassformer.model.transformer import Transformer

@@ -1,11 +1,12 @@
 """Attention: each position gathers a weighted mean of the positions that it may see."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from glassformer.config.model import ModelConfig
+from glassformer.config.workload import AttentionKernel
 from glassformer.model.cache import AttentionCache
+from glassformer.model.fused import FusedAttention
 from glassformer.model.layers import Dropout, Tap, make_norm
 from glassformer.model.masks import Mask, causal_mask
 from glassformer.model.positions import Rotate, Rotation
@@ -31,38 +32,20 @@ class ExplicitAttention(nn.Module):
         self.dropout = Dropout(dropout)
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, mask: Mask = None) -> tuple[Tensor, Tensor]:
-        k, v = _share_among_heads(k, q), _share_among_heads(v, q)
-        scores = self.scores((q * q.shape[-1] ** -0.5) @ k.mT)  # (B, H, T, S)
+        scores = (q * q.shape[-1] ** -0.5) @ _share_among_heads(k, q).mT
+        scores = self.scores(scores)  # (B, H, T, S)
         penalty, sees_any = _penalty(mask, scores)
         if penalty is not None:
             scores = self.masked(scores + penalty)
         weights = scores.softmax(dim=-1, dtype=scores.dtype)
         weights = self.weights(weights if sees_any is None else weights * sees_any)
-        return self.dropout(weights) @ v, weights  # (B, H, T, E)
+        return self.dropout(weights) @ _share_among_heads(v, q), weights  # (B, H, T, E)
 
 
-class FusedAttention(nn.Module):
-    """The same result from PyTorch's kernel, which works in tiles and keeps no weights."""
-
-    def __init__(self, dropout: float = 0.0) -> None:
-        super().__init__()
-        self.p = dropout
-
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, mask: Mask = None) -> tuple[Tensor, None]:
-        given = mask if isinstance(mask, Tensor) else None
-        if q.is_cuda and (given is not None or v.dtype == torch.float32):
-            # CUDA's kernel for these cases has no grouped heads, and would fall back to T×S.
-            k, v = _share_among_heads(k, q), _share_among_heads(v, q)
-        mixed = F.scaled_dot_product_attention(
-            q,
-            k,
-            v,
-            attn_mask=given,
-            dropout_p=self.p if self.training else 0.0,
-            is_causal=isinstance(mask, str),
-            enable_gqa=k.shape[-3] != q.shape[-3],
-        )
-        return mixed, None
+CORES: dict[AttentionKernel, type[nn.Module]] = {
+    "explicit": ExplicitAttention,
+    "fused": FusedAttention,
+}
 
 
 def _share_among_heads(x: Tensor, q: Tensor) -> Tensor:
@@ -113,17 +96,26 @@ class MultiHeadAttention(nn.Module):
         rotation: Rotation | None = None,
         cache: AttentionCache | None = None,
     ) -> Tensor:
-        q = self._heads(self.q(x), self.q_norm, self.q_rotate, rotation)  # (B, H, T, E)
         if memory is not None and cache is not None and cache.length:
+            q = self._heads(self.q(x), self.q_norm, self.q_rotate, rotation)
             k, v = cache.keys, cache.values  # the memory never changes, nor do its projections
         else:
             source = x if memory is None else memory
-            k = self._heads(self.k(source), self.k_norm, self.k_rotate, rotation)  # (B, G, S, E)
-            v = self._split(self.v(source)).transpose(1, 2)  # (B, G, S, E)
+            q, k, v = self.q(x), self.k(source), self.v(source)
+            q = self._heads(q, self.q_norm, self.q_rotate, rotation)  # (B, H, T, E)
+            k = self._heads(k, self.k_norm, self.k_rotate, rotation)  # (B, G, S, E)
+            v = self._split(v).transpose(1, 2)  # (B, G, S, E)
             if cache is not None:
                 k, v = cache.extend(k, v)
         mixed, _ = self.core(q, k, v, mask)  # (B, H, T, E)
         return self.out(mixed.transpose(1, 2).flatten(2))  # (B, T, D)
+
+    def use_core(self, kernel: AttentionKernel) -> None:
+        """Switch between the two stock cores. A core of your own stays."""
+        core, wanted = self.core, CORES[kernel]
+        if type(core) is not wanted and type(core) in CORES.values():
+            p = core.dropout.p if isinstance(core, ExplicitAttention) else core.p
+            self.core = wanted(p).train(core.training)
 
     def _split(self, x: Tensor) -> Tensor:
         return x.unflatten(-1, (-1, self.d_head))  # (B, T, H·E) -> (B, T, H, E)

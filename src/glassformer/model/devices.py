@@ -108,3 +108,9 @@ def onednn_stays_exact() -> bool:
             if (products != shape[-1] * value).any():
                 return False
     return True
+
+
+def compute_dtype(device: torch.device, dtype: torch.dtype) -> torch.dtype:
+    """The type in which a linear layer would answer an input of `dtype`."""
+    autocast = device.type != "meta" and torch.is_autocast_enabled(device.type)
+    return torch.get_autocast_dtype(device.type) if autocast else dtype

@@ -2,10 +2,8 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from glassformer.config.model import Activation, ModelConfig
@@ -25,8 +23,10 @@ class LayerNorm(nn.Module):
         self.eps = eps
 
     def forward(self, x: Tensor) -> Tensor:
-        weight, bias = self.weight.to(x.dtype), self.bias.to(x.dtype)
-        return F.layer_norm(x, weight.shape, weight, bias, self.eps)
+        wide = _widened(x)
+        centred = wide - wide.mean(dim=-1, keepdim=True)
+        variance = centred.square().mean(dim=-1, keepdim=True)
+        return (centred / (variance + self.eps).sqrt() * self.weight + self.bias).to(x.dtype)
 
 
 class RMSNorm(nn.Module):
@@ -38,32 +38,14 @@ class RMSNorm(nn.Module):
         self.eps = eps
 
     def forward(self, x: Tensor) -> Tensor:
-        weight = self.weight.to(x.dtype)
-        if x.is_cuda:
-            return F.rms_norm(x, weight.shape, weight, self.eps)
-        return _RMSNormByHand.apply(x, weight, self.eps)
+        wide = _widened(x)
+        mean_square = wide.square().mean(dim=-1, keepdim=True)
+        return (wide * (mean_square + self.eps).rsqrt() * self.weight).to(x.dtype)
 
 
-class _RMSNormByHand(torch.autograd.Function):
-    """Only CUDA has a fused kernel. Elsewhere this gradient takes a third of autograd's time."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        wide = torch.promote_types(x.dtype, torch.float32)
-        length = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=wide)
-        scale = length.square_().div_(len(weight)).add_(eps).rsqrt_().to(x.dtype)
-        unit = x * scale
-        ctx.save_for_backward(unit, scale, weight)
-        return unit * weight
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
-        unit, scale, weight = ctx.saved_tensors
-        product = (grad * unit).reshape(-1, len(weight))
-        # Stretching x changes nothing, so the part of the gradient along x is taken out.
-        along = (product @ weight).view_as(scale)
-        grad_x = (grad * weight).addcmul_(unit, along, value=-1 / len(weight)).mul_(scale)
-        return grad_x, product.sum(0), None
+def _widened(x: Tensor) -> Tensor:
+    """A sum of many squares needs at least 32 bits."""
+    return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
 def make_norm(config: ModelConfig, width: int | None = None) -> nn.Module:
@@ -81,22 +63,14 @@ class Dropout(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         if not self.training or not self.p:
             return x
-        if not x.is_cpu:
-            return F.dropout(x, self.p)
-        # On a CPU the random numbers are the cost, so each 64-bit draw serves four values.
-        draws = torch.empty((x.numel() + 3) // 4, dtype=torch.int64).random_(-(2**63), None)
-        dice = draws.view(torch.int16)[: x.numel()].view(x.shape)
-        keep = dice.ge_(round(self.p * 2**16) - 2**15).to(x.dtype)
-        return x * keep.div_(1 - self.p)
+        keep = torch.rand(x.shape, device=x.device) >= self.p
+        return x * keep / (1 - self.p)
 
 
 class TanhGELU(nn.Module):
     """x/2 · (1 + tanh(√(2/π) · (x + 0.044715 x³))), which is close to GELU."""
 
     def forward(self, x: Tensor) -> Tensor:
-        if not x.is_cpu or torch.is_grad_enabled():
-            return F.gelu(x, approximate="tanh")
-        # Written out, it rounds as GPT-2's reference does.
         inner = math.sqrt(2.0 / math.pi) * (x + 0.044715 * torch.pow(x, 3.0))
         return 0.5 * x * (1.0 + torch.tanh(inner))
 

@@ -8,6 +8,8 @@ from torch import Tensor, nn
 class LoRALinear(nn.Module):
     """x Wᵀ + bias + (x Aᵀ) Bᵀ, where only the thin A and B learn. B starts at zero."""
 
+    stands_for = nn.Linear  # an adapter is ours, and no edit
+
     def __init__(self, linear: nn.Linear, rank: int) -> None:
         super().__init__()
         self.weight, self.bias = linear.weight, linear.bias

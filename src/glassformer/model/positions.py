@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from glassformer.config.model import ModelConfig, RopeScaling
+from glassformer.config.model import ModelConfig
 
 
 def frequencies(width: int, base: float, device: torch.device) -> Tensor:
@@ -47,36 +47,37 @@ def make_added_positions(config: ModelConfig) -> nn.Module | None:
 
 
 class Rotation(NamedTuple):
-    """How far each position turns each channel. Both are (B, T, 1, E)."""
+    """How far each position turns each pair of channels. Both are (B, T, 1, E/2)."""
 
     cos: Tensor
-    sin: Tensor  # negated in the first half of the channels
+    sin: Tensor
 
 
 class RotaryAngles(nn.Module):
     """Positions -> the rotation that every layer applies to its queries and keys."""
 
-    def __init__(self, d_head: int, theta: float, scaling: RopeScaling | None = None) -> None:
+    def __init__(self, config: ModelConfig) -> None:
         super().__init__()
-        self.d_head, self.theta, self.scaling = d_head, theta, scaling
+        self.width, self.theta, self.scaling = config.d_head, config.rope_theta, config.rope_scaling
 
     def forward(self, positions: Tensor, dtype: torch.dtype = torch.float32) -> Rotation:
-        speeds = frequencies(self.d_head, self.theta, positions.device)  # (E/2,)
+        speeds = frequencies(self.width, self.theta, positions.device)  # (E/2,)
         if self.scaling:
             low, high = self.scaling.low_freq_factor, self.scaling.high_freq_factor
             turns = speeds * self.scaling.original_context / (2 * math.pi)
             kept = ((turns - low) / (high - low)).clamp(0, 1)
             speeds = torch.lerp(speeds / self.scaling.factor, speeds, kept)
-        angles = positions[..., None, None] * torch.cat([-speeds, speeds])  # (B, T, 1, E)
+        angles = positions[..., None, None] * speeds  # (B, T, 1, E/2)
         return Rotation(angles.cos().to(dtype), angles.sin().to(dtype))
 
 
 class Rotate(nn.Module):
-    """RoPE turns channels i and i + E/2 as one point: (a, b) -> (a cos − b sin, b cos + a sin).
+    """RoPE takes channels i and i + E/2 as a point (a, b) in a plane, and turns it.
 
     The product of a turned query and a turned key then depends only on how far apart they are.
     """
 
     def forward(self, x: Tensor, rotation: Rotation) -> Tensor:
-        partners = x.roll(x.shape[-1] // 2, dims=-1)
-        return torch.addcmul(x * rotation.cos, partners, rotation.sin).to(rotation.cos.dtype)
+        cos, sin = (table.to(x.dtype) for table in rotation)
+        a, b = x.chunk(2, dim=-1)
+        return torch.cat([a * cos - b * sin, b * cos + a * sin], dim=-1)

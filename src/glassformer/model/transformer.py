@@ -7,7 +7,7 @@ from torch.utils.checkpoint import checkpoint
 from glassformer.config.model import ModelConfig
 from glassformer.config.workload import AttentionKernel
 from glassformer.errors import UserError
-from glassformer.model.attention import ExplicitAttention, FusedAttention, MultiHeadAttention
+from glassformer.model.attention import MultiHeadAttention
 from glassformer.model.block import Block
 from glassformer.model.cache import KVCache
 from glassformer.model.checks import check_ids, check_memory
@@ -50,11 +50,7 @@ class Stack(nn.Module):
         self.vocab_size = (None if causal else config.source_vocab_size) or config.vocab_size
         self.recompute = False
         self.embedding = Embedding(config, self.vocab_size)
-        self.rotary = (
-            RotaryAngles(config.d_head, config.rope_theta, config.rope_scaling)
-            if config.positions == "rotary"
-            else None
-        )
+        self.rotary = RotaryAngles(config) if config.positions == "rotary" else None
         self.blocks = nn.ModuleList(
             Block(config, cross_attention=causal and config.has_encoder)
             for _ in range(config.n_layers if causal else config.n_encoder_layers)
@@ -78,7 +74,7 @@ class Stack(nn.Module):
             positions = (real.cumsum(dim=1) - 1).clamp(min=0)[:, n_cached:]  # (B, T)
 
         x = self.embedding(ids, positions)  # (B, T, D)
-        rotation = self.rotary(positions, compute_dtype(x)) if self.rotary else None
+        rotation = self.rotary(positions, x.dtype) if self.rotary else None
         for layer, block in enumerate(self.blocks):
             own, cross = (cache.own[layer], cache.cross[layer]) if cache else (None, None)
             n_keys = length + (own.length if own else 0)
@@ -163,20 +159,12 @@ class Transformer(nn.Module):
             self.head.weight = shared
 
     def use_attention(self, kernel: AttentionKernel) -> None:
-        """Switch every layer's attention kernel. The results stay the same."""
-        core = {"fused": FusedAttention, "explicit": ExplicitAttention}[kernel]
+        """Switch every layer between the two stock cores, whose results are the same."""
         for module in list(self.modules()):
             if isinstance(module, MultiHeadAttention):
-                module.core = core(self.config.attention_dropout).train(module.training)
+                module.use_core(kernel)
 
     def use_recompute(self, recompute: bool) -> None:
         """Trade time for memory: run each block again in the backward pass."""
         for stack in filter(None, (self.encoder, self.decoder)):
             stack.recompute = recompute
-
-
-def compute_dtype(x: Tensor) -> torch.dtype:
-    """The type in which a linear layer would answer `x`."""
-    device = x.device.type
-    autocast = not x.is_meta and torch.is_autocast_enabled(device)
-    return torch.get_autocast_dtype(device) if autocast else x.dtype

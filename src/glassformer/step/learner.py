@@ -8,6 +8,9 @@ from torch import Tensor, nn
 
 from glassformer.config.optimizer import Tuning
 from glassformer.config.workload import Parallelism, Workload
+from glassformer.edits.cores import switch_cores
+from glassformer.edits.departures import departures
+from glassformer.faster.stand_in import use_faster_equals
 from glassformer.model.block import Block
 from glassformer.model.devices import quick_fp32
 from glassformer.model.lora import add_lora
@@ -31,9 +34,11 @@ class Learner:
     ) -> None:
         self.model, self.workload, self.tuning = model, workload, tuning
         self.device = device or model.head.weight.device
+        self.departures = departures(model)
         if workload.lora_rank:
             add_lora(model, workload.lora_rank)
-        model.use_attention(workload.attention)
+        switch_cores(model, workload.attention, self.departures)
+        use_faster_equals(model, self.departures)
         model.use_recompute(workload.recompute)
         self._plain = Objective(model, tuning.label_smoothing).train()
         self.objective: nn.Module = self._plain

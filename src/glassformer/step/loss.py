@@ -13,7 +13,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from glassformer.config.workload import loss_chunk_rows
-from glassformer.model.transformer import Transformer, compute_dtype
+from glassformer.model.devices import compute_dtype
+from glassformer.model.transformer import Transformer
 from glassformer.step.batch import IGNORE, Batch
 
 Scorer = Callable[..., tuple[Tensor, Tensor]]  # logits and labels -> a loss and its gradient
@@ -37,7 +38,7 @@ class Objective(nn.Module):
 
 def head_loss(hidden: Tensor, head: nn.Linear, labels: Tensor, score: Scorer) -> Tensor:
     """The summed `score` of the logits `head(hidden)`, which are never all in memory."""
-    dtype = compute_dtype(hidden)
+    dtype = compute_dtype(hidden.device, hidden.dtype)
     bias = None if head.bias is None else head.bias.to(dtype)
     inputs = (hidden.flatten(0, -2).to(dtype), head.weight.to(dtype), bias)
     with torch.autocast(hidden.device.type if not hidden.is_meta else "cpu", enabled=False):

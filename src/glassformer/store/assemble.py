@@ -2,16 +2,15 @@
 
 import re
 from collections.abc import Callable, Collection, Mapping
-from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from glassformer.config.model import ModelConfig
 from glassformer.errors import UserError
 from glassformer.families.family import Family
 from glassformer.families.weights import Link, link
+from glassformer.model.blank import blank_model
 from glassformer.model.transformer import Transformer
 from glassformer.store.layout import named_tensors, names_of_each, split, their_shape
 from glassformer.store.tensors import WeightFile
@@ -36,8 +35,7 @@ def assemble(
     """
     if (n_layers := config.n_layers + config.n_encoder_layers) > len(files):
         raise _mismatch(f"it has {n_layers} layers, and they are only {len(files)} tensors")
-    with torch.device("meta"), _NoInitialValues():
-        model = Transformer(config)
+    model = blank_model(config)
     blanks, aliases = named_tensors(model), names_of_each(model)
     always_copy = sum(map(torch.numel, blanks.values())) < _MAP_FROM_PARAMETERS
     plan = _plan(aliases, family, files)
@@ -52,17 +50,6 @@ def assemble(
                 tensor = view.to(device, dtype, copy=copy, memory_format=torch.contiguous_format)
             _install(model, aliases[name], tensor, isinstance(blanks[name], nn.Parameter))
     return model.eval()
-
-
-class _NoInitialValues(TorchFunctionMode):
-    """Drawing random numbers for a meta tensor does nothing, but imports PyTorch's compiler."""
-
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        if getattr(func, "__module__", None) == "torch.nn.init":
-            return None
-        return func(*args, **(kwargs or {}))
 
 
 def _plan(

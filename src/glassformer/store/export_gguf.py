@@ -1,6 +1,7 @@
 """Write a GGUF file that llama.cpp runs."""
 
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -178,8 +179,8 @@ def _slowdowns(config: ModelConfig) -> Tensor:
     """How many times slower than in plain RoPE each pair of channels turns."""
     angles = []
     for scaling in (None, config.rope_scaling):
-        cos, sin = RotaryAngles(config.d_head, config.rope_theta, scaling)(torch.ones(1))
-        angles.append(torch.atan2(sin, cos).flatten()[config.d_head // 2 :])
+        cos, sin = RotaryAngles(replace(config, rope_scaling=scaling))(torch.ones(1))
+        angles.append(torch.atan2(sin, cos).flatten())
     return angles[0] / angles[1]
 
 

@@ -6,16 +6,12 @@ from typing import NamedTuple
 
 from glassformer.costing.formula import sizes_of
 from glassformer.costing.job import Job
-from glassformer.costing.parts import (
-    Layer,
-    StackName,
-    layers_of,
-)
 from glassformer.costing.states import States, Weight
 from glassformer.costing.walk.kernels import Kernels
 from glassformer.costing.walk.ledger import Allocation, Spec
 from glassformer.costing.walk.ops import INDEX
 from glassformer.costing.walk.tape import Node, Tensor
+from glassformer.graph.wiring import Layer, StackName, layers_of
 
 Weights = dict[str, list[Tensor]]  # by module path
 

@@ -1,21 +1,39 @@
-"""Our own trainer's forward pass and loss, as `model/` and `step/` run them."""
+"""Our own trainer's step: the graph's nodes, each walked as it describes itself, and the loss."""
 
-from collections.abc import Callable
-from functools import partial
+from functools import lru_cache, partial
+from typing import NamedTuple
 
 from glassformer.config.workload import loss_chunk_rows
-from glassformer.costing.parts import Layer, StackName, length_of
 from glassformer.costing.walk.base import Walk, Weights
-from glassformer.costing.walk.kernels import Heads
 from glassformer.costing.walk.ledger import Spec
 from glassformer.costing.walk.ops import BOOL, FP32, INDEX
 from glassformer.costing.walk.tape import Tensor
+from glassformer.graph.attention import Attending
+from glassformer.graph.node import INPUT, MEMORY, Node
+from glassformer.graph.positions import Rotate
+from glassformer.graph.wiring import (
+    Layer,
+    Nodes,
+    StackName,
+    block_nodes,
+    entry_nodes,
+    exit_nodes,
+    layers_of,
+)
 
-Rotation = tuple[Tensor, Tensor] | None
+
+class Context(NamedTuple):
+    """What a run of nodes reads besides one another's results."""
+
+    weights: Weights
+    rotation: tuple[Tensor, ...] = ()
+    window_mask: Tensor | None = None
 
 
 class GlassformerWalk(Walk):
     """Sources come with a padding mask, as they do in training."""
+
+    context = Context({})
 
     def loss(self) -> Tensor:
         memory = self.stack("encoder", None) if self.config.has_encoder else None
@@ -24,162 +42,96 @@ class GlassformerWalk(Walk):
         return self.chunked_loss(hidden)
 
     def stack(self, name: StackName, memory: Tensor | None) -> Tensor:
+        config, kernel = self.config, self.job.workload.attention
         self.enter(f"{name}.embedding")
-        positions = "B·S" if name == "encoder" else "T"  # padding gives each source its own
-        stream, rotation = [self.embedding(name, positions)], None
-        if self.config.positions == "rotary":
-            angles = Spec(positions, "E", self.computed)
-            rotation = self.new(angles), self.new(angles)
-        x = self.blocks(name, stream, partial(self.checkpointed, rotation=rotation, memory=memory))
+        stream = [self.nodes(entry_nodes(config, name, kernel), Context(self.outside))]
+        first_block = block_nodes(config, layers_of(config, name)[0], kernel)
+        rotates = next((node for node in first_block if isinstance(node, Rotate)), None)
+        rotation = rotates.tables(self) if rotates else ()
+        x = self.blocks(name, stream, partial(self.block, rotation=rotation, memory=memory))
         self.enter(f"{name}.norm")
-        return self.norm(x, self.outside, f"{name}.norm")
-
-    def embedding(self, name: StackName, positions: str) -> Tensor:
-        config, path = self.config, f"{name}.embedding"
-        x = self.embed(self.ids(length_of(name)), *self.use(self.outside, f"{path}.tokens"))
-        if config.scale_embeddings:
-            x = self.scale(x)
-        if config.positions == "learned":
-            table = self.use(self.outside, f"{path}.positions")[0]
-            x = self.add(x, self.embed(self.new(Spec(positions, "1", INDEX)), table))
-        elif config.positions.startswith("sinusoidal"):
-            x = self.add(x, self.new(Spec(positions, "D", self.stored)))
-        x = self.norm(x, self.outside, f"{path}.norm")
-        return self.drop(x, config.dropout, f"{path}.dropout")
-
-    def checkpointed(
-        self, x: Tensor, weights: Weights, layer: Layer, rotation: Rotation, memory: Tensor | None
-    ) -> Tensor:
-        mask = None  # plain causal
-        if layer.stack == "encoder":
-            mask = Tensor(Spec("B·S", "1", BOOL))
-        elif layer.window and layer.window < self.sizes["T"]:
-            mask = self.new(Spec("T", "T", BOOL))
-        block = partial(self.block, x, weights, layer, mask, rotation, memory)
-        return self.checkpoint(block, (x, mask, memory)) if self.job.workload.recompute else block()
+        ending = exit_nodes(config, name)
+        return self.nodes(ending, Context(self.outside), x) if ending else x
 
     def block(
         self,
         x: Tensor,
         weights: Weights,
         layer: Layer,
-        mask: Tensor | None,
-        rotation: Rotation,
+        rotation: tuple[Tensor, ...],
         memory: Tensor | None,
     ) -> Tensor:
-        heads = Heads(layer.length, layer.length)
-        attend = partial(self.attention, weights, "attention", heads, mask, rotation, None)
-        stream = self.residual(x, weights, "attention", attend)
-        if memory:
-            padding = Tensor(Spec("B·S", "1", BOOL))
-            read = partial(self.attention, weights, "cross", Heads("T", "S"), padding, None, memory)
-            stream = self.residual(stream, weights, "cross", read)
-        return self.residual(stream, weights, "ffn", partial(self.feed_forward, weights))
+        is_cut = layer.window and layer.window < self.sizes["T"]  # else a plain causal mask serves
+        mask = self.new(Spec("T", "T", BOOL)) if is_cut else None
+        nodes = block_nodes(self.config, layer, self.job.workload.attention)
+        block = partial(self.nodes, nodes, Context(weights, rotation, mask), x, memory)
+        return self.checkpoint(block, (x, mask, memory)) if self.job.workload.recompute else block()
 
-    def residual(
-        self, x: Tensor, weights: Weights, name: str, sublayer: Callable[[Tensor], Tensor]
+    def nodes(
+        self,
+        nodes: Nodes,
+        context: Context,
+        x: Tensor | None = None,
+        memory: Tensor | None = None,
     ) -> Tensor:
-        norm, p = (
-            partial(self.norm, weights=weights, path=f"{name}_residual.norm"),
-            self.config.dropout,
-        )
-        if self.config.norm_placement == "pre":
-            return self.add(x, self.drop(sublayer(norm(x)), p, f"{name}_residual.dropout"))
-        return norm(self.add(x, self.drop(sublayer(x), p, f"{name}_residual.dropout")))
+        """The last one's result. Each of the others is let go as the real model lets it go."""
+        values: dict[str, Tensor | None] = {INPUT: x, MEMORY: memory}
+        releases = _releases(nodes)
+        self.context = context
+        try:
+            for node in nodes:
+                self.module, own = node.name, context.weights.get(node.name, ())
+                values[node.name] = node.walk(self, *map(values.get, node.inputs.values()), *own)
+                for name in releases.get(node, ()):
+                    del values[name]
+        finally:
+            del self.context
+        result = values[nodes[-1].name]
+        assert result
+        return result
 
-    def feed_forward(self, weights: Weights, x: Tensor) -> Tensor:
-        gated = self.config.activation == "swiglu"
-        hidden = self.project(x, weights, "ffn.gate" if gated else "ffn.up")
-        self.module = "ffn.activation"
-        hidden = self.map(hidden, "result" if self.config.activation == "relu" else "input")
-        if gated:
-            up, self.module = self.project(x, weights, "ffn.up"), "ffn.gated"
-            hidden = self.multiply(hidden, up)
-            del up
-        return self.project(hidden, weights, "ffn.down")
+    def by_position(self, stack: str, columns: str, width: int) -> Tensor:
+        """A row for each position. Padding gives each source positions of its own."""
+        return self.new(Spec("B·S" if stack == "encoder" else "T", columns, width))
 
-    def project(self, x: Tensor, weights: Weights, path: str) -> Tensor:
-        y = self.linear(x, *self.use(weights, path))
-        if adapter := weights.get(f"{path}.lora"):
-            y = self.add(y, self.linear(self.linear(x, adapter[0]), adapter[1]))
+    def positions(self, stack: str) -> Tensor:
+        return self.by_position(stack, "1", INDEX)
+
+    def mask(self, node: Attending) -> Tensor | None:
+        return self.context.window_mask if node.is_causal else Tensor(Spec("B·S", "1", BOOL))
+
+    def penalty(self, mask: Tensor | None) -> Tensor:
+        """The mask as numbers to add to the scores."""
+        return self.new((mask.spec if mask else Spec("T", "T", 0)).wide(self.computed))
+
+    def row_flags(self, mask: Tensor) -> Tensor:
+        """Whether each query sees any key."""
+        return self.new(Spec("T" if mask.spec.columns == "T" else "B", "1", self.computed))
+
+    def adapted(self, y: Tensor, x: Tensor) -> Tensor:
+        """A linear layer's result, with its LoRA correction if it has one."""
+        if adapter := self.context.weights.get(f"{self.module}.lora"):
+            return self.add(y, self.linear(self.linear(x, adapter[0]), adapter[1]))
         return y
 
-    def attention(
-        self,
-        weights: Weights,
-        name: str,
-        heads: Heads,
-        mask: Tensor | None,
-        rotation: Rotation,
-        memory: Tensor | None,
-        x: Tensor,
-    ) -> Tensor:
-        def into_heads(source: Tensor, letter: str, count: str, length: str) -> Tensor:
-            y = self.project(source, weights, f"{name}.{letter}").view(f"B·{count}·{length}", "E")
-            if letter != "v":
-                y = self.norm(y, weights, f"{name}.{letter}_norm")
-                y = self.rotate(y, *rotation) if rotation else y
-            return self.split_heads(y, count, length, "E")
-
-        q = into_heads(x, "q", "H", heads.queries)
-        k, v = (into_heads(memory or x, letter, "G", heads.keys) for letter in "kv")
-        self.module = f"{name}.core"
-        core = self.explicit if self.job.workload.attention == "explicit" else self.fused
-        mixed, _ = core(q, k, v, heads, mask)
-        return self.project(self.merge_heads(mixed, heads), weights, f"{name}.out")
-
-    def rotate(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        partners, turned = self.map(x), self.multiply(x, cos)
-        if self.cuda and self.autocast:
-            sin = self.cast(sin, x.spec.width)
-        both = self.run((turned, partners), x.spec, ("same", x.spec), (sin,), scratch=(sin.spec,))
-        return self.cast(both, cos.spec.width)
-
-    def fused(
-        self, q: Tensor, k: Tensor, v: Tensor, heads: Heads, mask: Tensor | None
-    ) -> tuple[Tensor, None]:
-        if self.cuda and (mask or v.spec.width == FP32):
-            k, v = self.share(k, heads), self.share(v, heads)
-        return self.fused_attention(q, k, v, heads, mask, self.config.attention_dropout), None
-
-    def explicit(
-        self, q: Tensor, k: Tensor, v: Tensor, heads: Heads, mask: Tensor | None
-    ) -> tuple[Tensor, Tensor]:
-        k, v, core = self.share(k, heads), self.share(v, heads), self.module
-        self.module = f"{core}.scores"
-        scores = self.matmul(self.scale(q), k, "E", heads.keys)
-        penalty = self.new((mask.spec if mask else Spec("T", "T", 0)).wide(self.computed))
-        scores = self.add(scores, penalty)
-        self.module = f"{core}.weights"
-        weights = self.softmax(scores)
-        if mask:  # rows that see nothing are zeroed
-            rows = "T" if mask.spec.columns == "T" else "B"
-            weights = self.multiply(weights, self.new(Spec(rows, "1", self.computed)))
-        dropped = self.drop(weights, self.config.attention_dropout, core)
-        return self.matmul(dropped, v, heads.keys, "E"), weights
-
-    def drop(self, x: Tensor, p: float, path: str) -> Tensor:
-        self.module = path
-        if self.cuda or not p:
+    def dropout_by_dice(self, x: Tensor, p: float) -> Tensor:
+        if self.cuda:
             return self.dropout(x, p)
         draws = self.new(x.spec.wide(2))  # sixteen random bits a value
         dropped = self.dropout(x, p)
         del draws
         return dropped
 
-    def norm(self, x: Tensor, weights: Weights, path: str) -> Tensor:
-        if path not in weights:
-            return x
-        gains = [self.cast(tensor, x.spec.width) for tensor in self.use(weights, path)]
-        if self.config.norm == "layernorm":
-            return self.layer_norm(x, *gains)
-        inputs, gradients = (x, gains[0]), (x.spec, gains[0].spec)
+    def rms_norm(self, x: Tensor, gain: Tensor) -> Tensor:
+        inputs, gradients = (x, gain), (x.spec, gain.spec)
         if self.cuda:
             scale = Spec(x.spec.rows, "1", FP32)
-            return self.run(inputs, x.spec, gradients, inputs, statistics=(scale,))
-        # The hand-written gradient keeps x at unit length, in place of x.
-        kept = (x.spec, Spec(x.spec.rows, "1", x.spec.width))
-        return self.run(inputs, x.spec, gradients, gains, statistics=kept, scratch=kept)
+            output = self.run(inputs, x.spec, gradients, inputs, statistics=(scale,))
+        else:  # the hand-written gradient keeps x at unit length, in place of x
+            kept = (x.spec, Spec(x.spec.rows, "1", x.spec.width))
+            output = self.run(inputs, x.spec, gradients, (gain,), statistics=kept, scratch=kept)
+        output.interleaved = x.interleaved
+        return output
 
     def chunked_loss(self, hidden: Tensor) -> Tensor:
         """Its gradients are made in the forward pass, and one chunk's logits stand for them all."""
@@ -197,3 +149,10 @@ class GlassformerWalk(Walk):
         n_products = 1 + bool(inputs[0].node) + bool(inputs[1].node)
         flops = n_products * self.sizes["2·B·T·D·V"]
         return self.run(inputs, Spec("1", "1", FP32), gradients, flops=flops)
+
+
+@lru_cache(maxsize=64)
+def _releases(nodes: Nodes) -> dict[Node, list[str]]:
+    """The values that each node is the last to read or to hold."""
+    last = {name: node for node in nodes for name in (*node.inputs.values(), *node.holds)}
+    return {node: [name for name in last if last[name] is node] for node in nodes}

@@ -1,33 +1,9 @@
 """Attention as PyTorch runs it: which kernel it picks, and what each one holds."""
 
-from typing import NamedTuple
-
 from glassformer.costing.walk.ledger import Spec
 from glassformer.costing.walk.ops import BOOL, FP32, Ops
 from glassformer.costing.walk.tape import Tensor
-
-
-class Heads(NamedTuple):
-    """The symbols for one attention's sizes."""
-
-    queries: str = "T"
-    keys: str = "T"
-    q_count: str = "H"
-    kv_count: str = "G"
-    width: str = "E"
-
-    @property
-    def query_rows(self) -> str:
-        return f"B·{self.q_count}·{self.queries}"
-
-    @property
-    def key_rows(self) -> str:
-        return f"B·{self.kv_count}·{self.keys}"
-
-    @property
-    def shared_rows(self) -> str:
-        """Of the keys, once each query head has its own copy."""
-        return f"B·{self.q_count}·{self.keys}"
+from glassformer.graph.attention import Heads
 
 
 class Kernels(Ops):

@@ -150,7 +150,9 @@ class Ops(Tape):
         narrow = not self.cuda and weight.spec.width == BF16
         statistic = Spec(x.spec.rows, "1", BF16 if narrow else FP32)  # a mean and a deviation
         gradients = [part.spec for part in inputs]
-        return self.run(inputs, x.spec, gradients, inputs, statistics=(statistic,) * 2)
+        output = self.run(inputs, x.spec, gradients, inputs, statistics=(statistic,) * 2)
+        output.interleaved = x.interleaved
+        return output
 
     def dropout(self, x: Tensor, p: float) -> Tensor:
         """CUDA's kernel keeps a byte for each value. The CPU multiplies by a tensor of noise."""

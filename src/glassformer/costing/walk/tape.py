@@ -30,7 +30,7 @@ class Storage:
 class Tensor:
     """With no storage, it is one that outlives the step: a weight, or the batch."""
 
-    __slots__ = ("interleaved", "is_view", "node", "spec", "storage")
+    __slots__ = ("companion", "interleaved", "is_view", "node", "spec", "storage")
 
     def __init__(
         self, spec: Spec, storage: Storage | None = None, node: "Node | None" = None
@@ -38,6 +38,7 @@ class Tensor:
         self.spec, self.storage, self.node = spec, storage, node
         self.is_view = False
         self.interleaved = False  # its heads lie side by side within each token
+        self.companion: Tensor | None = None  # a temporary that the real code keeps just as long
 
     def view(self, rows: str, columns: str) -> "Tensor":
         return Tensor(Spec(rows, columns, self.spec.width), self.storage, self.node)

@@ -3,12 +3,12 @@
 from collections.abc import Callable
 from functools import partial
 
-from glassformer.costing.parts import Layer, StackName, layers_of, length_of
 from glassformer.costing.walk.base import Weights
 from glassformer.costing.walk.ledger import Spec
 from glassformer.costing.walk.ops import BOOL, FP32, INDEX
 from glassformer.costing.walk.tape import Node, Tensor
 from glassformer.costing.walk.transformers_attention import Shared, TransformersAttention
+from glassformer.graph.wiring import Layer, StackName, layers_of, length_of
 
 
 class TransformersWalk(TransformersAttention):

@@ -2,13 +2,13 @@
 
 from typing import NamedTuple
 
-from glassformer.costing.parts import Layer
 from glassformer.costing.walk.base import Weights
-from glassformer.costing.walk.kernels import Heads
 from glassformer.costing.walk.ledger import Spec
 from glassformer.costing.walk.ops import FP32
 from glassformer.costing.walk.tape import Tensor
 from glassformer.costing.walk.transformers_layers import TransformersLayers
+from glassformer.graph.attention import Heads
+from glassformer.graph.wiring import Layer
 
 
 class Shared(NamedTuple):

@@ -89,7 +89,7 @@ def _step(trace: Trace, step: Step, crop: Crop, exact: bool) -> dict[str, Any]:
     if step.axes[-1] == "V":
         value = value[:, trace.columns]
     shown = _pack(_corner(value, _shown_shape(step, crop)), exact or step.operation == "ids")
-    return {key: field for key, field in vars(step).items() if key != "probe"} | {"value": shown}
+    return {key: field for key, field in vars(step).items() if key != "asides"} | {"value": shown}
 
 
 def _pack(x: Array, exact: bool) -> dict[str, Any]:

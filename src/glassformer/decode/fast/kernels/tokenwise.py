@@ -37,9 +37,10 @@ def run_on_token(job: Job, op: Op, t: int, scratch: Pointer) -> None:
     elif op.kind == Kind.LIKELIEST:
         likeliest(out, job.buffers[op.x] + t * op.depth, op.depth, n // 2)
     elif op.kind == Kind.ROTATE:
-        cos, sin = job.buffers[op.y] + t * op.depth, job.buffers[op.z] + t * op.depth
+        half = op.depth // 2
+        cos, sin = job.buffers[op.y] + t * half, job.buffers[op.z] + t * half
         for head in range(n // op.depth):
-            _rotate(out + head * op.depth, x + head * op.depth, cos, sin, op.depth // 2)
+            _rotate(out + head * op.depth, x + head * op.depth, cos, sin, half)
     else:
         _elementwise(op.kind, out, x, y, op.number, n)
 
@@ -108,9 +109,9 @@ def _normalize(op: Op, out: Pointer, x: Pointer) -> None:
 @kernel
 def _rotate(out: Pointer, x: Pointer, cos: Pointer, sin: Pointer, half: int) -> None:
     for i in range(half):
-        out[i] = x[i] * cos[i] + x[half + i] * sin[i]
+        out[i] = x[i] * cos[i] - x[half + i] * sin[i]
     for i in range(half):
-        out[half + i] = x[half + i] * cos[half + i] + x[i] * sin[half + i]
+        out[half + i] = x[half + i] * cos[i] + x[i] * sin[i]
 
 
 @kernel

@@ -1,0 +1,89 @@
+"""An edit is a plain function that changes a model in place. `--edit FILE` names one."""
+
+import sys
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from hashlib import sha256
+from importlib.machinery import SourceFileLoader
+from importlib.util import module_from_spec, spec_from_loader
+from pathlib import Path
+
+import torch
+
+from glassformer.errors import UserError
+from glassformer.model.transformer import Transformer
+
+Edit = Callable[[Transformer], object]
+
+_LIBRARIES = (str(Path(__file__).parents[1]), str(Path(torch.__file__).parent), "<frozen")
+
+
+def as_edit(edit: Edit | str | Path) -> Edit:
+    """The function itself, or the one named `edit` in a Python file, which this runs."""
+    if callable(edit):
+        return edit
+    path = Path(edit).expanduser().absolute()
+    if not path.is_file():
+        raise UserError(f"There is no file {edit}. --edit takes a Python file with edit(model).")
+    name = f"edit_{sha256(bytes(path)).hexdigest()[:8]}"
+    loader = SourceFileLoader(name, str(path))
+    spec = spec_from_loader(name, loader)
+    assert spec
+    sys.modules[name] = module = module_from_spec(spec)  # dataclasses and pickle look for it there
+    if str(path.parent) not in sys.path:
+        sys.path.append(str(path.parent))  # so that it can import the files beside it
+    with blaming(f"{edit} cannot be run"):
+        # From the source each time: cached bytecode misses a change made within the same second.
+        exec(loader.source_to_code(path.read_bytes(), path), vars(module))
+    if not callable(function := getattr(module, "edit", None)):
+        raise UserError(f"{edit} has no function edit(model). Add one that changes the model.")
+    return function
+
+
+def apply_edit(model: Transformer, edit: Edit | str | Path, seed: int = 0) -> None:
+    """What the edit adds follows the model's device, type and mode. Its values follow `seed`."""
+    function, weight, known = as_edit(edit), next(model.parameters()), set(model.modules())
+    device, dtype = weight.device, weight.dtype
+    with blaming("The edit failed"), torch.no_grad(), torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        returned = function(model)
+    if isinstance(returned, torch.nn.Module) and returned is not model:
+        raise UserError("The edit returns another model. Make it change its argument in place.")
+    for module in set(model.modules()) - known:
+        module.training = model.training
+    model.to(device, dtype)
+
+
+@torch.no_grad()
+def require_runs(model: Transformer) -> None:
+    """A changed model that cannot read three tokens is refused before any work is done."""
+    config, modes = model.config, {module: module.training for module in model.modules()}
+    device = next(model.parameters()).device
+    ids = torch.zeros(2, min(3, config.context), dtype=torch.int64, device=device)
+    try:
+        with blaming("The changed model does not run"):
+            logits = model.eval()(ids, source=ids[:, :2] if config.has_encoder else None)
+    finally:
+        for module, mode in modes.items():
+            module.training = mode
+    wanted = (*ids.shape, config.vocab_size)
+    if not torch.is_tensor(logits) or logits.shape != wanted:
+        found = tuple(logits.shape) if torch.is_tensor(logits) else type(logits).__name__
+        raise UserError(f"The changed model must give logits of shape {wanted}, not {found}.")
+
+
+@contextmanager
+def blaming(what: str) -> Iterator[None]:
+    """An error in a user's code becomes a `UserError`, which names their line if there is one."""
+    try:
+        yield
+    except (UserError, MemoryError):
+        raise
+    except Exception as error:
+        frames = traceback.extract_tb(error.__traceback__)[1:]  # less this function's own
+        theirs = [frame for frame in frames if not frame.filename.startswith(_LIBRARIES)]
+        last = (theirs or [f for f in frames if f.filename.startswith(_LIBRARIES[0])])[-1]
+        place = f" (line {last.lineno} of {Path(last.filename).name}: {last.line})"
+        place = "" if isinstance(error, SyntaxError) else place  # which says where by itself
+        raise UserError(f"{what}: {type(error).__name__}: {error!s:.500}{place}") from error

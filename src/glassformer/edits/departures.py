@@ -1,0 +1,144 @@
+"""How a model departs from its config: in its modules, their tensors, their hooks or their code."""
+
+from collections.abc import Iterator
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules import module as torch_modules
+
+from glassformer.config.model import ModelConfig
+from glassformer.edits.code import patched_method, while_code_is_unchanged
+from glassformer.edits.probe import probe
+from glassformer.model.attention import CORES, ExplicitAttention
+from glassformer.model.blank import blank_model
+from glassformer.model.lora import LoRALinear
+from glassformer.model.transformer import Transformer
+
+Kind = Literal["replaced", "added", "removed", "hooked", "patched", "setting", "tensor", "source"]
+
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_MODES = ("training", "recompute")  # these say how a model runs, and not what it computes
+_WORDS: dict[Kind, str] = {
+    "replaced": "is replaced by a {}",
+    "added": "is an added {}",
+    "removed": "is removed",
+    "hooked": "has a hook",
+    "patched": "runs a patched {}",
+    "setting": "has another {}",
+    "tensor": "differs in the tensor {}",
+    "source": "does not compute its formula, so its source was edited",
+}
+
+
+class Departure(NamedTuple):
+    path: str  # of the module; "" is the whole model
+    kind: Kind
+    detail: str = ""  # the name of a class, a method, a setting or a tensor
+
+    def __str__(self) -> str:
+        return f"{self.path or 'the model'} {_WORDS[self.kind].format(self.detail)}"
+
+
+class Departures(tuple[Departure, ...]):
+    """Empty for a stock model. As text, it names the first module and counts the rest."""
+
+    def within(self, path: str) -> "Departures":
+        """Those of this module, and of the modules inside it."""
+        return Departures(each for each in self if is_within(each.path, path))
+
+    def __str__(self) -> str:
+        n_more = len({each.path for each in self}) - 1
+        more = f", and {n_more:,} more {'module is' if n_more == 1 else 'modules are'} changed"
+        return f"{self[0]}{more if n_more else ''}" if self else "nothing is changed"
+
+
+def is_within(path: str, parent: str) -> bool:
+    return not parent or path == parent or path.startswith(f"{parent}.")
+
+
+def departures(model: Transformer) -> Departures:
+    """New values of weights are no departure, nor are our own adapters and faster equals."""
+    stock = _stock(model.config)
+    found = list(_Comparison(model, stock).of("", model, stock))
+    if any(getattr(torch_modules, f"_global{name}") for name in _HOOKS):
+        found.append(Departure("", "hooked"))
+    known = [each.path for each in found if each.kind in ("replaced", "removed", "patched")]
+    findings, kinds = probe(model.config), {type(module) for module in model.modules()}
+    for kernel in [name for name, kind in CORES.items() if kind in kinds] or ["fused"]:
+        for path in getattr(findings, kernel):
+            if not any(is_within(path, parent) for parent in known):
+                found.append(Departure(path, "source"))
+    return Departures(dict.fromkeys(found))
+
+
+@while_code_is_unchanged
+def _stock(config: ModelConfig) -> Transformer:
+    return blank_model(config)
+
+
+class _Comparison:
+    """Goes through a model and its stock twin side by side."""
+
+    def __init__(self, model: Transformer, stock: Transformer) -> None:
+        self.config = stock.config
+        self.patches = {kind: patched_method(kind) for kind in set(map(type, model.modules()))}
+        # A tensor that two modules share has one twin, and the twin has only that one.
+        self.twins: dict[int, Tensor] = {}
+        self.owners: dict[int, Tensor] = {}
+
+    def of(self, path: str, module: nn.Module, stock: nn.Module) -> Iterator[Departure]:
+        kind = vars(type(module)).get("stands_for", type(module))
+        if kind is ExplicitAttention and type(stock) in CORES.values():
+            stock = ExplicitAttention(self.config.attention_dropout)
+        if kind is not type(stock):
+            yield Departure(path, "replaced", kind.__name__)
+            if not isinstance(module, type(stock)):
+                return
+        elif method := self.patches[type(module)]:
+            yield Departure(path, "patched", method)
+        if any(getattr(module, name) for name in _HOOKS):
+            yield Departure(path, "hooked")
+        yield from self._settings(path, module, stock)
+        yield from self._tensors(path, module, stock)
+        ours, theirs = module._modules, stock._modules
+        for name in theirs | ours:
+            child, twin, inner = ours.get(name), theirs.get(name), f"{path}.{name}".lstrip(".")
+            if child is not None and twin is not None:
+                yield from self.of(inner, child, twin)
+            elif child is not None:
+                yield Departure(inner, "added", type(child).__name__)
+            elif twin is not None:
+                yield Departure(inner, "removed")
+
+    def _settings(self, path: str, module: nn.Module, stock: nn.Module) -> Iterator[Departure]:
+        """An attribute that the stock module lacks is harmless, unless it hides a method."""
+        for name, value in vars(module).items():
+            if name in vars(stock):
+                is_setting = not name.startswith("_") and name not in _MODES
+                if is_setting and not _equal(value, vars(stock)[name]):
+                    yield Departure(path, "setting", name)
+            elif callable(value) and callable(getattr(type(stock), name, None)):
+                yield Departure(path, "patched", name)
+
+    def _tensors(self, path: str, module: nn.Module, stock: nn.Module) -> Iterator[Departure]:
+        ours, theirs = module._parameters | module._buffers, stock._parameters | stock._buffers
+        for name in theirs | ours:
+            is_adapter = isinstance(module, LoRALinear) and name not in theirs
+            if not is_adapter and not self._match(ours.get(name), theirs.get(name)):
+                yield Departure(path, "tensor", name)
+
+    def _match(self, tensor: Tensor | None, twin: Tensor | None) -> bool:
+        if tensor is None or twin is None:
+            return tensor is twin
+        is_tied_alike = (
+            self.twins.setdefault(id(tensor), twin) is twin
+            and self.owners.setdefault(id(twin), tensor) is tensor
+        )
+        return is_tied_alike and tensor.shape == twin.shape and isinstance(tensor, type(twin))
+
+
+def _equal(value: Any, stock: Any) -> bool:
+    if torch.is_tensor(stock):  # edited source made it, and the probe judges that
+        return True
+    return value is stock or (not torch.is_tensor(value) and value == stock)

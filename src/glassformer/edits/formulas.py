@@ -1,0 +1,61 @@
+"""Run the graph's textbook code in 64 bits, with none of the model's."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from glassformer.graph.layers import Linear, Lookup
+from glassformer.graph.node import Node
+
+_ROWS_AT_ONCE = 4_096  # a 64-bit copy of a whole vocabulary's matrix can take gigabytes
+
+
+def compute(
+    node: Node, values: Mapping[str, Tensor], weights: Mapping[str, Tensor], length: int
+) -> Tensor:
+    """A node's result, from the values of those before it. `length` is that of its stack's ids."""
+    inputs = [values[name].cpu() for name in node.inputs.values()]
+    own = [weights[weight.name].detach().cpu() for weight in node.weights.values()]
+    if isinstance(node, Lookup):
+        return node.compute(*inputs, *own).double()
+    if isinstance(node, Linear) and len(own[0]) > _ROWS_AT_ONCE:
+        slices = zip(*(weight.split(_ROWS_AT_ONCE) for weight in own), strict=True)
+        return torch.cat([node.compute(*_wide([*inputs, *rows])) for rows in slices], dim=-1)
+    if node.reads_positions:
+        own.append(torch.arange(length))
+    return node.compute(*_wide([*inputs, *own]))
+
+
+def chain(
+    nodes: Sequence[Node],
+    given: Mapping[str, Tensor],
+    weights: Mapping[str, Tensor],
+    lengths: Mapping[str, int],
+) -> Tensor:
+    """The last node's result, each from the results before it. `lengths` are by stack."""
+    values, last_reader = dict(given), {name: n for n in nodes for name in n.inputs.values()}
+    for node in nodes:
+        if node.name not in given:
+            values[node.name] = compute(node, values, weights, lengths.get(node.stack, 0))
+        for name in node.inputs.values():
+            if last_reader[name] is node:
+                values.pop(name, None)
+    return values[nodes[-1].name]
+
+
+def largest_gap(expected: Tensor, found: Tensor) -> float:
+    if expected.shape != found.shape:
+        return math.inf
+    gaps = torch.where(expected == found, 0.0, (expected - found).abs())  # −∞ matches −∞
+    return float(gaps.nan_to_num(nan=math.inf, posinf=math.inf).max())
+
+
+def size_of(x: Tensor) -> float:
+    """The largest magnitude, beside which a gap is rounding or not."""
+    return float(x.nan_to_num(neginf=0.0).abs().max())
+
+
+def _wide(tensors: Sequence[Tensor]) -> list[Tensor]:
+    return [tensor.double() for tensor in tensors]

@@ -1,0 +1,143 @@
+"""Edited source shows in no type, so a tiny twin of the model is held against the formulas.
+
+The twin has the model's switches, depth and head width, and all of its weights are random, gains
+and biases too. It cannot see an edit that only acts at a greater width, length or depth.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from glassformer.config.model import ModelConfig
+from glassformer.config.workload import AttentionKernel
+from glassformer.edits.code import while_code_is_unchanged
+from glassformer.edits.formulas import chain, compute, largest_gap, size_of
+from glassformer.edits.watching import value_at, watching
+from glassformer.graph.wiring import forward_pass
+from glassformer.model.transformer import Transformer
+
+MAX_DEPTH, LENGTH = 48, 17
+TOLERANCE = 1e-5  # of a tensor's largest value. Positions' angles have only 32 bits.
+
+
+class Findings(NamedTuple):
+    """The modules that do not compute their formulas, with each of the stock attention cores."""
+
+    explicit: tuple[str, ...] = ()
+    fused: tuple[str, ...] = ()
+    cores_agree: bool = True
+
+
+@while_code_is_unchanged
+def probe(config: ModelConfig) -> Findings:
+    with apart():
+        twin = _Twin(config)
+        explicit, fused = twin.logits("explicit"), twin.logits("fused")
+        cores_agree = agree(explicit, fused)
+        if cores_agree and agree(twin.by_formulas(), explicit):
+            return Findings()
+        faults = twin.faults()
+        if cores_agree:
+            return Findings(faults, faults)
+        if agree(twin.by_formulas(), fused):
+            return Findings(faults, (), cores_agree)
+        cores = tuple(node.name for node in twin.nodes if node.operation == "mix")
+        return Findings(faults, faults or cores, cores_agree)
+
+
+@contextmanager
+def apart() -> Iterator[None]:
+    """For a test that the caller's device, modes and random numbers do not touch, nor it them."""
+    with (
+        torch.device("cpu"),
+        torch.inference_mode(False),
+        torch.autocast("cpu", enabled=False),
+        torch.no_grad(),
+        torch.random.fork_rng(devices=[]),
+    ):
+        torch.default_generator.manual_seed(0)
+        yield
+
+
+def agree(expected: Tensor | None, found: Tensor | None) -> bool:
+    if expected is None or found is None:
+        return False
+    return largest_gap(expected, found) <= TOLERANCE * size_of(expected)
+
+
+def tiny(config: ModelConfig) -> ModelConfig:
+    n_layers, windowed = min(config.n_layers, MAX_DEPTH), config.window_layers
+    is_grouped = config.kv_heads < config.n_heads
+    return replace(
+        config,
+        vocab_size=23,
+        source_vocab_size=config.source_vocab_size and 19,
+        d_model=12,
+        d_ff=20,
+        n_layers=n_layers,
+        n_encoder_layers=min(config.n_encoder_layers, MAX_DEPTH),
+        n_heads=4 if is_grouped else 2,
+        n_kv_heads=2,
+        head_dim=config.d_head if config.d_head <= 256 else 256,
+        context=LENGTH,
+        window=config.window and min(config.window, LENGTH // 2),
+        window_layers=windowed and tuple(layer for layer in windowed if layer < n_layers),
+        norm_eps=0.1,  # large, so that it matters where it stands
+    )
+
+
+class _Twin:
+    def __init__(self, config: ModelConfig) -> None:
+        config = tiny(config)
+        self.model = Transformer(config).double().eval()
+        self.weights = self.model.state_dict()
+        for tensor in self.weights.values():
+            if tensor.ndim > 1:
+                tensor.normal_(std=tensor.shape[-1] ** -0.5)
+            elif tensor.is_floating_point():
+                tensor.normal_(mean=0.5, std=0.5)
+        self.nodes = forward_pass(config)[:-1]  # the model stops at the logits
+        self.lengths = {"encoder": LENGTH - 4, "decoder": LENGTH}
+        self.ids = {
+            node.name: torch.randint(19, (1, self.lengths[node.stack]))
+            for node in self.nodes
+            if node.operation == "ids"
+        }
+
+    def logits(self, kernel: AttentionKernel) -> Tensor | None:
+        """None if the model's code fails, as an edit that was written for one size may."""
+        self.model.use_attention(kernel)
+        try:
+            ids, source = (self.ids.get(f"{s}.embedding.ids") for s in ("decoder", "encoder"))
+            return self.model(ids, source=source)
+        except Exception:
+            return None
+
+    def by_formulas(self) -> Tensor | None:
+        try:
+            return chain(self.nodes, self.ids, self.weights, self.lengths)
+        except (KeyError, RuntimeError):  # a weight has another name or shape
+            return None
+
+    def faults(self) -> tuple[str, ...]:
+        """Each step is worked out from the model's own inputs to it, so that no fault spreads."""
+        self.model.use_attention("explicit")
+        sites = {node.name: node.site for node in self.nodes if node.site}
+        paths = {site.module for site in sites.values()} & dict(self.model.named_modules()).keys()
+        with watching(self.model, paths) as calls:
+            logits = self.logits("explicit")
+        values = dict(self.ids)
+        faults: list[str] = []
+        for node in (node for node in self.nodes if node.name not in self.ids):
+            try:
+                expected = compute(node, values, self.weights, self.lengths.get(node.stack, 0))
+                values[node.name] = found = value_at(sites[node.name], calls)
+            except (KeyError, IndexError, RuntimeError):  # nothing after it can be compared
+                return (*faults, node.name)
+            if not agree(expected, found):
+                faults.append(node.name)
+        return (*faults, "") if not agree(values["head"], logits) else tuple(faults)

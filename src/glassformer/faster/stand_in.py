@@ -1,0 +1,114 @@
+"""Put the faster equals into a model, wherever they have been shown to compute what it does."""
+
+import copy
+from collections.abc import Callable
+from typing import TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from glassformer.config.model import ModelConfig
+from glassformer.edits.code import while_code_is_unchanged
+from glassformer.edits.departures import Departures, departures
+from glassformer.edits.probe import agree, apart
+from glassformer.faster.layers import (
+    FastDropout,
+    FastLayerNorm,
+    FastRMSNorm,
+    FastRotaryAngles,
+    FastRotate,
+    FastTanhGELU,
+)
+from glassformer.model.layers import Dropout
+from glassformer.model.positions import RotaryAngles, Rotate
+from glassformer.model.transformer import Transformer
+
+AnyModule = TypeVar("AnyModule", bound=nn.Module)
+
+
+def use_faster_equals(model: Transformer, changed: Departures) -> None:
+    """In place, for a model of the tool's own. Only classes change: tensors and hooks stay."""
+    equals = dict(_proven_equals(model.config))
+    if changed:  # their tables have another form, which a user's code may be handed
+        equals.pop(RotaryAngles, None)
+        equals.pop(Rotate, None)
+    touched = {each.path for each in changed}
+    for path, module in model.named_modules():
+        if type(module) in equals and path not in touched:
+            module.__class__ = equals[type(module)]
+
+
+def with_faster_equals(model: Transformer) -> Transformer:
+    """A quicker model on the same tensors, for one that a user holds. A changed one is itself."""
+    if changed := departures(model):
+        return model
+    use_faster_equals(twin := shallow_copy(model), changed)
+    return twin
+
+
+def shallow_copy(module: AnyModule) -> AnyModule:
+    """New modules around the same tensors."""
+    twin = copy.copy(module)
+    children = module._modules.items()
+    twin._modules = {name: None if x is None else shallow_copy(x) for name, x in children}
+    return twin
+
+
+@while_code_is_unchanged
+def _proven_equals(config: ModelConfig) -> dict[type, type[nn.Module]]:
+    def norm(kind: type[nn.Module]) -> Callable[[Tensor], Tensor]:
+        module = kind(config.d_head, 0.1).double()
+        for parameter in module.parameters():
+            parameter.detach().normal_()
+        return module
+
+    def rotation(angles: type[nn.Module], rotate: type[nn.Module]) -> Callable[[Tensor], Tensor]:
+        return lambda x: rotate()(x, angles(config)(torch.arange(x.shape[1])[None], x.dtype))
+
+    proven: list[type[nn.Module]] = []
+    for fast in (FastLayerNorm, FastRMSNorm):
+        if _are_equal(config, lambda: norm(fast), lambda: norm(fast.stands_for)):  # noqa: B023
+            proven.append(fast)
+    if _are_equal(config, FastTanhGELU, FastTanhGELU.stands_for):
+        proven.append(FastTanhGELU)
+    if config.positions == "rotary" and _are_equal(
+        config,
+        lambda: rotation(FastRotaryAngles, FastRotate),
+        lambda: rotation(RotaryAngles, Rotate),
+    ):
+        proven += [FastRotaryAngles, FastRotate]
+    if _drops_values_at_random():
+        proven.append(FastDropout)
+    return {vars(fast)["stands_for"]: fast for fast in proven}
+
+
+def _are_equal(config: ModelConfig, *makers: Callable[[], Callable[[Tensor], Tensor]]) -> bool:
+    """In their results and in every gradient, under the same random weights."""
+    found = []
+    for make in makers:
+        with apart(), torch.enable_grad():
+            x = 3 * torch.randn(2, 5, 3, min(config.d_head, 256), dtype=torch.float64)
+            pull = torch.randn_like(x)
+            try:
+                layer = make()
+                weights = list(layer.parameters()) if isinstance(layer, nn.Module) else []
+                y = layer(x.requires_grad_())
+                found.append([y.detach(), *torch.autograd.grad(y, [x, *weights], pull)])
+            except Exception:
+                return False
+    return len(found[0]) == len(found[1]) and all(map(agree, *found))
+
+
+def _drops_values_at_random() -> bool:
+    """No two throws of the dice are alike, so the model's dropout is held to its definition."""
+    with apart():
+        x, p = torch.randn(16, 16, 16, dtype=torch.float64), 0.25
+        try:
+            y, unchanged = Dropout(p)(x), Dropout(p).eval()(x)
+        except Exception:
+            return False
+        kept = (y != 0).double()
+        # Were whole rows dropped together, neighbours along some axis would always be alike.
+        alike = [float((kept.diff(dim=axis) == 0).double().mean()) for axis in range(x.ndim)]
+        is_random = abs(float(kept.mean()) - (1 - p)) < 0.03 and max(alike) < 0.7
+        return is_random and agree(x * kept / (1 - p), y) and agree(x, unchanged)

@@ -1,0 +1,91 @@
+"""One operation of a forward pass, and all that any tool needs to know of its kind."""
+
+from collections.abc import Mapping
+from copy import copy
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
+
+from glassformer.config.model import ModelConfig
+
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+    from glassformer.costing.walk.tape import Tensor as Sized
+
+# What a run of nodes reads from outside itself: the residual stream, and the encoder's output.
+INPUT, MEMORY = "input", "memory"
+
+Shape = tuple[str, ...]  # of symbols, such as ("H·E", "D")
+
+
+class Weight(NamedTuple):
+    name: str  # of the model's tensor
+    shape: Shape  # a matrix is (out, in)
+    is_counted: bool = True  # a shared matrix counts at its first use, and a fixed table never
+
+
+class Site(NamedTuple):
+    """Where a hook finds a value in the real model: a module's output, or one of its arguments."""
+
+    module: str
+    argument: int | None = None
+
+
+class Node:
+    """Each subclass is a kind of operation. An instance is one use of it in a model.
+
+    `compute` is the formula as textbook code, on real tensors. `walk` tells the memory walk what
+    the model allocates and saves for it. Both take the inputs and then the weights, in order.
+    """
+
+    operation: ClassVar[str]
+    reads_positions: ClassVar[bool] = False  # `compute` then also takes t = 0, 1, 2, …
+    compute: "Callable[..., Any]"
+    walk: "Callable[..., Sized]"
+
+    def __init__(
+        self,
+        config: ModelConfig,
+        name: str,
+        topic: str,
+        inputs: Mapping[str, str],
+        axes: Shape,
+        weights: Mapping[str, Weight],
+        part: str,
+    ) -> None:
+        self.config = config
+        self.name = name  # the path of its module, if it has one
+        self.topic = topic  # the job that it does here, which picks the wording
+        self.inputs = inputs  # a symbol of the formula -> the node that made it
+        self.axes = axes  # of its result
+        self.weights = weights  # by their symbols in the formula
+        self.part = part  # its box in the model's diagram
+        self.site: Site | None = Site(name)
+        self.holds: tuple[str, ...] = ()  # values that the model's variables keep until it has run
+        self.stack = ""  # "encoder", "decoder" or "output"
+        self.layer: int | None = None
+
+    @property
+    def formula(self) -> str:
+        raise NotImplementedError
+
+    @property
+    def flops(self) -> str:
+        """Of its matrix products, as a formula."""
+        return "0"
+
+    @property
+    def asides(self) -> Mapping[str, Mapping[str, Any]]:
+        """The keys of the sentences that its settings add to its wording, and their facts."""
+        return {}
+
+    def placed(self, prefix: str, layer: int | None, outside: Mapping[str, str]) -> Self:
+        """A copy under `prefix`, which reads INPUT and MEMORY from the nodes that are named."""
+        node = copy(self)
+        node.name, node.layer = prefix + self.name, layer
+        node.inputs = {key: outside.get(name, prefix + name) for key, name in self.inputs.items()}
+        node.weights = {key: w._replace(name=prefix + w.name) for key, w in self.weights.items()}
+        node.site = self.site and self.site._replace(module=prefix + self.site.module)
+        return node
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.name!r})"

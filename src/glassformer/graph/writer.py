@@ -1,0 +1,66 @@
+"""Writes down nodes one after another, as a forward pass would run them."""
+
+from collections.abc import Mapping
+from typing import TypeVar
+
+from glassformer.config.model import ModelConfig
+from glassformer.config.workload import AttentionKernel
+from glassformer.graph.layers import NORMS, Dropout, Linear
+from glassformer.graph.node import Node, Weight
+
+AnyNode = TypeVar("AnyNode", bound=Node)
+
+
+class Writer:
+    """With a `training` kernel it writes a training step's pass, and otherwise the textbook's."""
+
+    def __init__(self, config: ModelConfig, stack: str, training: AttentionKernel | None) -> None:
+        self.config, self.stack, self.training = config, stack, training
+        self.length = "S" if stack == "encoder" else "T"
+        self.part = ""
+        self.nodes: dict[str, Node] = {}
+
+    def add(
+        self,
+        kind: type[AnyNode],
+        name: str,
+        topic: str,
+        inputs: Mapping[str, str],
+        axes: str = "",
+        weights: Mapping[str, Weight] | None = None,
+    ) -> AnyNode:
+        """`axes` come after B. Unset, they are the first input's, or else the stream's."""
+        first = self.nodes.get(next(iter(inputs.values()), ""))
+        named = first.axes if first and not axes else ("B", *(axes or f"{self.length} D").split())
+        node = kind(self.config, name, topic, inputs, named, weights or {}, self.part)
+        node.stack, self.nodes[name] = self.stack, node
+        return node
+
+    def linear(
+        self,
+        name: str,
+        topic: str,
+        symbol: str,
+        inputs: Mapping[str, str],
+        n_in: str,
+        axes: str,
+        bias: bool = False,
+    ) -> str:
+        n_out = axes.split()[-1]
+        weights = {"W": Weight(f"{name}.weight", (n_out, n_in))}
+        if bias:
+            weights["b"] = Weight(f"{name}.bias", (n_out,))
+        self.add(Linear, name, topic, inputs, axes, weights).symbol = symbol
+        return name
+
+    def norm(self, name: str, topic: str, x: str, width: str = "D") -> str:
+        weights = {"γ": Weight(f"{name}.weight", (width,))}
+        if self.config.norm == "layernorm":
+            weights["β"] = Weight(f"{name}.bias", (width,))
+        return self.add(NORMS[self.config.norm], name, topic, {"X": x}, weights=weights).name
+
+    def dropout(self, name: str, x: str, p: float) -> str:
+        if not (self.training and p):
+            return x
+        self.add(Dropout, name, "dropout", {"X": x}).p = p
+        return name

@@ -1,0 +1,32 @@
+"""Attention by PyTorch's own kernel. A first reader can skip it: the result is the textbook's."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from glassformer.model.masks import Mask
+
+
+class FusedAttention(nn.Module):
+    """It works in tiles, and so never holds the T×S weights."""
+
+    def __init__(self, dropout: float = 0.0) -> None:
+        super().__init__()
+        self.p = dropout
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, mask: Mask = None) -> tuple[Tensor, None]:
+        given = mask if isinstance(mask, Tensor) else None
+        group = q.shape[-3] // k.shape[-3]
+        if group > 1 and q.is_cuda and (given is not None or v.dtype == torch.float32):
+            # CUDA's kernel for these cases has no grouped heads, and would fall back to T×S.
+            k, v = k.repeat_interleave(group, dim=-3), v.repeat_interleave(group, dim=-3)
+        mixed = F.scaled_dot_product_attention(
+            q,
+            k,
+            v,
+            attn_mask=given,
+            dropout_p=self.p if self.training else 0.0,
+            is_causal=isinstance(mask, str),
+            enable_gqa=k.shape[-3] != q.shape[-3],
+        )
+        return mixed, None
