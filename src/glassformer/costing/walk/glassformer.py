@@ -36,6 +36,7 @@ class GlassformerWalk(Walk):
     context = Context({})
 
     def loss(self) -> Tensor:
+        self.config.require_built()
         memory = self.stack("encoder", None) if self.config.has_encoder else None
         hidden = self.stack("decoder", memory)
         self.enter("loss")
