@@ -22,6 +22,7 @@ _CONFIG = "config.json"
 # A model runs without these, but as another model. They are fetched before its weights, so a
 # cache that holds the weights also holds each of these that the model has.
 _OPTIONAL_FILES = (
+    "additional_chat_templates/tool_use.jinja",
     "chat_template.jinja",
     "generation_config.json",
     "special_tokens_map.json",
