@@ -161,7 +161,8 @@ def embedding_spread(config: ModelConfig) -> float:
 def fine_tuning(config: ModelConfig, optimizer: OptimizerName, lora: bool) -> Tuning:
     """Wider models need gentler rates, and LoRA's thin matrices about ten times the full ones."""
     if optimizer == "sgd":
-        return Tuning(_tidy((24 if lora else 2.4) / config.d_model**0.5), clip=1.0)
+        lora_rate = 8 if config.has_encoder else 24
+        return Tuning(_tidy((lora_rate if lora else 2.4) / config.d_model**0.5), clip=1.0)
     rate = _tidy((0.4 if lora else 0.05) / config.d_model)
     return Tuning(rate, muon_rate=_tidy(10 * rate), beta2=0.99, clip=1.0)
 
