@@ -218,7 +218,10 @@ def test_no_float64_reaches_the_device(preset, monkeypatch):
     monkeypatch.setattr(torch.Tensor, "cpu", to_cpu)
     model, ids = Transformer(PRESETS[preset].replace(vocab_size=16)), torch.tensor([[1, 2, 3]])
     has_encoder = model.config.has_encoder
+    batch = Batch(ids, ids, ids if has_encoder else None)
+    # The probes of the blocks' code use 64 bits on the CPU. After this they are remembered.
+    train_once(Transformer(model.config), batch)
     with NoDoubles():
-        training = train_once(model, Batch(ids, ids, ids if has_encoder else None))
+        training = train_once(model, batch)
         EagerEngine(model).start(1, [[1, 2]] if has_encoder else None).feed([[1, 2]])
     assert training.loss_after < training.loss_before
