@@ -212,7 +212,7 @@ def test_a_copy_that_would_train_the_original_is_refused(model):
     ],
 )
 def test_a_faulty_edit_is_named(model, tmp_path, text, said):
-    (tmp_path / "mine.py").write_text(text)
+    (tmp_path / "mine.py").write_text(text, encoding="utf-8")
     with pytest.raises(UserError, match=said):
         apply_edit(model, tmp_path / "mine.py")
         require_runs(model)

@@ -66,7 +66,7 @@ def test_ids_and_links_do_not_outweigh_the_text(tmp_path):
 
 @pytest.mark.parametrize("field", [None, "text", "2"])
 def test_a_table_is_records(field):
-    with (CASES / "text_column.csv").open(newline="") as file:
+    with (CASES / "text_column.csv").open(newline="", encoding="utf-8") as file:
         expected = [row["text"] for row in csv.DictReader(file)]
     texts, account = documents(CASES / "text_column.csv", field=field)
     assert texts == expected and len(texts) == 60
@@ -104,7 +104,7 @@ def test_cells_of_many_lines_may_straddle_the_batches_of_a_table(tmp_path, separ
     texts = [
         f'Pear {n}, "green"\tand\n' * size + "so." for n, size in enumerate([9, 150_000, 1] * 2)
     ]
-    with (tmp_path / "a.csv").open("w", newline="") as file:
+    with (tmp_path / "a.csv").open("w", newline="", encoding="utf-8") as file:
         csv.writer(file, delimiter=separator).writerows([("id", "text"), *enumerate(texts)])
     found, account = documents(tmp_path / "a.csv")
     assert list(map(hash, found)) == list(map(hash, texts))
@@ -119,7 +119,7 @@ def test_a_cell_without_end_is_refused(tmp_path, monkeypatch):
 
 def test_an_end_token_ends_a_document():
     texts, account = documents(CASES / "stories.txt")
-    lines = (CASES / "stories.txt").read_text().splitlines()
+    lines = (CASES / "stories.txt").read_text(encoding="utf-8").splitlines()
     assert texts == lines[::2] and len(texts) == 60 and not account.left_out
 
 

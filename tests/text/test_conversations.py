@@ -321,7 +321,7 @@ def test_a_table_gives_the_conversations_that_json_does(read, tmp_path, suffix):
         pyarrow.parquet.write_table(pyarrow.Table.from_pylist(records), path)
     else:
         rows = [[json.dumps(x) if isinstance(x, list) else x for x in y.values()] for y in records]
-        with path.open("w", newline="") as file:
+        with path.open("w", newline="", encoding="utf-8") as file:
             csv.writer(file).writerows([records[0], *rows])
     assert read_paths(path) == read(*records)
     assert len(read_pairs_file(path, None, None, Account())) == 2
@@ -330,12 +330,12 @@ def test_a_table_gives_the_conversations_that_json_does(read, tmp_path, suffix):
 def test_a_folder_of_several_kinds_says_what_it_skipped_or_asks(tmp_path):
     chats = saved(tmp_path / "chats.jsonl", *[{"messages": CHAT}] * 9)
     for name in ("LICENSE", "README.md"):
-        (tmp_path / name).write_text("A few words.")
+        (tmp_path / name).write_text("A few words.", encoding="utf-8")
     found, left_out = read_paths(tmp_path)
     assert (len(found), *left_out.values()) == (9, 2)
     assert "LICENSE, README.md" in str(left_out)
 
-    (tmp_path / "README.md").write_text("Many more words. " * 99)
+    (tmp_path / "README.md").write_text("Many more words. " * 99, encoding="utf-8")
     found, left_out = read_paths(tmp_path)
     assert found[0].text == "A few words."
     assert "chats.jsonl" in str(left_out)

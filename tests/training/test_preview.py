@@ -94,7 +94,7 @@ def test_it_needs_no_weights_and_no_more_than_one_example_and_writes_nothing(
     (model := tmp_path / "model").mkdir()
     for name in ("config.json", "tokenizer.json"):
         (model / name).write_bytes((chat_model / name).read_bytes())
-    (model / "model.safetensors").write_text("These are no weights.")
+    (model / "model.safetensors").write_text("These are no weights.", encoding="utf-8")
     record = chat("[red]Yes<b>\x1b[2J", "Yes", "Again", "Yes")
     record["messages"][3]["weight"] = 0
     path = saved(tmp_path / "a.jsonl", [record])
@@ -111,7 +111,7 @@ def test_it_needs_no_weights_and_no_more_than_one_example_and_writes_nothing(
 
 
 def test_a_long_document_is_streamed_and_only_its_opening_is_kept(tmp_path):
-    (book := tmp_path / "book.txt").write_text("One line of a book.\n" * 200_000)
+    (book := tmp_path / "book.txt").write_text("One line of a book.\n" * 200_000, encoding="utf-8")
     shown = preview([book, book])
     assert (shown.n_examples, shown.left_out) == (2, {})
     assert [(len(x.text) < 1.2e6, x.is_whole) for x in shown.examples] == [(True, False)] * 2
@@ -123,7 +123,9 @@ def test_text_is_divided_at_the_end_token_of_the_model(tmp_path, chat_model):
     ends = (bundle.tokenizer.special_ids["<|im_end|>"],)
     (model := tmp_path / "model").mkdir()
     save_folder(replace(bundle, tokenizer=replace(bundle.tokenizer, end_ids=ends)), model)
-    (book := tmp_path / "book.txt").write_text("A tale.<|im_end|>Another.<|im_end|>")
+    (book := tmp_path / "book.txt").write_text(
+        "A tale.<|im_end|>Another.<|im_end|>", encoding="utf-8"
+    )
     assert [x.text for x in preview(book, base=model).examples] == ["A tale.", "Another."]
     assert preview(book).n_examples == 1
 
