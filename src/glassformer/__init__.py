@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from glassformer.api.generate import generate as generate
     from glassformer.api.generate import stream as stream
     from glassformer.api.preview import preview as preview
+    from glassformer.api.save import save as save
     from glassformer.api.train import resume as resume
     from glassformer.api.train import train as train
     from glassformer.api.translate import translate as translate
@@ -44,6 +45,7 @@ _HOMES = {
     "load": "store.load",
     "preview": "api.preview",
     "resume": "api.train",
+    "save": "api.save",
     "stream": "api.generate",
     "train": "api.train",
     "translate": "api.translate",

@@ -90,7 +90,7 @@ def test_an_unknown_key_that_is_no_mechanism_is_noted(tmp_path, caplog):
         ("[1]", "JSON object"),
         ("", "not valid JSON"),
         ('{"d_model": ' + "9" * 9000 + "}", "not valid JSON"),
-        ('{"format_version": 2}', "format 2.*Upgrade"),
+        ('{"format_version": 3}', "format 3.*Upgrade"),
         ('{"architectures": ["X"]}', "model_type"),
     ],
     ids=range(7),

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from glassformer.cli.options import Json, Model, print_json
+from glassformer.cli.options import Edit, Json, Model, print_json
 
 
 def command(
@@ -19,6 +19,7 @@ def command(
             "--type", help="For gguf: f32, f16 or q8_0. By default, as wide as the model's weights."
         ),
     ] = None,
+    edit: Edit = None,
     as_json: Json = False,
 ) -> None:
     """Write a model for transformers or for llama.cpp."""
@@ -26,7 +27,7 @@ def command(
     from glassformer.render.terminal import printable
 
     choices: dict[str, Any] = {"to": to, "precision": precision}  # which `export` checks
-    result = export(model, out=out, **choices)
+    result = export(model, out=out, edit=edit, **choices)
     if as_json:
         print_json(asdict(result) | {"path": str(result.path)})
     else:

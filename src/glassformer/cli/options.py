@@ -20,6 +20,10 @@ Changes = Annotated[
 Device = Annotated[
     str | None, typer.Option(help="cpu, cuda or mps. By default, the best one present.")
 ]
+Edit = Annotated[
+    Path | None,
+    typer.Option(metavar="FILE", help="A Python file whose edit(model) changes the model."),
+]
 Encoding = Annotated[
     str | None, typer.Option(help="The files' encoding, if the detected one is wrong.")
 ]

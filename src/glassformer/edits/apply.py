@@ -8,6 +8,8 @@ from hashlib import sha256
 from importlib.machinery import SourceFileLoader
 from importlib.util import module_from_spec, spec_from_loader
 from pathlib import Path
+from types import CodeType
+from typing import NamedTuple
 
 import torch
 
@@ -17,6 +19,13 @@ from glassformer.model.transformer import Transformer
 Edit = Callable[[Transformer], object]
 
 _LIBRARIES = (str(Path(__file__).parents[1]), str(Path(torch.__file__).parent), "<frozen")
+
+
+class Applied(NamedTuple):
+    """Which edit a model has had."""
+
+    digest: str  # of its code
+    seed: int
 
 
 def as_edit(edit: Edit | str | Path) -> Edit:
@@ -41,7 +50,7 @@ def as_edit(edit: Edit | str | Path) -> Edit:
     return function
 
 
-def apply_edit(model: Transformer, edit: Edit | str | Path, seed: int = 0) -> None:
+def apply_edit(model: Transformer, edit: Edit | str | Path, seed: int = 0) -> Applied:
     """What the edit adds follows the model's device, type and mode. Its values follow `seed`."""
     function, weight, known = as_edit(edit), next(model.parameters()), set(model.modules())
     device, dtype = weight.device, weight.dtype
@@ -53,20 +62,40 @@ def apply_edit(model: Transformer, edit: Edit | str | Path, seed: int = 0) -> No
     for module in set(model.modules()) - known:
         module.training = model.training
     model.to(device, dtype)
+    return Applied(digest_of(function), seed)
+
+
+def digest_of(edit: Edit) -> str:
+    """Of the names and constants that it uses, which outlast comments and versions of Python."""
+
+    def parts(value: object) -> object:
+        if isinstance(value, CodeType):
+            return value.co_names, [parts(constant) for constant in value.co_consts]
+        return sorted(map(repr, value)) if isinstance(value, frozenset) else value
+
+    code = getattr(edit, "__code__", type(edit).__name__)
+    return sha256(repr(parts(code)).encode()).hexdigest()[:16]
+
+
+@contextmanager
+def evaluating(model: torch.nn.Module) -> Iterator[None]:
+    """In eval mode, after which each module has its own mode back."""
+    modes = {module: module.training for module in model.modules()}
+    model.eval()
+    try:
+        yield
+    finally:
+        for module, mode in modes.items():
+            module.training = mode
 
 
 @torch.no_grad()
 def require_runs(model: Transformer) -> None:
     """A changed model that cannot read three tokens is refused before any work is done."""
-    config, modes = model.config, {module: module.training for module in model.modules()}
-    device = next(model.parameters()).device
+    config, device = model.config, next(model.parameters()).device
     ids = torch.zeros(2, min(3, config.context), dtype=torch.int64, device=device)
-    try:
-        with blaming("The changed model does not run"):
-            logits = model.eval()(ids, source=ids[:, :2] if config.has_encoder else None)
-    finally:
-        for module, mode in modes.items():
-            module.training = mode
+    with evaluating(model), blaming("The changed model does not run"):
+        logits = model(ids, source=ids[:, :2] if config.has_encoder else None)
     wanted = (*ids.shape, config.vocab_size)
     if not torch.is_tensor(logits) or logits.shape != wanted:
         found = tuple(logits.shape) if torch.is_tensor(logits) else type(logits).__name__

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from glassformer.edits.apply import blaming
+from glassformer.edits.apply import blaming, evaluating
 from glassformer.errors import UserError
 from glassformer.model.transformer import Transformer
 
@@ -73,12 +73,9 @@ def _rebound_cell(cell: CellType, copies: Copies) -> CellType:
 
 def _require_independent(twin: Transformer, model: Transformer) -> None:
     trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
-    modes = {module: module.training for module in twin.modules()}
     ids = torch.zeros(1, 1, dtype=torch.int64, device=next(twin.parameters()).device)
-    with blaming("The changed model does not run"), torch.enable_grad():
-        total = twin.eval()(ids, source=ids if model.config.has_encoder else None).sum()
-    for module, mode in modes.items():
-        module.training = mode
+    with evaluating(twin), blaming("The changed model does not run"), torch.enable_grad():
+        total = twin(ids, source=ids if model.config.has_encoder else None).sum()
     if trained and total.requires_grad:
         gradients = torch.autograd.grad(total, list(trained.values()), allow_unused=True)
         for name, gradient in zip(trained, gradients, strict=True):

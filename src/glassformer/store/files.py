@@ -9,6 +9,8 @@ from typing import Any
 
 from glassformer.errors import UserError
 
+FORMAT_VERSION = 2  # of our model folders and checkpoints
+READABLE_VERSIONS = (1, 2)  # the second only adds keys to the first, each with a default
 MAX_JSON_BYTES = 32 * 2**20  # real configs have a few kB, and the largest vocabularies a few MB
 MAX_DEPTH = 32
 # In order of preference.

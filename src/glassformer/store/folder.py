@@ -8,10 +8,11 @@ from typing import Any
 from glassformer.config.fields import build, normalize
 from glassformer.errors import UserError
 from glassformer.store.bundle import Bundle
-from glassformer.store.files import to_json, write_files
+from glassformer.store.edited import edit_entry
+from glassformer.store.files import FORMAT_VERSION, to_json, write_files
 from glassformer.store.generation import read_generation
-from glassformer.store.layout import named_tensors
-from glassformer.store.locate import FORMAT_VERSION, Location
+from glassformer.store.layout import named_tensors, without_adapters
+from glassformer.store.locate import Location
 from glassformer.store.tensors import write_weights
 from glassformer.store.vocabulary import read_vocabulary, vocabulary_files
 from glassformer.text.source_lengths import (
@@ -44,8 +45,9 @@ def save_folder(bundle: Bundle, folder: Path) -> None:
         "tokenizer": _describe(tokenizer),
         "generation": dict(bundle.generation),
         **source_lengths_entry(tokenizer.source_lengths),
+        **edit_entry(model, bundle.edit),
     }
-    weights = partial(write_weights, named_tensors(model))
+    weights = partial(write_weights, named_tensors(without_adapters(model)))
     files = vocabulary_files(tokenizer)
     # The weights go first: Windows refuses to replace them while a loaded model has them mapped.
     write_files(

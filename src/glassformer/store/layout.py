@@ -8,11 +8,27 @@ from torch import Tensor, nn
 
 from glassformer.families.family import Family
 from glassformer.families.weights import Link, link
+from glassformer.faster.stand_in import shallow_copy
+from glassformer.model.lora import LoRALinear
+from glassformer.model.transformer import Transformer
 
 
 def named_tensors(model: nn.Module) -> dict[str, Tensor]:
     """Parameters and buffers, a tied matrix once: under the first name that it has."""
     return dict(model.named_parameters()) | dict(model.named_buffers())
+
+
+@torch.no_grad()
+def without_adapters(model: Transformer) -> Transformer:
+    """A model that computes the same with plain linear layers. It shares all other tensors."""
+    adapted = {path: x for path, x in model.named_modules() if isinstance(x, LoRALinear)}
+    plain = shallow_copy(model) if adapted else model
+    for path, layer in adapted.items():
+        linear, change = nn.Linear(1, 1, device="meta"), layer.lora_b.float() @ layer.lora_a.float()
+        linear.weight = nn.Parameter(change.add_(layer.weight).to(layer.weight.dtype))
+        linear.bias, (linear.out_features, linear.in_features) = layer.bias, change.shape
+        plain.set_submodule(path, linear)
+    return plain
 
 
 def names_of_each(model: nn.Module) -> dict[str, list[str]]:

@@ -1,18 +1,24 @@
 """MODEL -> a model with its weights and its tokenizer."""
 
 from collections.abc import Callable
+from dataclasses import replace
+from os import PathLike
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from glassformer.config.model import ModelConfig
+from glassformer.edits.apply import Applied, Edit, apply_edit, as_edit, digest_of, require_runs
+from glassformer.edits.copying import copy_of
+from glassformer.edits.cores import use_edited_core
 from glassformer.errors import UserError
 from glassformer.model.devices import has_fast_bf16, pick_device
 from glassformer.model.transformer import Transformer
 from glassformer.store import folder, hugging_face
 from glassformer.store.assemble import assemble
 from glassformer.store.bundle import Bundle
+from glassformer.store.edited import open_changed, read_edit_record
 from glassformer.store.locate import Location, locate
 from glassformer.store.tensors import open_weights
 from glassformer.text.tokenizer import Tokenizer
@@ -22,19 +28,30 @@ def load(
     model: str | Path | Bundle,
     device: str | torch.device | None = None,
     dtype: torch.dtype | None = None,
+    edit: Edit | str | Path | None = None,
 ) -> Bundle:
     """Open a trained model, ready for inference. A bundle is returned as it is.
 
     Unless `dtype` says otherwise, it computes in bf16 on a GPU that can, and else in fp32.
+    `edit` is a function that changes the model, or a file that has one. Of a bundle, it changes
+    a copy. A folder that was saved from a changed model needs the edit that made it.
     """
     if isinstance(model, Bundle):
-        return model
+        if edit is None:
+            return model
+        network = copy_of(model.model)
+        return replace(model, model=network, edit=_change(network, as_edit(edit)))
+    if not isinstance(model, str | PathLike):
+        raise UserError(
+            f"A {type(model).__name__} has no tokenizer. Give a model folder, a Hub name, or what "
+            "glassformer.load returns."
+        )
     device = pick_device(device)
     if dtype is None:
         dtype = torch.bfloat16 if device.type == "cuda" and has_fast_bf16(device) else torch.float32
     location = locate_trained(model)
-    network = load_model(location, device, dtype)
-    return Bundle(network, *load_companions(location, network.config))
+    network, applied = load_edited(location, device, dtype, edit=edit)
+    return Bundle(network, *load_companions(location, network.config), applied)
 
 
 def locate_trained(model: str | Path) -> Location:
@@ -57,13 +74,50 @@ def load_model(
     config: ModelConfig | None = None,
     convert: Callable[[torch.Tensor], torch.Tensor] | None = None,
 ) -> Transformer:
-    """The weights alone. With no dtype, they stay as they are stored.
+    """The weights alone, in the stock blocks. With no dtype, they stay as they are stored.
 
     `config` stands in for the model's own, as it does when fine-tuning changes the dropout.
     """
+    if location.departures:
+        raise location.needs_edit()
     family = location.reading().family if location.is_hugging_face else None
     config = config or location.config()
-    return assemble(config, family, open_weights(location), device, dtype, convert)
+    model = assemble(config, family, open_weights(location), device, dtype, convert)
+    use_edited_core(model)
+    return model
+
+
+def load_edited(
+    location: Location,
+    device: torch.device,
+    dtype: torch.dtype | None,
+    config: ModelConfig | None = None,
+    edit: Edit | str | Path | None = None,
+    seed: int = 0,
+) -> tuple[Transformer, Applied | None]:
+    """Like `load_model`, and changed by `edit`, whose random numbers follow `seed`."""
+    function = None if edit is None else as_edit(edit)
+    if location.departures:
+        model, applied = open_changed(location, config or location.config(), function)
+        return model.to(device, dtype), applied
+    model, record = load_model(location, device, dtype, config), read_edit_record(location)
+    if function is None:
+        return model, Applied(record.digest, record.seed) if record.digest else None
+    if digest_of(function) != record.digest:
+        return model, _change(model, function, seed)
+    # This edit set weights before they were trained and saved. Its values must not replace them.
+    saved = {name: tensor.clone() for name, tensor in model.state_dict().items()}
+    applied, now = _change(model, function, record.seed), model.state_dict()
+    for name in saved.keys() & now.keys():
+        if now[name].shape == saved[name].shape:
+            now[name].copy_(saved[name])
+    return model, applied
+
+
+def _change(model: Transformer, edit: Edit, seed: int = 0) -> Applied:
+    applied = apply_edit(model, edit, seed)
+    require_runs(model)
+    return applied
 
 
 def load_companions(location: Location, config: ModelConfig) -> tuple[Tokenizer, dict[str, Any]]:

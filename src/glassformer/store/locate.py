@@ -7,18 +7,24 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from glassformer.config.fields import convert
 from glassformer.config.model import ModelConfig
 from glassformer.config.presets import PRESETS
 from glassformer.errors import UserError, unknown_name
 from glassformer.families.family import Reading
 from glassformer.families.registry import read_family
-from glassformer.store.files import WEIGHT_FILES, is_unused, read_json
+from glassformer.store.files import (
+    FORMAT_VERSION,
+    READABLE_VERSIONS,
+    WEIGHT_FILES,
+    is_unused,
+    read_json,
+)
 from glassformer.store.notes import note_once
 
 if TYPE_CHECKING:
     from glassformer.store.hub import Repository
 
-FORMAT_VERSION = 1  # of our own folders
 
 _ADAPTER = "adapter_config.json"
 _HUB_NAME = re.compile(r"(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}(?<!\.json)(?<!\.gguf)", re.ASCII)
@@ -41,6 +47,29 @@ class Location:
     def has_weights(self) -> bool:
         """A model on the Hub is taken to have them, since asking would need the network."""
         return self.repository is not None or any(map(self.file, WEIGHT_FILES))
+
+    @property
+    def edit_values(self) -> Mapping[str, Any]:
+        values = self.values.get("edit", {}) if "format_version" in self.values else {}
+        if not isinstance(values, dict):
+            raise UserError(f'The config of {self.name} is damaged: "edit" must be an object.')
+        return values
+
+    @property
+    def departures(self) -> tuple[str, ...]:
+        """How the model that was saved here departs from its config, in words."""
+        return convert("departures", self.edit_values.get("departures", ()), tuple[str, ...])
+
+    @property
+    def changes_in_words(self) -> str:
+        first, *more = self.departures
+        return f"{first:.200} (and {len(more):,} more)" if more else f"{first:.200}"
+
+    def needs_edit(self) -> UserError:
+        return UserError(
+            f"{self.name} was saved from a changed model, in which {self.changes_in_words}. "
+            "A folder holds no code, so make the same change again: --edit FILE, or edit=."
+        )
 
     def file(self, name: str) -> Path | None:
         """One of the model's files, downloaded if need be, or None if it has no such file."""
@@ -66,9 +95,9 @@ class Location:
         if "format_version" not in self.values:
             return ModelConfig.from_dict(self.values)
         version, fields = self.values["format_version"], self.values.get("model")
-        if version != FORMAT_VERSION:
+        if version not in READABLE_VERSIONS:
             raise UserError(
-                f"{self.name} is in format {version!r:.20}, and this glassformer reads format "
+                f"{self.name} is in format {version!r:.20}, and this glassformer reads up to "
                 f"{FORMAT_VERSION}. Upgrade glassformer."
             )
         if not isinstance(fields, dict):

@@ -19,10 +19,16 @@ from filelock import FileLock, Timeout
 
 from glassformer.config.fields import Settings, build
 from glassformer.errors import UserError
-from glassformer.store.files import is_unused, read_json, replacing, to_json
+from glassformer.store.files import (
+    FORMAT_VERSION,
+    READABLE_VERSIONS,
+    is_unused,
+    read_json,
+    replacing,
+    to_json,
+)
 from glassformer.training.request import Request
 
-FORMAT_VERSION = 1
 _REQUEST = "request.json"
 
 # What a finished run leaves at the top of its folder.
@@ -175,10 +181,10 @@ def write_record(path: Path, values: dict[str, Any], editable: bool = False) -> 
 def read_record(path: Path, key: str) -> dict[str, Any]:
     """One object from a file that `write_record` wrote."""
     values = read_json(path)
-    if values.get("format_version") != FORMAT_VERSION:
+    if values.get("format_version") not in READABLE_VERSIONS:
         raise UserError(
             f"{path} has format version {values.get('format_version')!r:.20}, and this release "
-            f"reads version {FORMAT_VERSION}. Upgrade glassformer if a newer one wrote it."
+            f"reads up to version {FORMAT_VERSION}. Upgrade glassformer if a newer one wrote it."
         )
     checksum = values.pop("checksum", None)
     if not isinstance(values.get(key), dict) or checksum not in (None, _checksum(values)):

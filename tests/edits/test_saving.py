@@ -1,0 +1,139 @@
+"""A changed model is saved and opened whole, or refused. It is never taken for a stock one."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+from glassformer import UserError, export, load, save
+from glassformer.model import layers
+from glassformer.model.lora import add_lora
+
+STOCK = Path(__file__).parents[1] / "formats" / "1" / "language-model"
+IDS = torch.tensor([[5, 60, 7, 280, 9]])
+ACTIVATION = "decoder.blocks.0.ffn.activation"
+
+
+class Power(nn.Module):
+    def __init__(self, exponent):
+        super().__init__()
+        self.exponent, self.module = exponent, nn.Linear(32, 32)
+        self.register_buffer("calls", torch.zeros((), dtype=torch.int64))
+        self.noise = torch.randn(32)  # in no file, so it must be drawn alike again
+
+    def forward(self, x):
+        return self.module(x.relu() ** self.exponent) + self.noise
+
+
+def power(exponent):
+    return lambda model: model.set_submodule(ACTIVATION, Power(exponent))
+
+
+def delete_block(model):
+    del model.decoder.blocks[0]
+
+
+def halve_head(model):
+    model.head.weight *= 0.5
+
+
+@pytest.fixture
+def changed(tmp_path):
+    bundle = load(STOCK, "cpu", edit=power(2))
+    module = bundle.model.get_submodule(ACTIVATION)
+    module.module.weight.data.normal_()
+    module.calls += 7
+    return bundle, save(bundle, tmp_path / "changed")
+
+
+def test_a_stock_model_is_saved_as_it_was_loaded(tmp_path):
+    bundle = load(STOCK, "cpu")
+    folder = save(bundle, tmp_path / "again")
+    assert torch.equal(load(folder, "cpu").model(IDS), bundle.model(IDS))
+    assert "edit" not in json.loads((folder / "config.json").read_text())
+    with pytest.raises(UserError, match="overwrite=True"):
+        save(bundle, folder)
+    assert save(bundle, folder, overwrite=True) == folder
+    with pytest.raises(UserError, match="tokenizer"):
+        save(bundle.model, tmp_path / "bare")
+
+
+def test_a_changed_model_opens_with_its_edit(changed):
+    bundle, folder = changed
+    again = load(folder, "cpu", edit=power(2))
+    assert torch.equal(again.model(IDS), bundle.model(IDS))
+    assert again.model.get_submodule(ACTIVATION).calls == 7
+
+
+@pytest.mark.parametrize(
+    ("edit", "said"),
+    [
+        (None, f"{ACTIVATION} is replaced by a Power.*--edit"),
+        (halve_head, f"leaves {ACTIVATION} as it was"),
+        (lambda model: model.set_submodule(ACTIVATION, nn.ReLU()), "makes no tensor"),
+        (lambda model: (power(2)(model), setattr(model.decoder.norm, "eps", 1)), "as well"),
+        (power(3), "other logits"),
+    ],
+)
+def test_without_its_edit_it_is_refused(changed, edit, said):
+    with pytest.raises(UserError, match=said):
+        load(changed[1], "cpu", edit=edit)
+
+
+def test_a_folder_runs_no_code_of_its_own(changed):
+    _, folder = changed
+    (folder / "edit.py").write_text(f"open({str(folder / 'ran')!r}, 'w')")
+    with pytest.raises(UserError, match="--edit"):
+        load(folder)
+    assert not (folder / "ran").exists()
+
+
+def test_a_model_saved_under_a_patched_class_needs_that_patch(tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(layers.RMSNorm, "forward", lambda self, x: x.tanh() * self.weight)
+        bundle = load(STOCK, "cpu")
+        folder = save(bundle, tmp_path / "patched")
+        assert torch.equal(load(folder, "cpu").model(IDS), bundle.model(IDS))
+    with pytest.raises(UserError, match=r"patched RMSNorm\.forward"):
+        load(folder)
+
+
+def test_an_edit_of_the_weights_alone_is_not_made_twice(tmp_path):
+    bundle = load(STOCK, "cpu", edit=halve_head)
+    assert torch.equal(2 * bundle.model.head.weight, load(STOCK, "cpu").model.head.weight)
+    folder = save(bundle, tmp_path / "halved")
+    for edit in (None, halve_head):
+        assert torch.equal(load(folder, "cpu", edit=edit).model(IDS), bundle.model(IDS))
+    export(STOCK, "hf", tmp_path / "hf", edit=halve_head)
+    assert torch.equal(load(tmp_path / "hf", "cpu").model(IDS), bundle.model(IDS))
+
+
+def test_an_edit_of_a_bundle_changes_a_copy():
+    bundle = load(STOCK, "cpu")
+    assert not len(load(bundle, edit=delete_block).model.decoder.blocks)
+    assert len(bundle.model.decoder.blocks) == 1
+
+
+@pytest.mark.parametrize("to", ["hf", "gguf"])
+@pytest.mark.parametrize(
+    ("edit", "named"), [(power(2), ACTIVATION), (delete_block, "decoder.blocks.0 is removed")]
+)
+def test_export_refuses_a_changed_model_by_name(tmp_path, to, edit, named):
+    bundle = load(STOCK, "cpu")
+    edit(bundle.model)
+    for model, more in [(bundle, {}), (STOCK, {"edit": edit}), (save(bundle, tmp_path / "m"), {})]:
+        with pytest.raises(UserError, match=named):
+            export(model, to, tmp_path / "out", **more)
+    assert not (tmp_path / "out").exists()
+
+
+def test_our_adapters_are_no_edit_and_are_merged(tmp_path):
+    bundle = load(STOCK, "cpu")
+    add_lora(bundle.model, 2)
+    bundle.model.decoder.blocks[0].ffn.up.lora_b.data.normal_()
+    export(bundle, "hf", tmp_path / "hf")
+    for folder in (tmp_path / "hf", save(bundle, tmp_path / "ours")):
+        assert_close(load(folder, "cpu").model(IDS), bundle.model(IDS), atol=1e-4, rtol=0)
