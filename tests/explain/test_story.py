@@ -13,7 +13,8 @@ from strategies import configs
 
 from glassformer.api.explain import explain
 from glassformer.config.presets import PRESETS
-from glassformer.explanation.narration import LANGUAGES, narrate, wording
+from glassformer.explanation.narration import narrate, wording
+from glassformer.language import LANGUAGES
 from glassformer.model import Transformer
 
 

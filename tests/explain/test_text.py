@@ -8,7 +8,8 @@ from strategies import random_model
 from glassformer.api.explain import explain
 from glassformer.config.presets import PRESETS
 from glassformer.decode.translate import translate_lines
-from glassformer.explanation.narration import LANGUAGES, wording
+from glassformer.explanation.narration import wording
+from glassformer.language import LANGUAGES
 from glassformer.model import Transformer
 from glassformer.store.bundle import Bundle
 from glassformer.store.folder import save_folder

@@ -15,7 +15,8 @@ from glassformer.costing.report import Comparison, Report
 from glassformer.costing.subject import Subject
 from glassformer.errors import UserError
 from glassformer.families.registry import find_family
-from glassformer.render.cost.wording import Language, Wording
+from glassformer.language import Language, as_language
+from glassformer.render.cost.wording import Wording
 from glassformer.store.locate import locate
 
 USUAL_SEQ = 1024
@@ -101,7 +102,7 @@ def cost(
     default "glassformer", or "transformers" for a family that our blocks cannot run. `gpu` is a
     name or a size, and `tokens` a number or text such as "300B".
     """
-    language = convert("lang", lang, Language)
+    language = as_language(lang)
     if not 0.001 <= utilization <= 1:
         raise UserError(f"utilization is a share of the peak, as in 0.4, not {utilization}.")
     _refuse_options_among(changes or {})

@@ -9,12 +9,12 @@ from typing import Any
 import torch
 
 from glassformer.api.pages import write_page
-from glassformer.config.fields import convert
 from glassformer.errors import UserError
 from glassformer.explanation.follow import follow
-from glassformer.explanation.narration import Language, narrate
+from glassformer.explanation.narration import narrate
 from glassformer.explanation.records import Trace
 from glassformer.explanation.subject import AnyModel, open_subject
+from glassformer.language import Language, as_language
 from glassformer.render.explain.page import SIGNATURE, framed_page, page
 
 
@@ -99,7 +99,7 @@ def explain(
     `target` is what the model should write. Without one, a trained translator is shown its own
     greedy translation. A shape with no weights gets random ones from `seed`.
     """
-    lang = convert("language", lang, Language)
+    lang = as_language(lang)
     if not 0 <= seed < 2**63:
         raise UserError(f"The seed must be between 0 and 2**63 - 1, not {seed}.")
     with torch.inference_mode(False), torch.enable_grad():

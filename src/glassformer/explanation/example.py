@@ -7,10 +7,11 @@ from glassformer.decode.beam import beam_search
 from glassformer.decode.eager import EagerEngine
 from glassformer.decode.translate import Choices, Translator
 from glassformer.errors import UserError
-from glassformer.explanation.narration import LANGUAGES, Language, wording
+from glassformer.explanation.narration import wording
 from glassformer.explanation.records import Example, Note, Tokens
 from glassformer.explanation.subject import Subject
 from glassformer.explanation.vocabulary import END, START, Words, lone_names, running_names
+from glassformer.language import LANGUAGES, Language
 from glassformer.step.batch import IGNORE
 from glassformer.store.bundle import Bundle
 from glassformer.text.tokenizer import cannot_encode

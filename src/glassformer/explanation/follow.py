@@ -14,13 +14,13 @@ from glassformer.explanation.backward import train_once
 from glassformer.explanation.capture import as_batch, capture, stream_paths
 from glassformer.explanation.check import check
 from glassformer.explanation.example import ExampleMaker
-from glassformer.explanation.narration import Language
 from glassformer.explanation.prediction import decode_once, likeliest, logit_lens
 from glassformer.explanation.records import Array, Note, Step, Trace
 from glassformer.explanation.steps import steps_of
 from glassformer.explanation.subject import TRAINING_BYTES, Subject, free_bytes, size_of
 from glassformer.graph.node import Node
 from glassformer.graph.wiring import forward_pass
+from glassformer.language import Language
 
 MAX_DRAWN = 256  # rows and columns of a weight
 MAX_COLUMNS = 64  # tokens of the vocabulary, each of which needs room for its name

@@ -1,20 +1,16 @@
 """Trace -> words. This picks the sentences and measures their facts; wording/ holds the words."""
 
 import math
-import tomllib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from functools import cache
-from importlib.resources import files
+from pathlib import Path
 from string import Formatter
-from typing import Any, Literal, NamedTuple, get_args
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from glassformer.explanation.records import Array, Step, Trace
-
-Language = Literal["en", "zh"]
-LANGUAGES: tuple[Language, ...] = get_args(Language)
+from glassformer.language import Language, read_wording
 
 _NORMS = {"layernorm": "LayerNorm", "rmsnorm": "RMSNorm"}
 _ACTIVATIONS = {"relu": "ReLU", "gelu": "GELU", "gelu_tanh": "GELU"}  # the rest are SiLU
@@ -35,9 +31,8 @@ class Story:
     labels: Mapping[str, str]
 
 
-@cache
 def wording(language: Language) -> dict[str, Any]:
-    return tomllib.loads((files(__package__) / "wording" / f"{language}.toml").read_text("utf-8"))
+    return read_wording(Path(__file__).with_name("wording"), language)
 
 
 def narrate(trace: Trace, language: Language, brief: bool = False) -> Story:

@@ -1,6 +1,5 @@
 """The report as text, with bars for each breakdown."""
 
-import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,9 +11,9 @@ from glassformer.render.cost import document, verdicts
 from glassformer.render.cost.document import Section, Table
 from glassformer.render.cost.wording import Wording
 from glassformer.render.terminal import printable, results
+from glassformer.render.wrap import wrap
 
 _BAR = 24  # columns
-_WORD = re.compile(r"\s*（?(?:[\u4e00-\u9fff]|[^\s\u4e00-\u9fff（]+)[，。：；、）]*")
 _EIGHTHS = " ▏▎▍▌▋▊▉"
 _TEXT_STYLES = {"total": "bold", "heading": "dim", "good": "green", "bad": "red"}
 _BAR_STYLES = {
@@ -57,14 +56,8 @@ def as_text(report: Report, lang: str, working: bool = False, brief: bool = Fals
 
 
 def _paragraph(sentences: str, indent: str = "  ") -> Text:
-    """Chinese has no spaces, so a line may also end after any of its characters."""
-    lines = [indent]
-    for word in _WORD.findall(printable(sentences)):
-        if cell_len(lines[-1] + word) <= min(results.width, 100) or lines[-1] == indent:
-            lines[-1] += word
-        else:
-            lines.append(indent + word.lstrip())
-    return Text("\n".join(lines) + "\n")
+    lines = wrap(sentences, max(20, min(results.width, 100) - len(indent)))
+    return Text("".join(f"{indent}{line}\n" for line in lines))
 
 
 def _table(rows: Table, working: bool) -> Text:

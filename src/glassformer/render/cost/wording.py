@@ -1,19 +1,16 @@
 """The report's sentences, which live in one file for each language, and its units."""
 
-import tomllib
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
-from glassformer.config.fields import convert
-
-Language = Literal["en", "zh"]
+from glassformer.language import as_language, read_wording
 
 
 class Wording:
     def __init__(self, lang: str) -> None:
-        self.lang = convert("lang", lang, Language)
-        self.table = tomllib.loads(Path(__file__).with_name(f"{self.lang}.toml").read_text("utf-8"))
+        self.lang = as_language(lang)
+        self.table = read_wording(Path(__file__).parent, self.lang)
 
     def __call__(self, key: str, /, **values: Any) -> str:
         group, _, name = key.partition(".")

@@ -7,8 +7,8 @@ import json
 from importlib.resources import files
 from string import Template
 
-from glassformer.explanation.narration import Language
 from glassformer.explanation.records import Trace
+from glassformer.language import Language
 from glassformer.render.explain.page_data import page_data
 
 SIGNATURE = '<meta name="generator" content="glassformer explain">'

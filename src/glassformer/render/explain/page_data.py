@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from glassformer.explanation.narration import LANGUAGES, narrate
+from glassformer.explanation.narration import narrate
 from glassformer.explanation.records import Array, Guesses, Step, Trace
+from glassformer.language import LANGUAGES
 from glassformer.render.explain.lines import adam_lines
 
 MAX_VALUES = 2_800_000  # 7.5 MB, as 16-bit numbers in base64

@@ -1,19 +1,16 @@
 """Paragraphs, tables, bars and heat maps that fit the terminal, with or without colour."""
 
-import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import numpy as np
-from rich.cells import cell_len, chop_cells, set_cell_size
+from rich.cells import cell_len, set_cell_size
 from rich.text import Text
 
 from glassformer.explanation.narration import figure
 from glassformer.explanation.records import Array
-from glassformer.render.terminal import printable, results
+from glassformer.render.terminal import results
+from glassformer.render.wrap import fill_lines, wrap
 
-# A line may break after any Chinese character, but not before closing punctuation.
-_WIDE = "\u2e80-\u9fff\uff00-\uffef"
-_UNIT = re.compile(rf"[（“]?(?:[{_WIDE}](?:=\d+)?|[^\s{_WIDE}]+)[，。、；：？！）”]*\s*|\s+")
 _SHADES = " ░▒▓█"
 _CELL = 7
 
@@ -35,25 +32,14 @@ def heading(title: str) -> None:
 
 
 def paragraph(text: str, style: str = "", indent: int = 0) -> None:
-    for row in _wrap(_UNIT.findall(re.sub(r"[\t\n]", " ", printable(text))), width() - indent):
+    for row in wrap(text, width() - indent):
         line(" " * indent, (row, style))
 
 
 def caption(items: Sequence[str], indent: int = 2) -> None:
     """Quiet facts in a row, which breaks only between them."""
-    for row in _wrap([f"{item} · " for item in items[:-1]] + [*items[-1:]], width() - indent):
+    for row in fill_lines([f"{item} · " for item in items[:-1]] + [*items[-1:]], width() - indent):
         line(" " * indent, (row, "dim"))
-
-
-def _wrap(units: Sequence[str], room: int) -> Iterator[str]:
-    row = ""
-    for unit in units:
-        for piece in chop_cells(unit, room):
-            if cell_len(row + piece.rstrip()) > room:
-                yield row
-                row = ""
-            row += piece
-    yield row
 
 
 def fit(text: str, size: int, right: bool = False) -> str:

@@ -5,8 +5,9 @@ from itertools import groupby
 import numpy as np
 
 from glassformer.errors import UserError
-from glassformer.explanation.narration import Language, Story, figure, narrate, percent
+from glassformer.explanation.narration import Story, figure, narrate, percent
 from glassformer.explanation.records import Note, Step, Trace, Training
+from glassformer.language import Language
 from glassformer.render.explain import screen
 from glassformer.render.explain.lines import adam_lines
 from glassformer.render.explain.steps import show_in_full, show_step
