@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable
 
+MAX_CHOICES = 28  # that a message lists
+
 
 class UserError(ValueError):
     """Bad input. The message names the cause and the remedy; the command shows no traceback."""
@@ -14,4 +16,6 @@ def unknown_name(kind: str, name: object, known: Iterable[str]) -> UserError:
     choices = list(known)
     nearest = get_close_matches(str(name).lower(), choices, n=1)
     hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
-    return UserError(f"Unknown {kind} {name!r}.{hint} Choose from: {', '.join(choices)}.")
+    listed = ", ".join(choices[:MAX_CHOICES])
+    more = f" and {len(choices) - MAX_CHOICES} more" if len(choices) > MAX_CHOICES else ""
+    return UserError(f"Unknown {kind} {name!r}.{hint} Choose from: {listed}{more}.")

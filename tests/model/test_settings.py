@@ -118,7 +118,9 @@ def test_a_family_writes_each_field_or_says_that_it_cannot(model_type):
     base = base.replace(window=4 if model_type.startswith("qwen") else base.window)
     assert not family.misfits(base)
     idle = {"window_layers": not base.window, "position_offset": base.positions != "learned"}
-    idle |= dict.fromkeys(("rope_theta", "rope_scaling"), base.positions != "rotary")
+    idle |= dict.fromkeys(
+        ("rope_theta", "rope_scaling", "rotary_share"), base.positions != "rotary"
+    )
     for name in FIELDS:
         if name.endswith("dropout") or idle.get(name):
             continue

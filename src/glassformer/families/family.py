@@ -114,7 +114,7 @@ def _behaviour(values: Mapping[str, Any]) -> Values:
     if kept["window_layers"] == list(every_layer):
         kept["window_layers"] = None
     if kept["positions"] != "rotary":
-        kept["rope_theta"] = kept["rope_scaling"] = None
+        kept["rope_theta"] = kept["rope_scaling"] = kept["rotary_share"] = None
     if kept["positions"] != "learned":
         kept["position_offset"] = 0
     return kept
