@@ -16,6 +16,7 @@ def configs(draw, encoder=None, dropout=False):
 
     has_encoder = pick(False, True) if encoder is None else encoder
     kv_heads, group, n_layers = pick(1, 2), pick(1, 2, 3), pick(1, 2, 3)
+    head_dim, rotary_share = pick((None, 1.0), (None, 0.5), (6, 1.0), (16, 1.0), (16, 0.25))
     return ModelConfig(
         vocab_size=pick(19, 40),
         d_model=kv_heads * group * pick(4, 8),
@@ -26,7 +27,7 @@ def configs(draw, encoder=None, dropout=False):
         n_encoder_layers=pick(1, 2) if has_encoder else 0,
         source_vocab_size=pick(None, 23) if has_encoder else None,
         n_kv_heads=kv_heads,
-        head_dim=pick(None, 6, 16),
+        head_dim=head_dim,
         qk_norm=pick(False, True),
         window=pick(None, 3, 5),
         window_layers=pick(None, (n_layers - 1,)),
@@ -41,6 +42,7 @@ def configs(draw, encoder=None, dropout=False):
         position_offset=pick(0, 2),
         rope_theta=pick(10_000.0, 50.0),
         rope_scaling=pick(None, RopeScaling(8.0, 1.0, 4.0, 16)),
+        rotary_share=rotary_share,
         scale_embeddings=pick(False, True),
         embedding_norm=pick(False, True),
         dropout=pick(0.0, 0.1) if dropout else 0.0,

@@ -65,6 +65,7 @@ def own_job(seed, scale=1, device="cpu"):
         dropout=pick(0.0, 0.1),
         attention_dropout=pick(0.0, 0.0, 0.1),
     )
+    config = config.replace(rotary_share=0.5 if seed % 3 == 0 else 1.0)
     return Job(config, _workload(dice, scale, device, ("adamw", "muon", "sgd"), (None, 8)))
 
 

@@ -143,3 +143,17 @@ def test_cached_tokens_count_toward_the_context():
     model(ids, cache=cache)
     with pytest.raises(UserError, match="6 tokens"):
         model(ids, cache=cache)
+
+
+@pytest.mark.parametrize("share", [0.25, 0.5, 1.0])
+def test_partial_rope_is_that_of_gpt_neox(share):
+    from transformers import GPTNeoXConfig
+    from transformers.models.gpt_neox import modeling_gpt_neox as neox
+
+    theirs = GPTNeoXConfig(hidden_size=64, num_attention_heads=4, rotary_pct=share)
+    x, positions = torch.randn(2, 9, 4, 16), torch.arange(9)[None]
+    heads = x.transpose(1, 2)
+    tables = neox.GPTNeoXRotaryEmbedding(theirs)(x, positions)
+    expected, _ = neox.apply_rotary_pos_emb(heads, heads, *tables)
+    rotation = RotaryAngles(PRESETS["tiny-llama"].replace(rotary_share=share))(positions)
+    assert_close(Rotate()(x, rotation).transpose(1, 2), expected)

@@ -61,7 +61,6 @@ UNBUILT = (
     Unbuilt("score_cap", "cost"),
     Unbuilt("logit_cap", "cost"),
     Unbuilt("attention_scale", "output"),
-    Unbuilt("rotary_share", "cost"),
     Unbuilt("scale_output", "cost"),
     Unbuilt("gate_clamp", "cost"),
     Unbuilt("scale_by_layer", "output"),

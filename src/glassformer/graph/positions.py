@@ -55,25 +55,39 @@ class Waves(Node):
 
 
 class Rotate(Node):
+    """It turns the first R channels of each head, which are usually all E of them."""
+
     operation, reads_positions = "rotate", True
 
     @property
+    def is_partial(self) -> bool:
+        return self.config.d_rotary < self.config.d_head
+
+    @property
     def formula(self) -> str:
-        return (
-            "Y[i] = X[i] cos ωᵢt − X[i+E/2] sin ωᵢt\n"
-            "Y[i+E/2] = X[i+E/2] cos ωᵢt + X[i] sin ωᵢt\n"
-            f"ωᵢ = {self.config.rope_theta:.10g}^(−2i/E)"
-        )
+        R = "R" if self.is_partial else "E"
+        lines = [
+            f"Y[i] = X[i] cos ωᵢt − X[i+{R}/2] sin ωᵢt",
+            f"Y[i+{R}/2] = X[i+{R}/2] cos ωᵢt + X[i] sin ωᵢt",
+            f"ωᵢ = {self.config.rope_theta:.10g}^(−2i/{R})",
+        ]
+        if self.is_partial:
+            lines.append(f"Y[j] = X[j]  (j ≥ R = {self.config.d_rotary})")
+        return "\n".join(lines)
 
     @property
     def asides(self) -> Mapping[str, Mapping[str, Any]]:
-        scaling = self.config.rope_scaling
-        return {"rope_scaling": {"factor": scaling.factor}} if scaling else {}
+        asides: dict[str, Mapping[str, Any]] = {}
+        if self.is_partial:
+            asides["partial_rope"] = {"R": self.config.d_rotary}
+        if self.config.rope_scaling:
+            asides["rope_scaling"] = {"factor": self.config.rope_scaling.factor}
+        return asides
 
     def speed(self, pair: int) -> float:
         """ωᵢ, in radians a position."""
         config, scaling = self.config, self.config.rope_scaling
-        speed = config.rope_theta ** (-2 * pair / config.d_head)
+        speed = config.rope_theta ** (-2 * pair / config.d_rotary)
         if scaling is None:
             return speed
         turns = scaling.original_context * speed / math.tau
@@ -82,24 +96,36 @@ class Rotate(Node):
         return kept * speed + (1 - kept) * speed / scaling.factor
 
     def compute(self, X: Tensor, t: Tensor) -> Tensor:
-        half = self.config.d_head // 2
-        angles = t[:, None] * t.new_tensor([self.speed(i) for i in range(half)])
-        a, b, Y = X[..., :half], X[..., half:], X.clone()
-        Y[..., :half] = a * angles.cos() - b * angles.sin()
-        Y[..., half:] = b * angles.cos() + a * angles.sin()
+        R = self.config.d_rotary
+        angles = t[:, None] * t.new_tensor([self.speed(i) for i in range(R // 2)])
+        a, b, Y = X[..., : R // 2], X[..., R // 2 : R], X.clone()
+        Y[..., : R // 2] = a * angles.cos() - b * angles.sin()
+        Y[..., R // 2 : R] = b * angles.cos() + a * angles.sin()
         return Y
 
     def tables(self, walk: Walk) -> tuple[Sized, Sized]:
         """The cosines and sines, which a stack makes once for all of its layers."""
-        cos, sin = (walk.by_position(self.stack, "E", walk.computed) for _ in range(2))
+        columns, width = ("Eh", walk.stored) if self.is_partial else ("E", walk.computed)
+        cos, sin = (walk.by_position(self.stack, columns, width) for _ in range(2))
         return cos, sin
 
     def walk(self, walk: Walk, X: Sized) -> Sized:
-        """The trainer's form is X · cos + partners · sin, where partners has the halves swapped."""
+        """The trainer has a faster equal for whole heads only."""
+        Y = self._walk_textbook(walk, X) if self.is_partial else self._walk_faster_equal(walk, X)
+        Y.interleaved = X.interleaved
+        return Y
+
+    def _walk_textbook(self, walk: Walk, X: Sized) -> Sized:
+        cos, sin = (walk.cast(table, X.spec.width) for table in walk.context.rotation)
+        a, b, unturned = walk.split(X, [(X.spec.rows, width) for width in ("Eh", "Eh", "Ep")])
+        first = walk.add(walk.multiply(a, cos), walk.multiply(b, sin))
+        second = walk.add(walk.multiply(b, cos), walk.multiply(a, sin))
+        return walk.concatenate([first, second, unturned], X.spec.rows, "E")
+
+    def _walk_faster_equal(self, walk: Walk, X: Sized) -> Sized:
         cos, sin = walk.context.rotation
         partners, turned = walk.map(X), walk.multiply(X, cos)
         if walk.cuda and walk.autocast:
             sin = walk.cast(sin, X.spec.width)
         both = walk.run((turned, partners), X.spec, ("same", X.spec), (sin,), scratch=(sin.spec,))
-        both.interleaved = X.interleaved
         return walk.cast(both, cos.spec.width)

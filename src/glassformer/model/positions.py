@@ -47,7 +47,7 @@ def make_added_positions(config: ModelConfig) -> nn.Module | None:
 
 
 class Rotation(NamedTuple):
-    """How far each position turns each pair of channels. Both are (B, T, 1, E/2)."""
+    """How far each position turns each pair of channels. Both are (B, T, 1, R/2)."""
 
     cos: Tensor
     sin: Tensor
@@ -58,26 +58,28 @@ class RotaryAngles(nn.Module):
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
-        self.width, self.theta, self.scaling = config.d_head, config.rope_theta, config.rope_scaling
+        self.width = config.d_rotary  # R, which is E unless only a part of each head turns
+        self.theta, self.scaling = config.rope_theta, config.rope_scaling
 
     def forward(self, positions: Tensor, dtype: torch.dtype = torch.float32) -> Rotation:
-        speeds = frequencies(self.width, self.theta, positions.device)  # (E/2,)
+        speeds = frequencies(self.width, self.theta, positions.device)  # (R/2,)
         if self.scaling:
             low, high = self.scaling.low_freq_factor, self.scaling.high_freq_factor
             turns = speeds * self.scaling.original_context / (2 * math.pi)
             kept = ((turns - low) / (high - low)).clamp(0, 1)
             speeds = torch.lerp(speeds / self.scaling.factor, speeds, kept)
-        angles = positions[..., None, None] * speeds  # (B, T, 1, E/2)
+        angles = positions[..., None, None] * speeds  # (B, T, 1, R/2)
         return Rotation(angles.cos().to(dtype), angles.sin().to(dtype))
 
 
 class Rotate(nn.Module):
-    """RoPE takes channels i and i + E/2 as a point (a, b) in a plane, and turns it.
+    """RoPE takes channels i and i + R/2 as a point (a, b) in a plane, and turns it.
 
     The product of a turned query and a turned key then depends only on how far apart they are.
     """
 
     def forward(self, x: Tensor, rotation: Rotation) -> Tensor:
         cos, sin = (table.to(x.dtype) for table in rotation)
-        a, b = x.chunk(2, dim=-1)
-        return torch.cat([a * cos - b * sin, b * cos + a * sin], dim=-1)
+        half = cos.shape[-1]
+        a, b, unturned = x.split([half, half, x.shape[-1] - 2 * half], dim=-1)
+        return torch.cat([a * cos - b * sin, b * cos + a * sin, unturned], dim=-1)

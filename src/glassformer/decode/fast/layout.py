@@ -64,6 +64,7 @@ class Op(Structure):
         ("width", c_int64),  # of the output
         ("depth", c_int64),  # of a linear layer's input, of a head, or of what a norm spans
         ("kv_heads", c_int64),
+        ("pairs", c_int64),  # of a head's channels, that RoPE turns
         ("window", c_int64),
         ("cross", c_int64),  # whether the keys are those of the source
         ("number", c_float),  # a factor, or a norm's ε

@@ -133,7 +133,8 @@ class _Recorder:
         return Rotation(cos, self.positions(lambda p: layer(p).sin, positions))
 
     def rotate(self, layer: Rotate, x: Tensor, rotation: Rotation) -> Tensor:
-        return self.emit(Kind.ROTATE, x.shape, x, *rotation, depth=x.shape[-1])
+        pairs = rotation.cos.shape[-1]
+        return self.emit(Kind.ROTATE, x.shape, x, *rotation, depth=x.shape[-1], pairs=pairs)
 
     def norm(self, layer: LayerNorm | RMSNorm, x: Tensor) -> Tensor:
         kind = Kind.LAYER_NORM if isinstance(layer, LayerNorm) else Kind.RMS_NORM

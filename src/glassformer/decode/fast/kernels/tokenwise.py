@@ -37,10 +37,9 @@ def run_on_token(job: Job, op: Op, t: int, scratch: Pointer) -> None:
     elif op.kind == Kind.LIKELIEST:
         likeliest(out, job.buffers[op.x] + t * op.depth, op.depth, n // 2)
     elif op.kind == Kind.ROTATE:
-        half = op.depth // 2
-        cos, sin = job.buffers[op.y] + t * half, job.buffers[op.z] + t * half
+        cos, sin = job.buffers[op.y] + t * op.pairs, job.buffers[op.z] + t * op.pairs
         for head in range(n // op.depth):
-            _rotate(out + head * op.depth, x + head * op.depth, cos, sin, half)
+            _rotate(out + head * op.depth, x + head * op.depth, cos, sin, op.pairs, op.depth)
     else:
         _elementwise(op.kind, out, x, y, op.number, n)
 
@@ -107,11 +106,13 @@ def _normalize(op: Op, out: Pointer, x: Pointer) -> None:
 
 
 @kernel
-def _rotate(out: Pointer, x: Pointer, cos: Pointer, sin: Pointer, half: int) -> None:
+def _rotate(out: Pointer, x: Pointer, cos: Pointer, sin: Pointer, half: int, depth: int) -> None:
     for i in range(half):
         out[i] = x[i] * cos[i] - x[half + i] * sin[i]
     for i in range(half):
         out[half + i] = x[half + i] * cos[i] + x[i] * sin[i]
+    for i in range(2 * half, depth):
+        out[i] = x[i]
 
 
 @kernel
