@@ -18,7 +18,12 @@ from glassformer.model.transformer import Transformer
 
 Edit = Callable[[Transformer], object]
 
-_LIBRARIES = (str(Path(__file__).parents[1]), str(Path(torch.__file__).parent), "<frozen")
+_LIBRARIES = (
+    str(Path(__file__).parents[1]),
+    str(Path(torch.__file__).parent),
+    str(Path(traceback.__file__).parent),  # Python's own
+    "<frozen",
+)
 
 
 class Applied(NamedTuple):
@@ -81,6 +86,9 @@ def digest_of(edit: Edit) -> str:
 def evaluating(model: torch.nn.Module) -> Iterator[None]:
     """In eval mode, after which each module has its own mode back."""
     modes = {module: module.training for module in model.modules()}
+    if not any(modes.values()):  # setting them takes long, and decoding comes here for each token
+        yield
+        return
     model.eval()
     try:
         yield

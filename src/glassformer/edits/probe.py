@@ -4,6 +4,8 @@ The twin has the model's switches, depth and head width, and all of its weights 
 and biases too. It cannot see an edit that only acts at a greater width, length or depth.
 """
 
+import os
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -22,6 +24,15 @@ from glassformer.model.transformer import Transformer
 
 MAX_DEPTH, LENGTH = 48, 17
 TOLERANCE = 1e-5  # of a tensor's largest value. Positions' angles have only 32 bits.
+
+# Held while PyTorch's random state, which all threads share, is set aside. A fork waits for it.
+ONE_AT_A_TIME = threading.RLock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=ONE_AT_A_TIME.acquire,
+        after_in_parent=ONE_AT_A_TIME.release,
+        after_in_child=ONE_AT_A_TIME.release,
+    )
 
 
 class Findings(NamedTuple):
@@ -53,6 +64,7 @@ def probe(config: ModelConfig) -> Findings:
 def apart() -> Iterator[None]:
     """For a test that the caller's device, modes and random numbers do not touch, nor it them."""
     with (
+        ONE_AT_A_TIME,
         torch.device("cpu"),
         torch.inference_mode(False),
         torch.autocast("cpu", enabled=False),
