@@ -20,7 +20,7 @@ ANSWER = "a small cat 小猫"
 
 def scripted_chat(bundle, scripted, answer_ids, notes, **sampling):
     engine = scripted(bundle.model.config, cycle([*answer_ids, bundle.tokenizer.end_id]))
-    return Chat(bundle, engine, Sampling(**sampling), "Be kind.", notes.append), engine
+    return Chat(bundle, lambda: engine, Sampling(**sampling), "Be kind.", notes.append), engine
 
 
 @pytest.mark.parametrize("max_tokens", [None, 3])

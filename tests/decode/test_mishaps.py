@@ -43,7 +43,7 @@ def test_running_out_of_memory_has_a_remedy(allocate, cli, folders, stdin, monke
         result = cli(*arguments)
         assert result.status == 2 and "not enough memory" in result.err and remedy in result.err
         assert ("--device cpu" in result.err) == (allocate is fail_on_cuda)
-    monkeypatch.setattr(engines, "load", lambda *arguments: allocate())
+    monkeypatch.setattr(engines, "load", lambda *arguments, edit: allocate())
     assert "not enough memory" in cli("generate", folders.writer, "a").err
 
 

@@ -12,15 +12,27 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from strategies import random_model
 
+import glassformer
 from glassformer.config.presets import PRESETS
 from glassformer.decode import engines
-from glassformer.decode.eager import EagerEngine, EagerState
-from glassformer.decode.engines import load_to_decode, open_engine
+from glassformer.decode.checked import CheckedEngine
+from glassformer.decode.eager import EagerEngine
+from glassformer.decode.engines import JobSize, load_to_decode, open_engine
 from glassformer.decode.fast import native
-from glassformer.decode.fast.engine import FastEngine, FastState
+from glassformer.decode.fast.engine import FastEngine
+from glassformer.decode.fast.record import Unrecordable, record
+from glassformer.decode.translate import Choices, Translator
+from glassformer.edits.departures import Departures
 from glassformer.errors import UserError
+from glassformer.faster.layers import FastRMSNorm
+from glassformer.faster.stand_in import use_faster_equals
+from glassformer.model.attention import MultiHeadAttention
+from glassformer.model.layers import RMSNorm
+from glassformer.model.lora import add_lora
+from glassformer.model.transformer import Embedding
 from glassformer.store.bundle import Bundle
 from glassformer.store.folder import save_folder
 from glassformer.text.bpe import train_tokenizer
@@ -76,15 +88,65 @@ def test_a_bundle_is_quantized_once():
         lambda ffn: ffn.register_forward_hook(lambda module, inputs, output: 0 * output),
         lambda ffn: setattr(ffn, "activation", torch.nn.Tanh()),
         lambda ffn: setattr(ffn, "activation", torch.nn.PReLU()),
+        lambda ffn: setattr(ffn, "activation", torch.nn.ReLU()),
         lambda ffn: setattr(ffn, "activation", torch.nn.Dropout(1.0)),
     ],
 )
-def test_a_model_that_the_kernels_cannot_follow_runs_itself(alter):
+def test_a_changed_model_runs_itself_and_int8_is_refused_by_name(alter):
     bundle = bundle_of()
+    open_engine(bundle, "int8")
     alter(bundle.model.decoder.blocks[0].ffn)
-    assert isinstance(open_engine(bundle), EagerEngine)
-    with pytest.raises(UserError, match="cannot run in int8"):
+    with pytest.warns(UserWarning, match="decoder.blocks.0.ffn"):
+        assert isinstance(open_engine(bundle), CheckedEngine)
+    with pytest.raises(UserError, match=r"cannot run in int8: decoder\.blocks\.0\.ffn"):
         open_engine(bundle, "int8")
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_int8_notices_weights_that_only_change_places(axis):
+    bundle = bundle_of()
+    weight = bundle.model.decoder.blocks[0].ffn.down.weight.data
+    weight.copy_((64 * weight).round() / 64)  # so that any order gives the same sum
+    before = open_engine(bundle, "int8")
+    weight.copy_(weight.flip(axis))
+    assert open_engine(bundle, "int8") is not before
+
+
+@pytest.mark.parametrize("quantize", [None, "int8"])
+def test_adapters_faster_equals_and_training_mode_keep_the_kernels(quantize):
+    model = (bundle := bundle_of("tiny-llama", dropout=0.5)).model
+    add_lora(model, 2)
+    expected = logits(EagerEngine(model.eval()))
+    use_faster_equals(model.train(), Departures())
+    engine = open_engine(bundle, quantize)
+    assert isinstance(engine, FastEngine) and all(each.training for each in model.modules())
+    np.testing.assert_allclose(logits(engine), expected, atol=0.05 if quantize else 1e-5)
+
+
+def test_a_stock_model_without_kernels_has_the_faster_equals_in_a_twin():
+    model = (bundle := bundle_of("tiny-llama")).model.bfloat16().train()
+    twin = open_engine(bundle).model
+    assert type(twin.decoder.norm) is FastRMSNorm and not twin.decoder.training
+    assert type(model.decoder.norm) is RMSNorm and model.decoder.training
+
+
+@pytest.mark.parametrize(
+    ("owner", "forward", "said"),
+    [
+        (MultiHeadAttention, lambda s, x, **_: s.core(x, x, x, torch.ones(1, 1)), "mask"),
+        (MultiHeadAttention, lambda s, x, **_: s.core(x, x, x, "causal"), "mask"),
+        (MultiHeadAttention, lambda s, x, **_: s.core(x, x, x, None, scale=1), "argument"),
+        (MultiHeadAttention, lambda s, x, **_: x.add(x, alpha=2), "argument"),
+        (MultiHeadAttention, lambda s, x, **_: x.to(torch.bfloat16), "for to"),
+        (MultiHeadAttention, lambda s, x, **_: F.relu(x, inplace=True), "in place"),
+        (MultiHeadAttention, lambda s, x, **_: F.linear(x, x.view(1, -1)), "weights"),
+        (Embedding, lambda s, ids, positions: s.tokens(ids // 2), "ids"),
+    ],
+)
+def test_the_recorder_refuses_what_it_would_ignore(owner, forward, said, monkeypatch):
+    monkeypatch.setattr(owner, "forward", forward)
+    with pytest.raises(Unrecordable, match=rf"in decoder\..*{said}"):
+        record(bundle_of().model)
 
 
 def test_an_unknown_quantization_is_refused():
@@ -158,19 +220,43 @@ def test_whole_tasks_go_to_threads_of_their_own_and_give_the_same_logits(monkeyp
     assert engine.map(read, prompts[:1])[0][0] == 2
 
 
-def test_a_first_run_starts_at_once_and_changes_over(monkeypatch):
-    bundle, waits = bundle_of("tiny-transformer"), []
+@pytest.fixture
+def waits(monkeypatch):
+    """The kernels are not compiled until a job has waited for them, as this list records."""
+    waits = []
     monkeypatch.setattr(native, "is_compiled", lambda: bool(waits))
     monkeypatch.setattr(native, "load", lambda load=native.load: waits.append(1) or load())
-    engine, sources = open_engine(bundle), [[1, 2], [3]]
-    states = [engine.start(2, sources), EagerEngine(bundle.model).start(2, sources)]
-    for state in states:
-        state.feed([[4, 5], [6]])
-        state.select([1, 0, 1])
-    assert isinstance(states[0].state, EagerState) and not waits
-    engine.patience = 0
-    np.testing.assert_allclose(*(state.feed([[7], [8], [9]]) for state in states), atol=1e-5)
-    assert isinstance(states[0].state, FastState)
+    return waits
+
+
+def with_tokenizer(preset):
+    tokenizer = train_tokenizer(["to be or not to be"], 260, end_sources="transformer" in preset)
+    return Bundle(bundle_of(preset, vocab_size=tokenizer.vocab_size).model, tokenizer)
+
+
+def test_a_short_first_job_does_not_wait_and_a_long_one_does(waits):
+    writer = with_tokenizer("tiny-llama")
+    short = glassformer.generate(writer, "to", max_tokens=5, temperature=0)
+    assert not waits
+    long = glassformer.stream(writer, "to", max_tokens=10**6, temperature=0)
+    assert waits and short.text.startswith(next(long))
+
+
+def test_a_first_translation_waits_once_the_lines_are_many(waits, monkeypatch):
+    monkeypatch.setattr(engines, "LONG_JOB_SECONDS", 0.02)
+    translator = Translator(with_tokenizer("tiny-transformer"), Choices(max_tokens=2), print)
+    list(translator.translate(["to be"]))
+    assert not waits
+    list(translator.translate(["to be or not to be " * 4] * 300))
+    assert isinstance(translator.engine, FastEngine)
+
+
+def test_a_first_chat_takes_up_the_kernels_at_the_turn_after_they_are_ready(waits):
+    chat = glassformer.chat(with_tokenizer("tiny-llama"), max_tokens=2, note=print)
+    chat.say("to")
+    assert not waits and chat.current_engine() is chat.current_engine()
+    waits.append(1)
+    assert isinstance(chat.current_engine(), FastEngine)
 
 
 def test_a_compiler_that_fails_costs_only_speed(monkeypatch):
@@ -179,10 +265,10 @@ def test_a_compiler_that_fails_costs_only_speed(monkeypatch):
 
     monkeypatch.setattr(native, "is_compiled", lambda: False)
     monkeypatch.setattr(native, "load", fail)
-    monkeypatch.setattr(engines, "COMPILE_SECONDS", 0)
     bundle = bundle_of()
     with pytest.warns(UserWarning, match="no LLVM"):
-        assert np.array_equal(logits(open_engine(bundle)), logits(EagerEngine(bundle.model)))
+        found = logits(open_engine(bundle, size=JobSize(10**6, 10**6)))
+    np.testing.assert_allclose(found, logits(EagerEngine(bundle.model)), atol=1e-5)
 
 
 def test_a_damaged_kernel_file_is_never_linked(monkeypatch, tmp_path):

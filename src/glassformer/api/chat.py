@@ -5,8 +5,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from glassformer.decode.conversation import Conversation
-from glassformer.decode.engines import load_to_decode, open_engine
+from glassformer.decode.engines import load_to_decode
+from glassformer.decode.keeper import EngineKeeper
 from glassformer.decode.sample import Sampling
+from glassformer.edits.apply import Edit
 from glassformer.render.writing import pairs_html
 from glassformer.store.bundle import Bundle
 from glassformer.text.files import Note
@@ -34,13 +36,12 @@ def chat(
     repetition_penalty: float | None = None,
     stop: str | Sequence[str] = (),
     seed: int | None = None,
+    edit: Edit | str | Path | None = None,
     quantize: str | None = None,
     device: str | None = None,
     note: Note = warnings.warn,
 ) -> Chat:
     """Open a conversation, in the model's chat template. A setting that is None is the model's."""
-    sampling = Sampling(
-        max_tokens, temperature, top_k, top_p, min_p, repetition_penalty, stop, seed
-    )
-    bundle = load_to_decode(model, device, quantize)
-    return Chat(bundle, open_engine(bundle, quantize), sampling, system, note)
+    sampling = Sampling.among(locals())
+    bundle = load_to_decode(model, device, quantize, edit)
+    return Chat(bundle, EngineKeeper(bundle, quantize, note, seed).current, sampling, system, note)

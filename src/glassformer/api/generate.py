@@ -6,10 +6,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import overload
 
-from glassformer.decode.engines import load_to_decode, open_engine
-from glassformer.decode.generate import BATCH, Decoding, Ending, Plan, Row, start_rows
+from glassformer.decode.defaults import BATCH
+from glassformer.decode.engines import JobSize, load_to_decode, open_engine
+from glassformer.decode.generate import Decoding, Ending, Plan, Row, start_rows
 from glassformer.decode.rules import require
 from glassformer.decode.sample import Sampling
+from glassformer.edits.apply import Edit
 from glassformer.render.writing import continuations_html
 from glassformer.store.bundle import Bundle
 from glassformer.text.files import Note
@@ -70,6 +72,7 @@ def generate(
     seed: int | None = None,
     ignore_eos: bool = False,
     batch: int = BATCH,
+    edit: Edit | str | Path | None = None,
     quantize: str | None = None,
     device: str | None = None,
     note: Note = warnings.warn,
@@ -77,14 +80,12 @@ def generate(
     """Continue one prompt or several, as given, with no chat template.
 
     A setting that is None is the model's own. Temperature 0 is greedy. A model with an encoder
-    takes the prompt as its source.
+    takes the prompt as its source. `edit` changes the model first, as it does for `load`.
     """
-    sampling = Sampling(
-        max_tokens, temperature, top_k, top_p, min_p, repetition_penalty, stop, seed, ignore_eos
-    )
+    sampling = Sampling.among(locals())
     prompts = [prompt] if isinstance(prompt, str) else list(prompt)
     return complete(
-        load_to_decode(model, device, quantize), prompts, sampling, batch, quantize, note
+        load_to_decode(model, device, quantize, edit), prompts, sampling, batch, quantize, note
     )
 
 
@@ -101,16 +102,15 @@ def stream(
     stop: str | Sequence[str] = (),
     seed: int | None = None,
     ignore_eos: bool = False,
+    edit: Edit | str | Path | None = None,
     quantize: str | None = None,
     device: str | None = None,
     note: Note = warnings.warn,
 ) -> Iterator[str]:
     """The text that `generate` gives, in pieces as it is written."""
-    sampling = Sampling(
-        max_tokens, temperature, top_k, top_p, min_p, repetition_penalty, stop, seed, ignore_eos
-    )
+    sampling = Sampling.among(locals())
     return complete_in_pieces(
-        load_to_decode(model, device, quantize), prompt, sampling, quantize, note
+        load_to_decode(model, device, quantize, edit), prompt, sampling, quantize, note
     )
 
 
@@ -125,7 +125,7 @@ def complete(
     require("batch", batch, 1, whole=True)
     plan = Plan(bundle, sampling, note)
     rows = start_rows(plan, prompts)
-    decoding = Decoding(open_engine(bundle, quantize))
+    decoding = Decoding(open_engine(bundle, quantize, note, _size(rows, batch), sampling.seed))
     by_length = sorted(rows, key=lambda row: len(row.source or row.prompt))
     for start in range(0, len(rows), batch):
         for _ in decoding.run(by_length[start : start + batch]):
@@ -142,7 +142,16 @@ def complete_in_pieces(
 ) -> Iterator[str]:
     plan = Plan(bundle, sampling, note)
     (row,) = start_rows(plan, [prompt])
-    return Decoding(open_engine(bundle, quantize), streaming=True).stream(row)
+    engine = open_engine(bundle, quantize, note, _size([row], 1), sampling.seed)
+    return Decoding(engine, streaming=True).stream(row)
+
+
+def _size(rows: Sequence[Row], batch: int) -> JobSize:
+    """If no text ends early."""
+    n_steps = sum(row.plan.max_tokens for row in rows[::batch])
+    return JobSize(
+        n_steps, sum(len(row.source or row.prompt) + row.plan.max_tokens for row in rows)
+    )
 
 
 def _speeds(decoding: Decoding, rows: Sequence[Row]) -> tuple[float, float]:

@@ -129,5 +129,7 @@ def _answer(bundle: "Bundle", prompt: list[int]) -> str:
     from glassformer.text.chat import without_preamble
 
     plan = Plan(bundle, Sampling(_SAMPLE_TOKENS, temperature=0), lambda _: None)
-    pieces = Decoding(open_engine(bundle, None), streaming=True).stream(Row(plan, prompt))
+    pieces = Decoding(open_engine(bundle, None, plan.note), streaming=True).stream(
+        Row(plan, prompt)
+    )
     return "".join(without_preamble(bundle.tokenizer, pieces))

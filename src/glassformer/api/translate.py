@@ -9,6 +9,7 @@ from pathlib import Path
 from glassformer.decode.cutting import Split
 from glassformer.decode.engines import load_to_decode
 from glassformer.decode.translate import Candidate, Choices, Translator
+from glassformer.edits.apply import Edit
 from glassformer.render.writing import pairs_html
 from glassformer.store.bundle import Bundle
 from glassformer.text.files import Note, group_lines, read_chunks
@@ -53,6 +54,7 @@ def translate(
     batch: int | None = None,
     split: Split | None = None,
     encoding: str | None = None,
+    edit: Edit | str | Path | None = None,
     quantize: str | None = None,
     device: str | None = None,
     note: Note = warnings.warn,
@@ -69,7 +71,7 @@ def translate(
         lines = (line for group in group_lines(chunks, "the text") for line in group)
     sources = list(lines)
     choices = Choices(beam, n_best, length_penalty, max_tokens, batch, quantize, split)
-    translator = Translator(load_to_decode(model, device, quantize), choices, note)
+    translator = Translator(load_to_decode(model, device, quantize, edit), choices, note)
     translations = Translations(sources, list(translator.translate(sources)))
     translator.report_totals()
     return translations

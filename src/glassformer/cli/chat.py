@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from glassformer.cli import decoding
-from glassformer.cli.options import Device, Encoding, Model
+from glassformer.cli.options import Device, Edit, Encoding, Model
 from glassformer.render.terminal import show_note
 
 
@@ -22,6 +22,7 @@ def command(
     repetition_penalty: decoding.RepetitionPenalty = None,
     stop: decoding.Stop = None,
     seed: decoding.Seed = None,
+    edit: Edit = None,
     quantize: decoding.Quantize = None,
     encoding: Encoding = None,
     device: Device = None,
@@ -41,6 +42,7 @@ def command(
         repetition_penalty=repetition_penalty,
         stop=decoding.stop_strings(stop),
         seed=seed,
+        edit=edit,
         quantize=quantize,
         device=device,
         note=notes.append,

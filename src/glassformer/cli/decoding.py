@@ -11,13 +11,15 @@ from typing import Annotated, TextIO, cast
 
 import typer
 
+from glassformer.decode.defaults import TEMPERATURE
 from glassformer.errors import UserError
 from glassformer.render.terminal import printable, show_note
 from glassformer.text.files import decode_stream, group_lines, read_chunks
 
 MaxTokens = Annotated[int | None, typer.Option(help="The most new tokens to write.")]
 Temperature = Annotated[
-    float | None, typer.Option(help="0 is greedy; higher is wilder. The model's own, or 0.8.")
+    float | None,
+    typer.Option(help=f"0 is greedy; higher is wilder. The model's own, or {TEMPERATURE}."),
 ]
 TopK = Annotated[int | None, typer.Option(help="Draw from this many likeliest tokens; 0 is all.")]
 TopP = Annotated[

@@ -7,7 +7,8 @@ from typing import Annotated
 import typer
 
 from glassformer.cli import decoding
-from glassformer.cli.options import Device, Encoding, Json, Model, print_json
+from glassformer.cli.options import Device, Edit, Encoding, Json, Model, print_json
+from glassformer.decode.defaults import BATCH
 from glassformer.errors import UserError
 from glassformer.render.terminal import show_note
 
@@ -32,7 +33,8 @@ def command(
     ignore_eos: Annotated[
         bool, typer.Option("--ignore-eos", help="Go on after an end token.")
     ] = False,
-    batch: Annotated[int, typer.Option(help="How many prompts run together.")] = 32,
+    batch: Annotated[int, typer.Option(help="How many prompts run together.")] = BATCH,
+    edit: Edit = None,
     quantize: decoding.Quantize = None,
     encoding: Encoding = None,
     device: Device = None,
@@ -41,23 +43,14 @@ def command(
     """Continue a prompt as it is given, with no chat template."""
     from glassformer.decode.sample import Sampling
 
-    sampling = Sampling(
-        max_tokens,
-        temperature,
-        top_k,
-        top_p,
-        min_p,
-        repetition_penalty,
-        decoding.stop_strings(stop),
-        seed,
-        ignore_eos,
-    )
+    stop = decoding.stop_strings(stop)
+    sampling = Sampling.among(locals())
     prompts = [*(prompts or []), *(_read_prompts(file, encoding) if file else [])] or [""]
 
     from glassformer.api.generate import complete, complete_in_pieces
     from glassformer.decode.engines import load_to_decode
 
-    bundle, write = load_to_decode(model, device, quantize), decoding.text_writer()
+    bundle, write = load_to_decode(model, device, quantize, edit), decoding.text_writer()
     continues = not bundle.model.config.has_encoder
     if len(prompts) == 1 and not as_json:
         pieces = complete_in_pieces(bundle, prompts[0], sampling, quantize, show_note)

@@ -8,7 +8,8 @@ from typing import Annotated
 import typer
 
 from glassformer.cli import decoding
-from glassformer.cli.options import Device, Encoding, Json, Model, Split, print_json
+from glassformer.cli.options import Device, Edit, Encoding, Json, Model, Split, print_json
+from glassformer.decode.defaults import BEAM
 from glassformer.errors import UserError
 from glassformer.render.terminal import show_note
 from glassformer.text.files import JSON_SUFFIXES, TABLE_SUFFIXES, has_suffix
@@ -20,7 +21,7 @@ def command(
         Path | None, typer.Argument(help="One text on each line. By default, standard input.")
     ] = None,
     beam: Annotated[
-        int | None, typer.Option(help="Hypotheses kept; 1 is greedy. The model's own, or 4.")
+        int | None, typer.Option(help=f"Hypotheses kept; 1 is greedy. The model's own, or {BEAM}.")
     ] = None,
     n_best: Annotated[
         int, typer.Option(help="Write this many translations on each line, between tabs.")
@@ -31,6 +32,7 @@ def command(
     max_tokens: decoding.MaxTokens = None,
     batch: Annotated[int | None, typer.Option(help="How many sentences run together.")] = None,
     split: Split = None,
+    edit: Edit = None,
     quantize: decoding.Quantize = None,
     encoding: Encoding = None,
     device: Device = None,
@@ -44,7 +46,7 @@ def command(
     from glassformer.decode.translate import Choices, Translator
 
     choices = Choices(beam, n_best, length_penalty, max_tokens, batch, quantize, split)
-    translator = Translator(load_to_decode(model, device, quantize), choices, show_note)
+    translator = Translator(load_to_decode(model, device, quantize, edit), choices, show_note)
     if not file and sys.stdin.isatty():
         show_note("Type a line to translate. Ctrl-D ends.")
     results = map(translator.translate, decoding.read_line_groups(file, encoding))

@@ -1,11 +1,12 @@
 """A conversation whose earlier turns stay in the KV cache."""
 
 from bisect import bisect_left
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from dataclasses import replace
 from itertools import takewhile
 from typing import TYPE_CHECKING, NamedTuple
 
+from glassformer.decode.defaults import MAX_ANSWER
 from glassformer.decode.detokenize import whole_tail
 from glassformer.decode.generate import Decoding, Plan, Row
 from glassformer.decode.sample import Sampling
@@ -17,26 +18,32 @@ from glassformer.text.files import Note
 if TYPE_CHECKING:
     from glassformer.store.bundle import Bundle
 
-MAX_ANSWER = 1_024  # tokens, unless the user or the model says otherwise
-
 
 class _Turn(NamedTuple):
     prompt: list[int]
     row: Row
+    engine: Engine
     state: State
 
 
 class Conversation:
+    """`current_engine` is asked at each turn, since the model may be changed between two."""
+
     def __init__(
-        self, bundle: "Bundle", engine: Engine, sampling: Sampling, system: str | None, note: Note
+        self,
+        bundle: "Bundle",
+        current_engine: Callable[[], Engine],
+        sampling: Sampling,
+        system: str | None,
+        note: Note,
     ) -> None:
-        if engine.config.has_encoder:
+        if bundle.model.config.has_encoder:
             raise UserError("This model turns one text into another: use `translate`.")
         if not bundle.tokenizer.chat_template:
             note("This model has no chat template, so it was probably not trained to converse.")
         self.tokenizer = for_chat(bundle.tokenizer)
         self.plan = Plan(replace(bundle, tokenizer=self.tokenizer), sampling, note, MAX_ANSWER)
-        self.engine, self.note = engine, note
+        self.current_engine, self.note = current_engine, note
         self._opening = [{"role": "system", "content": system}] if system else []
         self._pinned = self._encode_opening() if system else []
         self.reset()
@@ -53,9 +60,10 @@ class Conversation:
         prompt = self._encode_to_fit(question)
         row = Row(self.plan, prompt, number=len(self.messages))
         row.pinned = self._pinned
-        state = self._resume(row) or self.engine.start(1)
+        engine = self.current_engine()
+        state = self._resume(row, engine) or engine.start(1)
         self._last = None
-        pieces = Decoding(self.engine, streaming=True).stream(row, state)
+        pieces = Decoding(engine, streaming=True).stream(row, state)
         try:
             yield from without_preamble(self.tokenizer, pieces)
         finally:
@@ -64,7 +72,7 @@ class Conversation:
         if row.ending == "length":
             self.note(f"The answer was cut at {self.plan.max_tokens:,} tokens (--max-tokens).")
         if row.new and not row.window_moved:
-            self._last = _Turn(prompt, row, state)
+            self._last = _Turn(prompt, row, engine, state)
 
     def _encode_opening(self) -> list[int]:
         """The system message in the template's wrapping: all that precedes the first question."""
@@ -73,7 +81,7 @@ class Conversation:
         if prompts[0] == encode_chat(self.tokenizer, questions[:1]):
             self.note("This model's chat template leaves out the system message.")
         same = takewhile(lambda pair: pair[0] == pair[1], zip(*prompts, strict=False))
-        ids, room = [token for token, _ in same], self.engine.config.context * 3 // 4
+        ids, room = [token for token, _ in same], self.plan.config.context * 3 // 4
         if len(ids) > room:
             self.note(
                 f"The system message takes {len(ids):,} tokens. "
@@ -87,7 +95,7 @@ class Conversation:
         def encode(first: int) -> list[int]:
             return encode_chat(self.tokenizer, [*self._opening, *self.messages[first:], question])
 
-        context, prompt = self.engine.config.context, encode(self._first_kept)
+        context, prompt = self.plan.config.context, encode(self._first_kept)
         firsts = range(self._first_kept, len(self.messages), 2)
         if firsts and len(prompt) > context - min(self.plan.max_tokens, context // 4):
             dropped = bisect_left(firsts, True, key=lambda at: len(encode(at)) <= context // 2)
@@ -101,15 +109,15 @@ class Conversation:
             )
         return prompt
 
-    def _resume(self, row: Row) -> State | None:
+    def _resume(self, row: Row, engine: Engine) -> State | None:
         """The last turn's state, if the new prompt goes on from what that has read.
 
         The answer is matched as text, since a model may spell it in other tokens than the
         tokenizer would.
         """
-        if not self._last:
+        if not self._last or self._last.engine is not engine:
             return None
-        prompt, last, state = self._last
+        prompt, last, _, state = self._last
         if row.prompt[: len(prompt)] != prompt or last.ending == "stop":
             return None
 
@@ -125,7 +133,7 @@ class Conversation:
             return None
         # The template writes an end token of its own; any other last token is yet to be read.
         unread = (last.unread if last.ending == "length" else []) + row.prompt[end:]
-        if last.n_read + len(unread) > self.engine.config.context:
+        if last.n_read + len(unread) > self.plan.config.context:
             return None
         row.n_read, row.unread = last.n_read, unread
         return state

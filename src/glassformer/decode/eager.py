@@ -1,6 +1,7 @@
-"""Decoding by calling the model itself. It runs on any device, and the others must equal it."""
+"""Decoding by calling a stock model's own modules, with a KV cache. It runs on any device."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -22,20 +23,24 @@ class EagerEngine:
 class EagerState:
     """Rows are padded on the left, so that their newest tokens share a column."""
 
-    @limited_threads()
-    @torch.inference_mode()
-    def __init__(self, model: Transformer, n_rows: int, sources: Rows | None) -> None:
-        self.model, self.device = model, model.head.weight.device
-        self.history: list[list[int]] = [[] for _ in range(n_rows)]
-        self.sources, self.cache = sources, KVCache(model.config)
-        self.real: Tensor | None = None  # (B, T), or None while no row is padded
-        self.memory = self.source_real = None
-        if sources is not None:
-            source, self.source_real = pad_left(sources, self.device)
-            self.memory = model.encode(source, self.source_real)
+    without_gradients: Callable[..., Any] = torch.inference_mode
 
-    @limited_threads()
-    @torch.inference_mode()
+    def __init__(self, model: Transformer, n_rows: int, sources: Rows | None) -> None:
+        self.model, self.device = model, next(model.parameters()).device
+        self.history: list[list[int]] = [[] for _ in range(n_rows)]
+        self.sources = sources
+        self.real: Tensor | None = None  # (B, T), or None while no row is padded
+        self.memory: Tensor | None = None
+        self.source_real: Tensor | None = None
+        self.forget_cache()
+        with limited_threads(), self.without_gradients():
+            self.encode()
+
+    def encode(self) -> None:
+        if self.sources is not None:
+            source, self.source_real = pad_left(self.sources, self.device)
+            self.memory = self.model.encode(source, self.source_real)
+
     def feed(self, tokens: Rows) -> Logits:
         config, counts = self.model.config, set(map(len, tokens))
         history = [[*old, *new] for old, new in zip(self.history, tokens, strict=True)]
@@ -43,17 +48,20 @@ class EagerState:
         self.history = history
         if len(counts) > 1 or self.cache.length + max(counts) > config.context:
             self.forget_cache()  # padding inside a row would use up its window and its context
-        ids, real = pad_left(tokens if self.cache.length else history, self.device)
-        if not self.cache.length:
-            self.real = real
-        elif self.real is not None:
-            self.real = torch.cat([self.real, torch.ones_like(ids, dtype=torch.bool)], dim=1)
+        with limited_threads(), self.without_gradients():
+            ids, real = pad_left(tokens if self.cache.length else history, self.device)
+            if not self.cache.length:
+                self.real = real
+            elif self.real is not None:
+                self.real = torch.cat([self.real, torch.ones_like(ids, dtype=torch.bool)], dim=1)
+            return self.last_logits(ids).float().cpu().numpy()
+
+    def last_logits(self, ids: Tensor) -> Tensor:
         hidden = self.model.decode(
             ids, self.memory, real=self.real, source_real=self.source_real, cache=self.cache
         )
-        return self.model.head(hidden[:, -1]).float().cpu().numpy()  # (B, V)
+        return self.model.head(hidden[:, -1:].contiguous())[:, 0]  # (B, V)
 
-    @torch.inference_mode()
     def select(self, rows: Sequence[int]) -> None:
         self.history = [self.history[row].copy() for row in rows]
         self.sources = self.sources and [self.sources[row] for row in rows]

@@ -1,70 +1,139 @@
 """Which engine runs a model."""
 
 import warnings
-from collections.abc import Sequence
 from pathlib import Path
-from time import perf_counter
+from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
+from torch import Tensor
 
-from glassformer.decode.eager import EagerEngine, EagerState
+from glassformer.decode.eager import EagerEngine
 from glassformer.decode.fast import native
 from glassformer.decode.fast.engine import FastEngine
-from glassformer.decode.fast.quantize import to_int8
-from glassformer.decode.fast.record import Unrecordable, has_hooks, record
-from glassformer.decode.graphed import GraphedEngine
+from glassformer.decode.fast.record import Unrecordable, record
 from glassformer.decode.memory import needing_memory
-from glassformer.decode.state import Engine, Logits, Rows, State
+from glassformer.decode.state import Engine
+from glassformer.edits.apply import Edit
+from glassformer.edits.departures import Departures, departures
 from glassformer.errors import UserError, unknown_name
-from glassformer.faster.stand_in import with_faster_equals
+from glassformer.faster.stand_in import shallow_copy, use_faster_equals
 from glassformer.model.devices import pick_device
 from glassformer.model.transformer import Transformer
 from glassformer.store.bundle import Bundle
-from glassformer.store.load import load, load_companions, load_model, locate_trained
+from glassformer.store.load import load, load_companions, load_edited, locate_trained
+from glassformer.text.files import Note
 
-COMPILE_SECONDS = 6.0  # about
+# A first job waits for the kernels if it would take longer than this without them. That is twice
+# what compiling takes, since they save only a part of a job's time, and a text may end early.
+LONG_JOB_SECONDS = 12.0
 _REMEDY = "Use a smaller one, or --quantize int8 on the CPU."
 
-# Each model's int8 engine, with the sums of the tensors that it was made from.
-_quantized: WeakKeyDictionary[Transformer, tuple[list[float], FastEngine]] = WeakKeyDictionary()
+# Each model's int8 engine, with the checksums of the tensors that it was made from.
+_quantized: WeakKeyDictionary[Transformer, tuple[list[int], FastEngine]] = WeakKeyDictionary()
+
+
+class JobSize(NamedTuple):
+    """About how much there is to decode."""
+
+    n_steps: int = 0  # passes through the model
+    n_tokens: int = 0  # read and written, in all rows
+
+    def eager_seconds(self, model: Transformer) -> float:
+        """On a laptop. A step pays for Python and for reading the weights, a token for its sums."""
+        n_weights = sum(parameter.numel() for parameter in model.parameters())
+        step = 3e-4 * model.config.n_layers + 2e-10 * n_weights
+        return self.n_steps * step + self.n_tokens * 2e-11 * n_weights
 
 
 @needing_memory("load this model", _REMEDY)
 def load_to_decode(
-    model: str | Path | Bundle, device: str | None = None, quantize: str | None = None
+    model: str | Path | Bundle,
+    device: str | None = None,
+    quantize: str | None = None,
+    edit: Edit | str | Path | None = None,
 ) -> Bundle:
     """Like `load`. In int8 the bundle keeps no other weights, so it serves `open_engine` alone."""
     if not _is_int8(quantize) or isinstance(model, Bundle):
-        return load(model, device)
+        return load(model, device, edit=edit)
     _require_cpu(pick_device(device or "cpu"))
     location = locate_trained(model)
-    network = load_model(location, torch.device("cpu"), dtype=None)  # mapped, if it is large
+    dtype = torch.float32 if edit else None  # as stored, a large model is only mapped
+    network, _ = load_edited(location, torch.device("cpu"), dtype, edit=edit)
+    _require_stock(departures(network))
     _quantized[network] = ([], _quantize(network))
-    return Bundle(network.to("meta"), *load_companions(location, network.config))
+    network.to("meta").tie_weights()
+    return Bundle(network, *load_companions(location, network.config))
+
+
+def open_engine(
+    bundle: Bundle,
+    quantize: str | None = None,
+    note: Note = warnings.warn,
+    size: JobSize | None = None,
+    seed: int | None = None,
+) -> Engine:
+    """The fastest engine for the model as it is now. Open one for each job."""
+    return choose_engine(bundle.model, departures(bundle.model), quantize, note, size, seed)
 
 
 @needing_memory("run this model", _REMEDY)
-def open_engine(bundle: Bundle, quantize: str | None = None) -> Engine:
-    """The fastest engine for the model as it is now. Open one for each job."""
-    model, weight = bundle.model, bundle.model.head.weight
-    if weight.is_meta and model in _quantized:
-        return _quantized[model][1]
-    if _is_int8(quantize):
-        _require_cpu(weight.device)
-        sums = [float(tensor.sum()) for tensor in model.state_dict().values()]
-        if model not in _quantized or _quantized[model][0] != sums:
-            _quantized[model] = (sums, _quantize(model))
-        return _quantized[model][1]
-    if weight.is_cuda and not has_hooks(model):
-        return GraphedEngine(with_faster_equals(model))
+def choose_engine(
+    model: Transformer,
+    changed: Departures,
+    quantize: str | None,
+    note: Note,
+    size: JobSize | None = None,
+    seed: int | None = None,  # of any random numbers that a changed model draws
+) -> Engine:
+    def own_code(reason: object) -> Engine:
+        from glassformer.decode.checked import CheckedEngine
+
+        note(f"Decoding runs the model's own code, which is slower: {reason}.")
+        return CheckedEngine(model, changed, note, seed)
+
+    weight = next(model.parameters())
+    if _is_int8(quantize) or (weight.is_meta and model in _quantized):
+        _require_stock(changed)
+        return _int8_engine(model)
+    if changed:
+        return own_code(changed)
+    if weight.is_cuda:
+        from glassformer.decode.graphed import GraphedEngine
+
+        return GraphedEngine(_faster_twin(model))
     if not weight.is_cpu or weight.dtype != torch.float32:
-        return EagerEngine(model)
+        return EagerEngine(_faster_twin(model))
     try:
-        fast = FastEngine(model.config, record(model))
-    except Unrecordable:
-        return EagerEngine(model)
-    return fast if native.is_compiled() else FirstRunEngine(EagerEngine(model), fast)
+        steps = record(model)
+    except Unrecordable as error:  # the source is edited in a way that the probe does not show
+        return own_code(error)
+    if _has_kernels(model, size or JobSize(), note):
+        return FastEngine(model.config, steps)
+    return WithoutKernels(_faster_twin(model))
+
+
+class WithoutKernels(EagerEngine):
+    """For a first run. A job that comes in parts may ask for another engine at the next."""
+
+
+def _faster_twin(stock: Transformer) -> Transformer:
+    use_faster_equals(twin := shallow_copy(stock).eval(), Departures())
+    return twin
+
+
+def _has_kernels(model: Transformer, size: JobSize, note: Note) -> bool:
+    """A short job does without them, while another process compiles them for the next."""
+    if native.is_compiled():
+        return True
+    if size.eager_seconds(model) < LONG_JOB_SECONDS:
+        return False
+    try:
+        native.load()
+    except native.CompileError as error:
+        note(f"Decoding without the fast kernels: {error}")
+        return False
+    return True
 
 
 def _is_int8(quantize: str | None) -> bool:
@@ -80,53 +149,39 @@ def _require_cpu(device: torch.device) -> None:
         )
 
 
+def _require_stock(changed: Departures) -> None:
+    if changed:
+        raise _no_int8(changed)
+
+
+def _no_int8(reason: object) -> UserError:
+    return UserError(f"This model cannot run in int8: {reason}. Leave out --quantize.")
+
+
+def _int8_engine(model: Transformer) -> FastEngine:
+    weight = model.head.weight
+    if not (weight.is_meta and model in _quantized):
+        _require_cpu(weight.device)
+        checksums = [_checksum(tensor) for tensor in model.state_dict().values()]
+        if model not in _quantized or _quantized[model][0] != checksums:
+            _quantized[model] = (checksums, _quantize(model))
+    return _quantized[model][1]
+
+
+def _checksum(tensor: Tensor) -> int:
+    """As quick as a sum, which would not notice rows or columns that change places."""
+    if tensor.ndim == 2:
+        tensor = tensor @ torch.arange(1, tensor.shape[1] + 1).cos().to(tensor.dtype)
+    return hash(tensor.float().numpy().tobytes())
+
+
 def _quantize(model: Transformer) -> FastEngine:
+    from glassformer.decode.fast.quantize import to_int8
+
     try:
         steps = record(model)
-        to_int8(model, steps)
+        to_int8(shallow_copy(model).eval(), steps)
         native.load()
     except (Unrecordable, native.CompileError) as error:
-        raise UserError(f"This model cannot run in int8: {error}. Leave out --quantize.") from None
+        raise _no_int8(error) from None
     return FastEngine(model.config, steps)
-
-
-class FirstRunEngine:
-    """Runs the model itself while the kernels are compiled, and changes over when they are ready.
-
-    Only a job that has already taken as long as compiling does will stop and wait for them.
-    """
-
-    def __init__(self, eager: EagerEngine, fast: FastEngine) -> None:
-        self.config, self.eager, self.fast = eager.config, eager, fast
-        self.patience = COMPILE_SECONDS
-
-    def start(self, n_rows: int, sources: Rows | None = None) -> State:
-        if self.is_ready():
-            return self.fast.start(n_rows, sources)
-        return _FirstRunState(self, self.eager.start(n_rows, sources))
-
-    def is_ready(self) -> bool:
-        if self.patience <= 0:
-            try:
-                native.load()
-            except native.CompileError as error:
-                warnings.warn(f"Decoding without the fast kernels: {error}", stacklevel=1)
-                self.patience = float("inf")
-        return native.is_compiled()
-
-
-class _FirstRunState:
-    def __init__(self, engine: FirstRunEngine, state: State) -> None:
-        self.engine, self.state = engine, state
-
-    def feed(self, tokens: Rows) -> Logits:
-        if isinstance(self.state, EagerState) and self.engine.is_ready():
-            tokens = [[*old, *new] for old, new in zip(self.state.history, tokens, strict=True)]
-            self.state = self.engine.fast.start(len(tokens), self.state.sources)
-        start = perf_counter()
-        logits = self.state.feed(tokens)
-        self.engine.patience -= perf_counter() - start
-        return logits
-
-    def select(self, rows: Sequence[int]) -> None:
-        self.state.select(rows)

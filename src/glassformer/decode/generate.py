@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 
+from glassformer.decode.defaults import MAX_TOKENS
 from glassformer.decode.detokenize import Detokenizer
 from glassformer.decode.memory import needing_memory
 from glassformer.decode.rules import Rules, first_set
@@ -19,8 +20,6 @@ from glassformer.text.files import Note
 if TYPE_CHECKING:
     from glassformer.store.bundle import Bundle
 
-MAX_TOKENS = 256  # unless the user or the model says otherwise
-BATCH = 32
 _REMEDY_FOR_ONE = "Shorten the prompt, lower --max-tokens, or use a smaller model."
 
 Ending = Literal["end", "stop", "length"]  # an end token, a stop string, or max_tokens

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from glassformer.decode.eager import EagerState
-from glassformer.decode.state import Logits, Rows, check_rows
+from glassformer.decode.state import Logits, Rows, check_rows, round_up
 from glassformer.model.cache import AttentionCache, KVCache
 from glassformer.model.transformer import Transformer
 
@@ -33,9 +33,9 @@ class GraphedEngine:
 
     def step_for(self, state: EagerState) -> "StaticStep":
         """Sizes are rounded up to powers of two, so that batches can share a graph."""
-        capacity = min(self.config.context, max(SMALLEST_CACHE, _round_up(state.cache.length + 1)))
-        source = 0 if state.memory is None else _round_up(state.memory.shape[1])
-        shape = Shape(_round_up(len(state.history)), capacity, source)
+        capacity = min(self.config.context, max(SMALLEST_CACHE, round_up(state.cache.length + 1)))
+        source = 0 if state.memory is None else round_up(state.memory.shape[1])
+        shape = Shape(round_up(len(state.history)), capacity, source)
         step, self.spare = self.spare, None
         return step if step and step.shape == shape else StaticStep(self.model, shape)
 
@@ -179,7 +179,3 @@ class StaticStep:
 def _stacked(cache: AttentionCache) -> Tensor:
     assert cache.keys is not None and cache.values is not None
     return torch.stack([cache.keys, cache.values])
-
-
-def _round_up(n: int) -> int:
-    return 1 << (n - 1).bit_length()

@@ -18,12 +18,17 @@ _NO_MEMORY = re.compile(
 )
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    is_plain = isinstance(error, RuntimeError) and bool(_NO_MEMORY.search(str(error)))
+    return is_plain or isinstance(error, _KINDS)
+
+
 @contextmanager
 def needing_memory(job: str, remedy: str) -> Iterator[None]:
     try:
         yield
     except (MemoryError, RuntimeError) as error:
-        if not isinstance(error, _KINDS) and not _NO_MEMORY.search(str(error)):
+        if not is_out_of_memory(error):
             raise
         on_gpu = re.search("CUDA|MPS", str(error))
         where, other = (" on the GPU", " Or use --device cpu.") if on_gpu else ("", "")

@@ -1,7 +1,7 @@
 """Logits -> the next token."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from math import isfinite
 from random import Random
 from typing import Any
@@ -9,13 +9,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from glassformer.decode.defaults import MIN_P, TEMPERATURE
 from glassformer.decode.rules import first_set, require
 from glassformer.errors import UserError
 
 Vector = NDArray[np.float32]
 
-TEMPERATURE = 0.8  # unless the user or the model names one
-MIN_P = 0.05  # unless either says anything at all about how to draw
 _BLOCK = 256
 
 
@@ -42,6 +41,11 @@ class Sampling:
         require("repetition_penalty", first_set(self.repetition_penalty, 1), 0.01, 100)
         if "" in self.stop_strings:
             raise UserError("A stop string cannot be empty.")
+
+    @classmethod
+    def among(cls, arguments: Mapping[str, Any]) -> "Sampling":
+        """From a function's own arguments, which have the same names as these fields."""
+        return cls(**{x.name: arguments[x.name] for x in fields(cls) if x.name in arguments})
 
     @property
     def stop_strings(self) -> tuple[str, ...]:

@@ -52,3 +52,8 @@ def check_rows(rows: Rows, vocab_size: int, longest: int, context: int) -> list[
         if not 0 <= token < vocab_size:
             raise UserError(f"Token id {token} is outside the vocabulary of {vocab_size}.")
     return ids
+
+
+def round_up(n: int) -> int:
+    """To a power of two."""
+    return 1 << (n - 1).bit_length()

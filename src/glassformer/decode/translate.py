@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import chain, islice
 from statistics import fmean
 from typing import Any, NamedTuple
@@ -9,16 +10,17 @@ from typing import Any, NamedTuple
 from glassformer.config.fields import convert
 from glassformer.decode.beam import Hypothesis, Search, beam_search, best_joins
 from glassformer.decode.cutting import Cut, Cutter, Split
-from glassformer.decode.engines import open_engine
+from glassformer.decode.defaults import BEAM
+from glassformer.decode.engines import JobSize, WithoutKernels, open_engine
 from glassformer.decode.memory import needing_memory
 from glassformer.decode.rules import Rules, first_set, require
+from glassformer.decode.state import Engine
 from glassformer.errors import UserError
 from glassformer.store.bundle import Bundle
 from glassformer.text.chat import encode_chat, for_chat, without_preamble
 from glassformer.text.files import Note
 from glassformer.text.sentences import join_parts
 
-BEAM = 4
 MAX_BEAM = 1_024
 LOOK_AHEAD = 2_048  # lines that are sorted by length together
 BATCH_ROWS = 256  # hypotheses, and
@@ -62,7 +64,7 @@ class Translator:
     """Translates any number of lines, in as many calls as they take to arrive."""
 
     def __init__(self, bundle: Bundle, choices: Choices, note: Note) -> None:
-        self.choices, self.note = choices, note
+        self.bundle, self.choices, self.note = bundle, choices, note
         self.tokenizer, self.config = bundle.tokenizer, bundle.model.config
         if not (self.config.has_encoder or self.tokenizer.chat_template):
             raise UserError(
@@ -76,7 +78,7 @@ class Translator:
         self.rules = Rules.of(replace(bundle, tokenizer=self.tokenizer), note)
         self.search = _settle(bundle.generation, self.rules, choices)
         self.cutter = self._cutter(room)
-        self.engine = open_engine(bundle, choices.quantize)
+        self.engine: Engine | None = None  # chosen once the size of the job shows
         self.n_lines = 0
         self.n_notes: dict[str, int] = {}
 
@@ -125,16 +127,21 @@ class Translator:
             size = self.choices.batch or max(1, rows // self.search.beam)
             batches.append([sources[index] for index in order[start : start + size]])
             start += size
-        results = getattr(self.engine, "map", map)(self._run, batches)
+        if not self.engine or isinstance(self.engine, WithoutKernels):
+            # A translation is about as long as its source, and a batch's first is its longest.
+            n_steps = sum(len(batch[0]) for batch in batches)
+            job = JobSize(n_steps, (1 + self.search.beam) * sum(map(len, sources)))
+            self.engine = open_engine(self.bundle, self.choices.quantize, self.note, job)
+        results = getattr(self.engine, "map", map)(partial(self._run, self.engine), batches)
         found = dict(zip(order, chain.from_iterable(results), strict=True))
         return [found[index] for index in range(len(sources))]
 
-    def _run(self, sources: list[list[int]]) -> list[list[Hypothesis]]:
+    def _run(self, engine: Engine, sources: list[list[int]]) -> list[list[Hypothesis]]:
         if self.config.has_encoder:
-            state = self.engine.start(len(sources), sources)
+            state = engine.start(len(sources), sources)
             prompts = [[self.tokenizer.start_id]] * len(sources)
         else:
-            state, prompts = self.engine.start(len(sources)), sources
+            state, prompts = engine.start(len(sources)), sources
         asked = first_set(self.choices.max_tokens, self.rules.max_tokens)
         limits = [
             min(

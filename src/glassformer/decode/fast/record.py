@@ -4,10 +4,10 @@ Nothing here knows the order of a transformer's parts. Each rule only names the 
 layer or function, and the model's own forward pass supplies the rest.
 """
 
-import copy
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
+from traceback import walk_tb
 from typing import Any, Literal
 
 import torch
@@ -48,25 +48,21 @@ class Step:
 
 @torch.no_grad()
 def record(model: Transformer) -> list[Step]:
-    """Every step, in order. The last of a phase gives its result."""
-    if has_hooks(model):
-        raise Unrecordable("it has hooks")
+    """Every step of a model with no departures, in order. The last of a phase gives its result."""
     recorder = _Recorder(KVCache(model.config))
-    twin, token = recorder.twin_of(model), torch.zeros(1, 1, dtype=torch.int64)
-    memory = twin.encode(token) if model.config.has_encoder else None
-    recorder.phase = "target"
-    hidden = twin.decode(token, memory, cache=recorder.cache)
-    recorder.phase = "head"
-    twin.head(recorder.emit(None, hidden.shape))
+    twin, token = recorder.twin_of(model, ""), recorder.token
+    try:
+        memory = twin.encode(token) if model.config.has_encoder else None
+        recorder.phase = "target"
+        hidden = twin.decode(token, memory, cache=recorder.cache)
+        recorder.phase = "head"
+        twin.head(recorder.emit(None, hidden.shape))
+    except (Unrecordable, TypeError) as error:  # a rule takes only the arguments that it follows
+        reason = error if isinstance(error, Unrecordable) else "an argument has no kernel"
+        modules = (frame.f_locals.get("self") for frame, _ in walk_tb(error.__traceback__))
+        paths = [recorder.paths[id(x)] for x in modules if id(x) in recorder.paths]
+        raise Unrecordable(f"in {paths[-1] if paths else 'the model'}, {reason}") from error
     return recorder.steps
-
-
-def has_hooks(model: nn.Module) -> bool:
-    """Whether someone watches or alters the forward pass, and so needs it to really run."""
-    return any(
-        module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module)
-        for module in model.modules()
-    )
 
 
 class _Traced(Tensor):
@@ -82,9 +78,10 @@ class _Traced(Tensor):
             if isinstance(x, _Traced) and func in _FUNCTIONS:
                 return _FUNCTIONS[func](x.recorder, *args, **kwargs)
             result = func(*args, **kwargs)
-            if not isinstance(result, Tensor):
+            if not isinstance(result, Tensor) and func not in _READS:
                 return result
-            if not (isinstance(x, _Traced) and func in _RESHAPES and result.is_contiguous()):
+            is_reshape = isinstance(x, _Traced) and func in _RESHAPES
+            if not (is_reshape and result.is_contiguous() and result.dtype == x.dtype):
                 raise Unrecordable(f"there is no kernel for {func.__name__}")
             return x.recorder.trace(result, x.step)
 
@@ -93,16 +90,22 @@ class _Recorder:
     def __init__(self, cache: KVCache) -> None:
         self.steps: list[Step] = []
         self.phase: Phase = "source"
-        self.cache = cache
+        self.cache, self.token = cache, torch.zeros(1, 1, dtype=torch.int64)
+        self.paths: dict[int, str] = {}  # of the twin's modules, by their ids
 
-    def twin_of(self, module: Any) -> Any:
-        """A copy that shares the weights, in which each layer with a rule runs the rule instead."""
-        twin = copy.copy(module)
-        twin._modules = module._modules | {
-            name: self.twin_of(child) for name, child in module.named_children()
+    def twin_of(self, module: Any, path: str) -> Any:
+        """In eval mode, on the same weights. Each layer with a rule runs the rule instead."""
+        kind = type(module)
+        if kind.__base__ is vars(kind).get("stands_for"):  # a faster equal of a textbook layer
+            kind = kind.__base__
+        twin, prefix = _copy_as(kind, module), path and f"{path}."
+        vars(twin)["_modules"] = {
+            name: None if child is None else self.twin_of(child, prefix + name)
+            for name, child in module._modules.items()
         }
-        if type(module) in _LAYERS:
-            twin.forward = partial(_LAYERS[type(module)], self, module)
+        if kind in _LAYERS:
+            vars(twin)["forward"] = partial(_LAYERS[kind], self, _copy_as(kind, module))
+        self.paths[id(twin)] = path
         return twin
 
     def trace(self, tensor: Tensor, step: Step) -> _Traced:
@@ -120,6 +123,8 @@ class _Recorder:
         return self.trace(result, self.steps[-1])
 
     def embed(self, layer: nn.Embedding, ids: Tensor) -> Tensor:
+        if ids is not self.token:
+            raise Unrecordable("the kernels look up only the ids that they are given")
         return self.emit(Kind.EMBED, (1, 1, layer.embedding_dim), weight=layer.weight)
 
     def positions(self, table: Callable[[Tensor], Tensor], positions: Tensor) -> Tensor:
@@ -138,10 +143,16 @@ class _Recorder:
 
     def norm(self, layer: LayerNorm | RMSNorm, x: Tensor) -> Tensor:
         kind = Kind.LAYER_NORM if isinstance(layer, LayerNorm) else Kind.RMS_NORM
-        weights = dict(layer.named_parameters())
+        weights = layer._parameters
         return self.emit(kind, x.shape, x, depth=x.shape[-1], number=layer.eps, **weights)
 
     def attend(self, layer: nn.Module, q: Any, k: Any, v: Any, mask: Any) -> tuple[Tensor, None]:
+        # The kernels hide the future in a decoder's own keys, and nothing else.
+        is_causal = any(own.keys is k for own in self.cache.own)
+        if isinstance(mask, Tensor) or mask != ("causal" if is_causal else None):
+            raise Unrecordable("there is no kernel for this mask")
+        if not all(isinstance(x, _Traced) for x in (q, k, v)):
+            raise Unrecordable("a value comes from outside the forward pass")
         heads = {"kv_heads": k.shape[1], "depth": k.shape[-1]}
         window = next((own.window for own in self.cache.own if own.keys is k), None)
         keys, values = (self.emit(Kind.REMEMBER, x.shape, x, **heads) for x in (k, v))
@@ -149,6 +160,8 @@ class _Recorder:
         return self.emit(Kind.ATTEND, q.shape, q, keys, values, **heads, **reach), None
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        if isinstance(weight, _Traced) or isinstance(bias, _Traced):
+            raise Unrecordable("there is no kernel for weights that depend on the input")
         width, depth = weight.shape
         shape = (*x.shape[:-1], width)
         return self.emit(Kind.LINEAR, shape, x, depth=depth, weight=weight, bias=bias)
@@ -169,6 +182,17 @@ class _Recorder:
     def gelu(self, x: Tensor, approximate: str = "none") -> Tensor:
         return self.emit(Kind.GELU_TANH if approximate == "tanh" else Kind.GELU, x.shape, x)
 
+    def activate(self, kind: Kind, x: Tensor, inplace: bool) -> Tensor:
+        if inplace:
+            raise Unrecordable("no kernel works in place")
+        return self.emit(kind, x.shape, x)
+
+
+def _copy_as(kind: Any, module: nn.Module) -> Any:
+    twin = object.__new__(kind)
+    vars(twin).update(vars(module), training=False)
+    return twin
+
 
 _LAYERS: dict[type, Callable[..., Any]] = {
     nn.Embedding: _Recorder.embed,
@@ -187,9 +211,11 @@ _FUNCTIONS: dict[Any, Callable[..., Any]] = {
     Tensor.add: _Recorder.add,
     Tensor.mul: _Recorder.multiply,
     F.gelu: _Recorder.gelu,
-    F.relu: lambda recorder, x, inplace: recorder.emit(Kind.RELU, x.shape, x),
-    F.silu: lambda recorder, x, inplace: recorder.emit(Kind.SILU, x.shape, x),
+    F.relu: lambda recorder, x, inplace: recorder.activate(Kind.RELU, x, inplace),
+    F.silu: lambda recorder, x, inplace: recorder.activate(Kind.SILU, x, inplace),
 }
+# These would hand the model a stand-in's zeros to branch on.
+_READS = {Tensor.item, Tensor.tolist, Tensor.__bool__, Tensor.__float__, Tensor.__int__}
 # For a single token, these leave the numbers as they lie.
 _RESHAPES = {
     Tensor.view,
