@@ -7,7 +7,7 @@ and biases too. It cannot see an edit that only acts at a greater width, length 
 import os
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -20,6 +20,7 @@ from glassformer.edits.code import while_code_is_unchanged
 from glassformer.edits.formulas import chain, compute, largest_gap, size_of
 from glassformer.edits.watching import value_at, watching
 from glassformer.graph.wiring import forward_pass
+from glassformer.model.devices import limited_threads
 from glassformer.model.transformer import Transformer
 
 MAX_DEPTH, LENGTH = 48, 17
@@ -65,7 +66,9 @@ def apart() -> Iterator[None]:
     """For a test that the caller's device, modes and random numbers do not touch, nor it them."""
     with (
         ONE_AT_A_TIME,
-        torch.device("cpu"),
+        limited_threads(),
+        # A default device slows each of PyTorch's calls, so it is set only to undo another.
+        nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu"),
         torch.inference_mode(False),
         torch.autocast("cpu", enabled=False),
         torch.no_grad(),
