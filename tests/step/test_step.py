@@ -34,7 +34,7 @@ def random_batch(config, rows=4):
 @pytest.mark.parametrize("spread", [1, 300])
 def test_the_chunked_loss_equals_cross_entropy(smoothing, spread):
     head = torch.nn.Linear(4, 4096).double()
-    n_rows = 2 * loss_chunk_rows(4096, "cpu") + 5
+    n_rows = 2 * loss_chunk_rows(4096, on_cpu=True) + 5
     hidden = (spread * torch.randn(n_rows, 4).double()).requires_grad_()
     labels = torch.randint(4096, (n_rows,)).masked_fill(torch.rand(n_rows) < 0.3, IGNORE)
     losses = (

@@ -38,12 +38,12 @@ class Workload:
         return self.batch * self.seq * self.accumulation
 
 
-def loss_chunk_rows(vocab_size: int, device: str) -> int:
+def loss_chunk_rows(vocab_size: int, on_cpu: bool) -> int:
     """How many positions' logits the loss holds at once.
 
     A CPU wants a chunk that stays in its cache, and a GPU one that keeps it busy.
     """
-    return 256 * max(1, (2**12 if device == "cpu" else 2**19) // vocab_size)
+    return 256 * max(1, (2**12 if on_cpu else 2**19) // vocab_size)
 
 
 def muon_stack_size(matrix_size: int) -> int:

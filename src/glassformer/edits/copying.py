@@ -1,10 +1,12 @@
 """A private copy of a user's model, for a tool to train or to experiment on."""
 
 import copy
+from collections.abc import Callable
 from types import CellType, FunctionType, MethodType
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from glassformer.edits.apply import blaming, evaluating
 from glassformer.errors import UserError
@@ -15,15 +17,17 @@ _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_
 Copies = dict[int, Any]  # by the id of the original, as `deepcopy` keeps them
 
 
-def copy_of(model: Transformer) -> Transformer:
+def copy_of(model: Transformer, convert: Callable[[Tensor], Tensor] | None = None) -> Transformer:
     """A hook or a patched method that refers to the model's parts refers to the copy's.
 
-    `deepcopy` alone leaves such a function at work on the original.
+    `deepcopy` alone leaves such a function at work on the original. `convert` makes the copy's
+    parameters and buffers from the model's.
     """
-    copies: Copies = {}
+    tensors = (*model.parameters(), *model.buffers())
+    copies: Copies = {id(tensor): convert(tensor) for tensor in tensors} if convert else {}
     with blaming("The model cannot be copied"):
         twin = copy.deepcopy(model, copies)
-    parts = (*model.modules(), *model.parameters(), *model.buffers())
+    parts = (*model.modules(), *tensors)
     copies = {id(part): copies[id(part)] for part in parts}
     has_functions = False
     for module in twin.modules():

@@ -61,7 +61,7 @@ class _ChunkedLoss(torch.autograd.Function):
             for x, needed in zip((hidden, weight, bias), ctx.needs_input_grad, strict=False)
         ]
         total = hidden.new_zeros((), dtype=torch.promote_types(hidden.dtype, torch.float32))
-        n_rows = loss_chunk_rows(len(weight), hidden.device.type)
+        n_rows = loss_chunk_rows(len(weight), hidden.is_cpu)
         for start in range(0, len(hidden), n_rows):
             rows = slice(start, start + n_rows)
             loss, error = score(F.linear(hidden[rows], weight, bias), labels[rows])

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterable, Sequence
 from functools import cache
+from math import prod
 from typing import Any, NamedTuple
 
 import torch
@@ -17,25 +18,43 @@ def bytes_held(tensors: Iterable[Tensor]) -> int:
     return sum({storage._cdata: storage.nbytes() for storage in storages}.values())
 
 
-class FlopCounter(TorchDispatchMode):
-    """Two for each multiply-add of a matrix product. PyTorch's own misses the CPU's attention."""
+def tensors_in(values: Iterable[Any]) -> list[Tensor]:
+    """Among an operation's arguments or results, some of which are lists."""
+    lists = (value if isinstance(value, list | tuple) else (value,) for value in values)
+    return [x for each in lists for x in each if isinstance(x, Tensor)]
 
+
+def flops_of(func: Any, args: Sequence[Any], result: Any) -> int:
+    """Two for each multiply-add of a matrix product. PyTorch's count misses the CPU's attention."""
+    name = func.overloadpacket.__name__
+    if name in ("mm", "bmm", "_grouped_mm", "addmm", "baddbmm", "addbmm"):
+        a, b = args[1:3] if "add" in name else args[:2]
+        return 2 * a.numel() * b.shape[-1]
+    if name.startswith("_scaled_dot_product"):
+        is_backward = name.endswith("backward")
+        q, k, v = args[is_backward : is_backward + 3]
+        scores = 2 * q.numel() * k.shape[-2]
+        mixing = scores // q.shape[-1] * v.shape[-1]
+        return 3 * scores + 2 * mixing if is_backward else scores + mixing
+    if name == "convolution":
+        x, weight, is_transposed = args[0], args[1], args[6]
+        return 2 * (x if is_transposed else result).numel() * prod(weight.shape[1:])
+    if name == "convolution_backward":
+        gradient, x, weight, is_transposed, wanted = *args[:3], args[7], args[10]
+        once = 2 * (x if is_transposed else gradient).numel() * prod(weight.shape[1:])
+        return once * sum(wanted[:2])
+    return 0
+
+
+class FlopCounter(TorchDispatchMode):
     total = 0
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
-        name = func.overloadpacket.__name__
-        if name in ("mm", "bmm", "_grouped_mm", "addmm", "baddbmm"):
-            a, b = args[1:3] if "add" in name else args[:2]
-            self.total += 2 * a.numel() * b.shape[-1]
-        elif name.startswith("_scaled_dot_product"):
-            is_backward = name.endswith("backward")
-            q, k, v = args[is_backward : is_backward + 3]
-            scores = 2 * q.numel() * k.shape[-2]
-            mixing = scores // q.shape[-1] * v.shape[-1]
-            self.total += 3 * scores + 2 * mixing if is_backward else scores + mixing
-        return func(*args, **(kwargs or {}))
+        result = func(*args, **(kwargs or {}))
+        self.total += flops_of(func, args, result)
+        return result
 
 
 class SavedTensors(torch.autograd.graph.saved_tensors_hooks):

@@ -21,11 +21,18 @@ def measure(rig: Rig, workload: Workload, device: torch.device) -> Figures:
 
 
 def count_parameters(model: nn.Module) -> Figures:
+    return {"parameters": sum(parameter_sizes(model).values())}
+
+
+def parameter_sizes(model: nn.Module) -> dict[str, int]:
     """Without adapters, or the fixed tables of positions that transformers holds as parameters."""
-    tables = (m for m in model.modules() if "Sinusoidal" in type(m).__name__)
-    fixed = {parameter for table in tables for parameter in table.parameters()}
-    own = (p for name, p in model.named_parameters() if p not in fixed and ".lora_" not in name)
-    return {"parameters": sum(parameter.numel() for parameter in own)}
+    theirs = (m for m in model.modules() if type(m).__module__.startswith("transformers."))
+    fixed = {id(p) for m in theirs if "Sinusoidal" in type(m).__name__ for p in m.parameters()}
+    return {
+        name: parameter.numel()
+        for name, parameter in model.named_parameters()
+        if id(parameter) not in fixed and ".lora_" not in name
+    }
 
 
 @torch.no_grad()

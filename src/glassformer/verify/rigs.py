@@ -30,9 +30,14 @@ class Rig(Protocol):
 
 
 class OwnRig:
-    def __init__(self, config: ModelConfig, workload: Workload, device: torch.device) -> None:
+    """A model that is handed in becomes the rig's own, and is trained."""
+
+    def __init__(
+        self, model: ModelConfig | Transformer, workload: Workload, device: torch.device
+    ) -> None:
         with device:
-            self.model: Any = Transformer(config)
+            self.model: Any = Transformer(model) if isinstance(model, ModelConfig) else model
+            config = self.model.config
             self.learner = Learner(self.model, workload, Tuning(rate=1e-5, muon_rate=1e-5))
             self.batches = [_random_batch(config, workload) for _ in range(workload.accumulation)]
         self.batch = [part for batch in self.batches for part in batch if part is not None]

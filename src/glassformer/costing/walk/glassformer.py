@@ -140,7 +140,7 @@ class GlassformerWalk(Walk):
         bias = [self.cast(tensor, self.computed) for tensor in head[1:]]
         inputs = [self.cast(hidden, self.computed), self.cast(head[0], self.computed), *bias]
         gradients = [self.new(x.spec, "gradients") if x.node else None for x in inputs]
-        n_rows = loss_chunk_rows(self.config.vocab_size, self.job.workload.device)
+        n_rows = loss_chunk_rows(self.config.vocab_size, self.job.workload.device == "cpu")
         chunk = Spec("B·T" if self.sizes["B·T"] <= n_rows else str(n_rows), "V", self.computed)
         logits, errors = self.new(chunk), self.new(chunk)
         del logits

@@ -1,0 +1,148 @@
+"""What any model's step costs, found by running it. With no data, that takes no memory."""
+
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import replace
+from itertools import chain
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from glassformer.config.workload import Workload
+from glassformer.edits.apply import blaming
+from glassformer.edits.copying import copy_of
+from glassformer.errors import UserError
+from glassformer.model.devices import onednn_stays_exact
+from glassformer.model.transformer import Transformer
+from glassformer.verify.cuda import CudaKernels, cuda_workspace
+from glassformer.verify.dataless import LARGEST_REAL, WithoutData, needs_values, quietly
+from glassformer.verify.instruments import bytes_held
+from glassformer.verify.measure import Figures
+from glassformer.verify.recorder import Level, Recorder
+from glassformer.verify.rigs import OwnRig, Rig
+
+
+class StepTrace(NamedTuple):
+    figures: Figures  # under the keys of the report's JSON
+    levels: list[Level]
+
+
+class PromptTrace(NamedTuple):
+    flops_by_module: Counter[str]
+    cache_bytes: int
+
+
+def peak_bytes(
+    model: Transformer, workload: Workload, processes: int = 1, has_bf16: bool = True
+) -> int | None:
+    """The most tensor bytes that our trainer's step holds, in each of DDP's `processes`.
+
+    The model is left as it is. None if its code reads values, as routing to experts does.
+    """
+    try:
+        with undisturbed(), blaming("The changed model does not run"):
+            mode = WithoutData()
+            rig = rig_for(copy_without_data(model, mode), workload)
+            with mode:
+                trace = trace_step(rig, workload, processes, has_bf16)
+    except UserError as error:
+        if needs_values(error):
+            return None
+        raise
+    return trace.figures["memory.peak_bytes"]
+
+
+@contextmanager
+def undisturbed() -> Iterator[None]:
+    """The caller's modes and random numbers do not touch a trace, nor it them."""
+    onednn_stays_exact()  # or the first step would ask, and the probe's products be counted
+    with (
+        quietly(),
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        torch.random.fork_rng(devices=[]),
+    ):
+        torch.default_generator.manual_seed(0)
+        yield
+
+
+def copy_without_data(model: Transformer, mode: WithoutData) -> Transformer:
+    """Small buffers keep their values."""
+
+    def convert(tensor: Tensor) -> Tensor:
+        if isinstance(tensor, nn.Parameter) or tensor.is_meta or tensor.nbytes > LARGEST_REAL:
+            return mode.like(tensor)
+        return tensor.to("cpu", torch.float32 if tensor.is_floating_point() else None, copy=True)
+
+    return copy_of(model, convert)
+
+
+def rig_for(model: Transformer, workload: Workload) -> OwnRig:
+    """On the CPU, whichever device is meant. All passes after the second are like it."""
+    if workload.batch * max(workload.seq, workload.source_seq or 0) > LARGEST_REAL:
+        raise UserError(
+            f"A trace takes at most {LARGEST_REAL:,} tokens in one pass. "
+            "Lower --batch, and raise --accumulation."
+        )
+    brief = replace(workload, device="cpu", accumulation=min(2, workload.accumulation))
+    return OwnRig(model, brief, torch.device("cpu"))
+
+
+def trace_step(
+    rig: Rig,
+    workload: Workload,
+    processes: int = 1,
+    has_bf16: bool = True,
+    limit: int | None = None,
+) -> StepTrace:
+    """One step of a rig that has at most two passes, and whose optimizer has made its state."""
+    on_cuda, n_traced = workload.device == "cuda", min(2, workload.accumulation)
+    recorder = Recorder(limit, cuda_workspace if on_cuda else None)
+    weights = list(chain(rig.model.parameters(), rig.model.buffers()))
+    trained = [parameter for parameter in rig.model.parameters() if parameter.requires_grad]
+    # DDP keeps a bucket for the gradients. With one pass in a step, each moves there when done.
+    buckets = {id(p): torch.empty_like(p) for p in trained} if processes > 1 else {}
+    gradients: dict[int, int] = {}
+
+    def finish(parameter: Tensor) -> None:
+        assert parameter.grad is not None
+        gradients[id(parameter)] = parameter.nbytes
+        recorder.hold("gradients", [parameter.grad])
+        if buckets and n_traced == 1:
+            parameter.grad = buckets[id(parameter)].copy_(parameter.grad)
+
+    recorder.hold("optimizer", rig.optimizer_state())
+    recorder.hold("weights", weights)
+    recorder.hold("batch", rig.batch)
+    recorder.hold("gradients" if n_traced == 1 else "copies", buckets.values())
+    with ExitStack() as hooks:
+        for parameter in trained:
+            hooks.enter_context(parameter.register_post_accumulate_grad_hook(finish))
+        with recorder.watching(rig.model), CudaKernels(has_bf16) if on_cuda else nullcontext():
+            rig.step()
+    levels = recorder.levels()
+    for _, alive in levels:
+        alive["batch"] = alive["batch"] * workload.accumulation // n_traced
+    update = sum(flops for moment, flops in recorder.flops.items() if moment.phase == "update")
+    passes = (recorder.flops.total() - update) * workload.accumulation // n_traced
+    figures = {
+        "flops.train_step": passes + update,
+        "memory.weights_bytes": bytes_held(weights),
+        "memory.gradients_bytes": sum(gradients.values()),
+        "memory.optimizer_bytes": bytes_held(rig.optimizer_state()),
+        "memory.saved_activation_bytes": recorder.saved_bytes,
+        "memory.peak_bytes": max(alive.total() for _, alive in levels),
+    }
+    return StepTrace(figures, levels)
+
+
+@torch.no_grad()
+def trace_prompt(rig: Rig, limit: int | None = None) -> PromptTrace:
+    """One forward pass, in the type that the weights have."""
+    recorder = Recorder(limit)
+    with recorder.watching(rig.model.eval()):
+        cache_bytes = sum(tensor.nbytes for tensor in rig.read_prompt())
+    flops = Counter({moment.module: count for moment, count in recorder.flops.items() if count})
+    return PromptTrace(flops, cache_bytes)
