@@ -122,6 +122,30 @@ def test_a_streamed_list_is_that_of_the_json_module(values, size, as_ascii):
     assert streamed(json.dumps(values, ensure_ascii=as_ascii), size) == values
 
 
+@given(
+    st.lists(
+        st.fixed_dictionaries(
+            {"a": st.text('{"a,]\n') | st.lists(st.just({"a": 1}), max_size=2)},
+            optional={"b": st.just('},{"a"')},
+        ),
+        min_size=1,
+    ),
+    st.integers(1, 60),
+    st.sampled_from([None, 1]),
+)
+def test_a_long_list_is_cut_only_between_its_records(values, size, indent):
+    text = json.dumps(values, indent=indent) * 2
+    chunks = [text[at : at + size] for at in range(0, len(text), size)]
+    with patch.object(json_values, "MAX_WHOLE_LIST", 40):
+        assert list(read_records(chunks, "file")) == values * 2
+
+
+def test_an_error_late_in_a_long_list_has_its_line():
+    lines = ["[\n", *['{"a": 1},\n'] * 50, '{"a": b},\n', '{"a": 1}]']
+    with patch.object(json_values, "MAX_WHOLE_LIST", 40), pytest.raises(UserError, match="Line 52"):
+        list(read_records(lines, "file"))
+
+
 def test_a_streamed_list_may_have_what_python_writes_and_reads():
     text = '[{"a": NaN, "b": "x,\ty\n", "c": "\\ud83d,", "d": "\\ude00", "e": 1, "e": -Infinity}]'
     expected = {"a": None, "b": "x,\ty\n", "c": "\ud800,", "d": "\ud800", "e": None, "e (2)": 1}

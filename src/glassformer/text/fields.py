@@ -37,13 +37,13 @@ class Fields:
 
     def find(self, names: tuple[str, ...]) -> str | None:
         """The first of these fields that holds something, or else the first that is there."""
-        if self.rest.keys().isdisjoint(names):
-            return None
-        present = [name for name in names if name in self.rest]
-        for name in present:
-            if not is_empty(self.rest[name]):
-                return name
-        return present[0]
+        rest, first = self.rest, None
+        for name in names:
+            if name in rest:
+                if not is_empty(rest[name]):
+                    return name
+                first = first or name
+        return first
 
     def take(self, *names: str) -> Any:
         if len(names) == 1:

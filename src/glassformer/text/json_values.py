@@ -1,4 +1,4 @@
-"""JSON text -> values. The `json` module parses what fits in memory, and ijson a longer list."""
+"""JSON text -> values. The `json` module parses what can be cut to size, and ijson the rest."""
 
 import json
 import re
@@ -20,6 +20,7 @@ _FIRST_RECORD = re.compile(r'\s*+\[?\s*?(?=[{\[]\s*")')
 _LIST_OF_RECORDS = re.compile(r"\s*+\[(?: *\n|\s*[\[{])")
 _LIST_OF_MESSAGES = re.compile(r'\s*+(?=\[\s*\{\s*"(?:role|content|from|value)")')
 _LIST_ON_ONE_LINE = re.compile(r"\s*+\[[^\n]*+\Z")
+_RECORD_OPENING = re.compile(r'\s*+\[\s*+(\{\s*+"[^"]*+")')
 _TOKEN = re.compile(r'"(?:[^"\\]++|\\.)*+"?|[][{}]|[^][{}",:\s]++')
 _CONTROLS = bytes(range(32))
 _CONTROL = re.compile(rb"[\0-\x1f]")
@@ -67,7 +68,7 @@ def read_values(chunks: Iterable[str], name: str) -> tuple[Iterator[Any], bool]:
     if not (_LIST_OF_RECORDS.match(head) or (not is_whole and _LIST_ON_ONE_LINE.match(head))):
         return _parse_lines(chain([head], chunks), name), False
     if not is_whole:
-        return _stream(chain([head], chunks), name, 0, open_lists=True), True
+        return _parse_long_list(head, chunks, name), True
     values = _parse_whole(head, name, 0)
     return chain.from_iterable(x if isinstance(x, list) else [x] for x in values), True
 
@@ -82,6 +83,26 @@ def _opens_with_messages(text: str) -> bool:
         return False
     roles = [x.get("role", x.get("from")) for x in items if isinstance(x, dict)]
     return None not in roles and any(role in ("user", "human") for role in roles)
+
+
+def _parse_long_list(text: str, chunks: Iterator[str], name: str) -> Iterator[Any]:
+    """As shorter lists, each cut before a record that opens as the first does. That is quicker.
+
+    A cut inside a record leaves no valid list, and then ijson takes over.
+    """
+    n_lines = 0
+    opening = _RECORD_OPENING.match(text)
+    while opening and (before := text[: text.rfind(opening[1])].rstrip()).endswith(","):
+        try:
+            records, end = _decode(before[:-1] + "]")
+        except (ValueError, RecursionError):
+            break
+        if end < len(before):
+            break
+        yield from records
+        n_lines += before.count("\n")
+        text = "[" + text[len(before) :] + take(chunks, MAX_WHOLE_LIST // 4)[0]
+    yield from _stream(chain([text], chunks), name, n_lines, open_lists=True)
 
 
 def _parse_lines(chunks: Iterator[str], name: str) -> Iterator[Any]:

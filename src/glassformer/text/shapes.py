@@ -228,11 +228,12 @@ def _prompt(fields: Fields, unread: Unread) -> list[Turn]:
     history = fields.take("history")
     earlier = [] if is_empty(history) else _turns(history, unread)
     name = fields.find(_QUESTIONS)
-    question = fields.take(*_QUESTIONS)
+    question = fields.take(name) if name else None
     if _are_messages(question):
         return earlier + [Turn(x.message, False) for x in _turns(question, unread)]
     details = (*_DETAILS, "question", "query") if name == "instruction" else _DETAILS
-    parts = dict.fromkeys(map(as_text, [question, *map(fields.take, details)]))
+    given = [fields.take(detail) for detail in details if detail in fields.rest]
+    parts = dict.fromkeys(map(as_text, [question, *given]))
     return [*earlier, plain_turn("user", "\n\n".join(filter(None, parts)))]
 
 
