@@ -291,3 +291,44 @@ def test_no_text_is_both_unused_and_unreported(tmp_path, suffix):
                 assert text in used or is_named, (seed, text, left_out)
         n_read += len(readings)
     assert n_read > 100
+
+
+SCENES = [
+    {
+        "name": f"scene_{word}",
+        "setting": f"At the {word}.",
+        "conversation": [
+            {"no": n, "en": f"This {word} has {n} doors.", "de": f"Hier sind {n} Türen offen."}
+            for n in (2, 3)
+        ],
+    }
+    for word in ("shop", "bank", "station")
+]
+
+
+def test_pairs_in_a_list_inside_each_record_are_found_by_their_names(tmp_path):
+    lines = [line for scene in SCENES for line in scene["conversation"]]
+    for records in (SCENES, [{"scenes": SCENES[:1]}, {"scenes": SCENES[1:]}]):
+        pairs = read_pairs(written(tmp_path / "a.json", records), "de,en")
+        assert list(zip(pairs.sources, pairs.targets, strict=True)) == [
+            (line["de"], line["en"]) for line in lines
+        ]
+        assert [reason.split(".")[-1][-5:] for reason in pairs.left_out] == ["name'", "ting'"]
+    pairs = read_pairs(written(tmp_path / "a.json", SCENES), "setting,conversation.de")
+    assert pairs.sources == [scene["setting"] for scene in SCENES for _ in range(2)]
+    assert pairs.left_out["the field 'conversation.en'"] == 6
+
+
+def test_the_labels_of_a_list_are_not_guessed_to_be_the_pairs(tmp_path):
+    with pytest.raises(UserError, match=r"'conversation.de', 'conversation.en'.*--columns"):
+        read_pairs(written(tmp_path / "a.json", SCENES))
+    named = [{"en": "Hi.", "de": "Hallo.", "edits": x["conversation"]} for x in SCENES]
+    for columns in (None, "en,de"):
+        assert read_pairs(written(tmp_path / "a.json", named), columns).targets == ["Hallo."] * 3
+
+
+def test_a_target_loses_an_end_token_that_is_written_out(tmp_path):
+    rows = "Hi.\tHallo.<|endoftext|>\nNo.\tNein. </s>\nNot this.\tNicht <s>das</s>\n"
+    pairs = read_pairs(written(tmp_path / "a.tsv", rows))
+    assert pairs.targets == ["Hallo.", "Nein.", "Nicht <s>das</s>"]
+    assert list(pairs.left_out.values()) == [2]

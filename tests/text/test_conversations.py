@@ -398,3 +398,15 @@ def test_any_record_gives_text_messages_or_a_user_error(read, in_record, in_mess
             for message in getattr(found, "messages", []):
                 assert message["role"] in ("system", "user", "assistant", "tool")
                 assert isinstance(message["content"], str)
+
+
+def test_an_end_token_that_is_written_out_is_not_learned_as_letters(read):
+    question, mention = CHAT[0]["content"], "It is <|endoftext|> in GPT-2."
+    found, left_out = read(
+        {"prompt": question, "completion": "2<|endoftext|>"},
+        {"messages": [CHAT[0], assistant("2<|im_end|>\n")]},
+        {"prompt": question, "completion": "<|endoftext|>"},
+        {"prompt": question, "completion": mention},
+    )
+    assert [x.messages for x in found] == [CHAT, CHAT, [CHAT[0], assistant(mention)]]
+    assert sorted(left_out.values()) == [1, 2]

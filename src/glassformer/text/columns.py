@@ -38,6 +38,8 @@ _OTHERS = _words("title label weight summary instruction system chosen rejected 
 _KNOWN = SOURCES | TARGETS | LANGUAGES | ASIDES | TEXTS | _OTHERS
 _EVERYDAY = _words("no to it from number")  # these open a phrase book more often than a table
 
+_MAX_SHOWN = 12  # columns, in a message
+
 _NUMBER_OR_ID = re.compile(r"[\W\d_]+|[A-Za-z_#-]*+\d[\w-]*|[\da-f-]{16,}|https?://\S+", re.ASCII)
 _FIGURES = re.compile(r"\d++(?:[-+*/.,: ]++\d++)++")
 _LICENCE = re.compile("CC[- ]BY|CC0")
@@ -46,6 +48,10 @@ _SENTENCE_END = re.compile(r"[.!?。！？…][\"'”’»」]?$")
 
 def is_known_header(row: Sequence[str]) -> bool:
     return len({_meaning(cell) or cell.lower() for cell in row} & _KNOWN) >= 2
+
+
+def names_a_side(cell: str) -> bool:
+    return _meaning(cell) in SOURCES | TARGETS | LANGUAGES
 
 
 def is_text_name(cell: str) -> bool:
@@ -166,7 +172,9 @@ def guess_columns(
 
 
 def unclear_columns(names: dict[int, str], name: str) -> UserError:
-    shown = [f"{index + 1} ({names[index][:30]!r})" for index in list(names)[:8]]
+    shown = [f"{index + 1} ({names[index][:30]!r})" for index in list(names)[:_MAX_SHOWN]]
+    if len(names) > _MAX_SHOWN:
+        shown.append(f"and {len(names) - _MAX_SHOWN:,} more")
     return UserError(
         f"It is not clear which columns of {name} are the source and the target: "
         f"{', '.join(shown)}. Choose two, as in --columns 1,2."

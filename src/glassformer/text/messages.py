@@ -7,6 +7,17 @@ from typing import Any, NamedTuple
 # A "role" and its "content", and perhaps "reasoning_content", "tool_calls" and the like.
 Message = dict[str, Any]
 
+SPELLED_END = "end tokens written out after an answer, since the model's own is added"
+
+_END_TOKENS = (
+    "<|endoftext|>",
+    "<|end_of_text|>",
+    "<|im_end|>",
+    "<|eot_id|>",
+    "<end_of_turn>",
+    "</s>",
+)
+
 
 @dataclass(frozen=True, slots=True)
 class Conversation:
@@ -30,6 +41,16 @@ class Preference(NamedTuple):
 
     chosen: Conversation
     rejected: Conversation
+
+
+def without_end(answer: str) -> str | None:
+    """Less its closing end token, which a model would learn to spell. None if it has none."""
+    answer = answer.rstrip()
+    if not answer.endswith(_END_TOKENS):
+        return None
+    if answer.endswith("</s>") and "<s>" in answer:  # words that are struck out, in HTML
+        return None
+    return answer[: answer.rindex("<")].rstrip()
 
 
 def exchange(question: str, answer: str, place: str = "") -> Conversation:

@@ -5,7 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass, field
-from itertools import filterfalse, product
+from itertools import chain, filterfalse, product
 from operator import itemgetter
 from pathlib import Path
 
@@ -16,6 +16,7 @@ from glassformer.text.columns import (
     VERDICTS,
     guess_columns,
     match_columns,
+    names_a_side,
     names_conflict,
     parse_columns,
     split_names,
@@ -23,6 +24,7 @@ from glassformer.text.columns import (
 )
 from glassformer.text.delimited import NotTable
 from glassformer.text.files import MAX_WHOLE, Empty, read_text, too_large
+from glassformer.text.messages import SPELLED_END, without_end
 from glassformer.text.parts import Source, as_source
 from glassformer.text.tables import (
     EXTRA_CELLS,
@@ -198,7 +200,19 @@ def _choose_columns(
     sample = [list(row) for row in rows[:: len(rows) // SAMPLE_ROWS + 1]]
     for row, index in product(sample, verdicts):
         row[index] = ""
+    if table.nested and sum(map(names_a_side, header)) < 2:
+        _refuse_mostly_nested(table, rows, name)
     return list(guess_columns(sample, header, width, name))
+
+
+def _refuse_mostly_nested(table: Table, rows: list[Row], name: str) -> None:
+    """The plain fields beside a list that holds most of the text may only be its labels."""
+    if table.nested.total() > sum(map(len, chain.from_iterable(rows))):
+        largest = ", ".join(f"{field!r:.40}" for field, _ in table.nested.most_common(4))
+        raise UserError(
+            f"Most of the text of {name} lies in lists inside its records: {largest}. "
+            "Name the source and the target with --columns."
+        )
 
 
 def _count_unread(
@@ -233,6 +247,9 @@ def _check_like(table: Table, used: list[int], like: Pairs, is_chosen: bool, nam
 def _collect(sides: Iterable[Row], keep_lines: bool, name: str, account: Account) -> Pairs:
     sources, targets, n_flattened = [], [], 0
     for raw_source, raw_target in sides:
+        if (shorter := without_end(raw_target)) is not None:
+            raw_target = shorter
+            account.leave_out(SPELLED_END)
         source, target = raw_source.strip(), raw_target.strip()
         if not (source and target):
             account.leave_out(EMPTY_SIDE, bool(source or target))

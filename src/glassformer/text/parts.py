@@ -99,7 +99,8 @@ class Part:
         """All of it in memory, as a table of two or more columns, whatever its suffix."""
         content, self._content = self.open(), None
         if content.form in ("JSON", "Parquet"):
-            table = records_as_table(content.items, f"{content.form} records", self.name, account)
+            form = f"{content.form} records"
+            table = records_as_table(content.items, form, self.name, account, wanted)
         elif content.form == "text":
             text = join_text(content.items, self.name)
             table = read_table([text], self.name, account, wanted, min_columns=2)

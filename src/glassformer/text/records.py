@@ -1,5 +1,6 @@
 """JSON and JSON Lines as a stream of records, and the fields of a record."""
 
+from collections import Counter
 from collections.abc import Container, Iterable, Iterator
 from functools import lru_cache
 from itertools import chain, islice
@@ -50,6 +51,21 @@ def field_names(keys: tuple[str, ...]) -> list[str]:
     return sorted(places, key=places.__getitem__)
 
 
+def is_object_list(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and isinstance(value[0], dict)
+
+
+def text_sizes(name: str, value: Any, depth: int = MAX_FIELD_DEPTH) -> Counter[str]:
+    """The characters in a field, or in each field of the objects that it lists."""
+    if not (depth and is_object_list(value)):
+        return Counter({name: text_size(value)})
+    sizes: Counter[str] = Counter()
+    for item in value:
+        for inner_name, inner in fields_of({name: item}).items():
+            sizes.update(text_sizes(inner_name, inner, depth - 1))
+    return sizes
+
+
 def text_of(value: Any) -> str | None:
     """A string, or a list of them as lines. None for anything else."""
     if isinstance(value, list) and all(isinstance(line, str) for line in value):
@@ -98,7 +114,7 @@ def _unwrap(value: Any, account: Account) -> list[Any]:
         return value
     if not isinstance(value, dict) or _is_conversation(value):
         return [value]
-    keys = [key for key, x in value.items() if x and isinstance(x, list) and isinstance(x[0], dict)]
+    keys = [key for key, x in value.items() if is_object_list(x)]
     if len(keys) == 1:
         around = fields_of({key: x for key, x in value.items() if key != keys[0]})
         size = text_size(around)
@@ -134,7 +150,7 @@ def _rows_of(table: dict[str, Any], account: Account) -> list[Any]:
 
 def _is_conversation(record: dict[str, Any]) -> bool:
     for key, value in record.items():
-        if value and isinstance(value, list) and isinstance(value[0], dict):
+        if is_object_list(value):
             names = fields_of(value[0]).keys()
             is_listed = key.lower() in MESSAGE_LISTS and names & {"role", "from", "input", "human"}
             if is_listed or names >= {"role", "content"}:

@@ -15,8 +15,14 @@ from glassformer.text.fields import (
     is_off,
     is_on,
 )
-from glassformer.text.messages import Conversation, Message, Preference
-from glassformer.text.records import MESSAGE_LISTS, cell_of, text_size
+from glassformer.text.messages import (
+    SPELLED_END,
+    Conversation,
+    Message,
+    Preference,
+    without_end,
+)
+from glassformer.text.records import MESSAGE_LISTS, cell_of, is_object_list, text_size
 from glassformer.text.turns import (
     ROLE_FIELDS,
     WEIGHTS,
@@ -143,7 +149,7 @@ def read_record(
         turns = _prompt(fields, unread) + _answer(fields, unread)
     elif turns[-1].message["role"] != "assistant" and fields.find(_ANSWERS):
         turns = [Turn(turn.message, False) for turn in turns] + _answer(fields, unread)
-    return _conversation(_with_system(fields, turns), _variables(fields), place)
+    return _conversation(_with_system(fields, turns), _variables(fields), place, unread)
 
 
 def _is_preference(fields: Fields, has_answer: bool) -> bool:
@@ -167,7 +173,7 @@ def _list_name(fields: Fields) -> str | None:
             if isinstance(value, str) and (listed := decoded(value)) is not value:
                 value = fields.rest[name] = listed
             # Under the usual names, a list that cannot be read is an error, and not a document.
-            is_objects = isinstance(value, list) and value and isinstance(value[0], dict)
+            is_objects = is_object_list(value)
             is_damaged = isinstance(value, str) and value.lstrip().startswith("[{")
             if _are_messages(value) or (name in MESSAGE_LISTS and (is_objects or is_damaged)):
                 return name
@@ -208,7 +214,8 @@ def _turns(listed: Any, unread: Unread) -> list[Turn]:
             shown = shorten(repr(item)[:200], 80, placeholder=" …")
             raise Malformed(
                 f"is incomplete: {shown} is no message. Each needs a 'role' and its "
-                "'content', or an 'input' and its 'output'"
+                "'content', or an 'input' and its 'output'. If these are no conversations, name "
+                "their text with --field, or two of their fields with --pairs FILE --columns A,B"
             )
     return turns
 
@@ -275,12 +282,19 @@ def _variables(fields: Fields) -> dict[str, Any]:
     return variables
 
 
-def _conversation(turns: list[Turn], variables: dict[str, Any], place: str) -> Conversation:
+def _conversation(
+    turns: list[Turn], variables: dict[str, Any], place: str, unread: Unread
+) -> Conversation:
     unscored = set()
     for index, (message, is_learned) in enumerate(turns):
         if message["role"] == "pretrain":
             raise Malformed("has running text among its messages. Give that a record of its own")
-        if message["role"] == "assistant" and (not is_learned or _is_silent(message)):
+        if message["role"] != "assistant":
+            continue
+        if (shorter := without_end(message["content"])) is not None:
+            unread.append((SPELLED_END, message["content"][len(shorter) :]))
+            message["content"] = shorter
+        if not is_learned or _is_silent(message):
             unscored.add(index)
     conversation = Conversation(
         [turn.message for turn in turns], variables, frozenset(unscored), place
@@ -313,7 +327,7 @@ def _preference(fields: Fields, prompt: list[Turn], place: str, unread: Unread) 
     if not any(turn.message["content"] for turn in prompt):
         raise LeftOut("preference records with no prompt")
     variables = _variables(fields)
-    return Preference(*(_conversation(prompt + side, variables, place) for side in sides))
+    return Preference(*(_conversation(prompt + side, variables, place, unread) for side in sides))
 
 
 def _shared_opening(sides: list[list[Turn]]) -> tuple[list[Turn], list[list[Turn]]]:

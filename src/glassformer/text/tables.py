@@ -1,9 +1,10 @@
 """Rows of cells from any format: their header, rows as records and back, and several as one."""
 
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
-from itertools import chain, count, islice, repeat
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import chain, count, islice
 from typing import Any
 
 from glassformer.errors import UserError
@@ -17,7 +18,13 @@ from glassformer.text.columns import (
 )
 from glassformer.text.files import MAX_LINE, MAX_WHOLE, too_large
 from glassformer.text.json_values import object_of
-from glassformer.text.records import cell_of, fields_of, has_text, text_of
+from glassformer.text.records import (
+    cell_of,
+    fields_of,
+    is_object_list,
+    text_of,
+    text_sizes,
+)
 
 SAMPLE_ROWS = 1_000
 MAX_TITLE_ROWS = 10
@@ -37,6 +44,7 @@ class Table:
     header: Row | None
     form: str  # in words
     noun: str = "column"  # or "field", or "language"
+    nested: Counter[str] = field(default_factory=Counter)  # characters in no cell, by field
 
     def hold(self) -> int:
         """Read all the rows into memory, and count their characters."""
@@ -97,8 +105,17 @@ def rows_as_records(table: Table, name: str, account: Account) -> Iterator[dict[
             yield dict(zip(names, row + ("",) * (width - len(row)), strict=True))
 
 
-def records_as_table(records: Iterable[Any], form: str, name: str, account: Account) -> Table:
-    """Objects become rows under their fields' names. Lists are rows already."""
+def records_as_table(
+    records: Iterable[Any], form: str, name: str, account: Account, wanted: Collection[str] = ()
+) -> Table:
+    """Objects become rows under their fields' names. Lists are rows already.
+
+    Where a `wanted` field lies in a list of objects inside a record, each of those gives a row.
+    """
+    nested: Counter[str] = Counter()
+    cell = partial(_cell, nested=nested, account=account)
+    if sought := {word for word in wanted if not word.isdigit()}:
+        records = chain.from_iterable(_open_lists(x, sought, cell) for x in records)
     kept: list[tuple[Row | None, Row]] = []
     shapes: dict[Row, Row] = {}  # the names in a record, held once for all records that have them
     size = 0
@@ -112,7 +129,7 @@ def records_as_table(records: Iterable[Any], form: str, name: str, account: Acco
             text = "".join(row)
             text.encode()
         except (TypeError, UnicodeEncodeError):  # most records have nothing but valid strings
-            row = tuple(map(_cell, names or count(1), row, repeat(account)))
+            row = tuple(map(cell, names or count(1), row))
             text = "".join(row)
         kept.append((names, row))
         if (size := size + len(text) + 1) > MAX_WHOLE:
@@ -129,7 +146,7 @@ def records_as_table(records: Iterable[Any], form: str, name: str, account: Acco
         else _spread(dict(zip(names, row, strict=True)), header)
         for names, row in kept
     ]
-    return Table(rows, header or None, form, noun="field")
+    return Table(rows, header or None, form, noun="field", nested=nested)
 
 
 def unique_names(names: Sequence[str]) -> list[str]:
@@ -180,7 +197,8 @@ def join_tables(
         titles = ", ".join(map(repr, islice(used, 8))) + (" and more" if len(used) > 8 else "")
         account.note(f"The {kind}s of {name} that are read: {titles}.")
     first = next(iter(used.values()))
-    return replace(first, rows=[*chain(*(_in_order(x, first.header) for x in used.values()))])
+    rows = [*chain(*(_in_order(x, first.header) for x in used.values()))]
+    return replace(first, rows=rows, nested=sum((x.nested for x in used.values()), Counter()))
 
 
 def too_wide(name: str) -> UserError:
@@ -188,13 +206,35 @@ def too_wide(name: str) -> UserError:
 
 
 def _show(row: Row) -> str:
-    return repr(", ".join(cell for cell in row if cell)[:80])
+    text = ", ".join(cell for cell in row if cell)
+    return repr(text if len(text) <= 80 else f"{text[:79]}…")
 
 
-def _cell(field: str | int, value: Any, account: Account) -> str:
+def _open_lists(record: Any, sought: set[str], cell: Callable[[str, Any], str]) -> Iterator[Any]:
+    """{"a": 1, "b": [{"c": 2}, {"c": 3}]} -> {"a": 1, "b.c": 2} and {"a": 1, "b.c": 3}, for "c"."""
+    if isinstance(record, dict):
+        fields = fields_of(record)
+        lists = {name: value for name, value in fields.items() if is_object_list(value)}
+        missing = sought - _spellings(fields) if lists else set()
+        for name, items in lists.items():
+            if missing and missing & _spellings(text_sizes(name, items)):
+                around = {key: cell(key, value) for key, value in fields.items() if key != name}
+                for item in items:
+                    yield from _open_lists(around | {name: item}, sought, cell)
+                return
+    yield record
+
+
+def _spellings(names: Iterable[str]) -> set[str]:
+    """A nested field is known by its whole name, and by the last part of that."""
+    return {spelling for name in names for spelling in (name, name.rpartition(".")[2])}
+
+
+def _cell(field: str | int, value: Any, nested: Counter[str], account: Account) -> str:
     if isinstance(value, str | list) and (text := text_of(value)) is not None:
         return text
-    if has_text(value):
+    if sizes := +text_sizes(str(field), value):
+        nested.update(sizes)
         what = f"column {field}" if isinstance(field, int) else f"the field {field!r}"
         account.leave_out(f"{what}, which is not plain text")
     is_verdict = isinstance(value, bool) and field in VERDICTS
