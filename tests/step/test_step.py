@@ -133,7 +133,7 @@ def test_a_merged_lora_model_computes_the_same(config):
     learner = Learner(adapted, Workload(lora_rank=2), Tuning(rate=0.05))
     learner.step([batch])
     assert torch.equal(adapted.head.weight, plain.head.weight)
-    plain.load_state_dict(merge_lora(adapted.state_dict()))
+    plain.load_state_dict(merge_lora(adapted.state_dict(), learner.adapted.layers))
     after = plain(batch.ids, source=batch.source)
     assert_close(after, adapted(batch.ids, source=batch.source), atol=1e-4, rtol=1e-4)
     assert not torch.allclose(after, before)

@@ -19,6 +19,7 @@ from glassformer.training.request import Data, Files
 
 if TYPE_CHECKING:
     from glassformer.decode.cutting import Split
+    from glassformer.edits.apply import Edit
     from glassformer.store.bundle import Bundle
 
 
@@ -71,18 +72,18 @@ def evaluate(
     field: str | None = None,
     encoding: str | None = None,
     device: str | None = None,
+    edit: "Edit | str | Path | None" = None,
     progress: bool = True,
 ) -> TextScores | PairScores:
     """The likelihood of text or of conversations' answers, or BLEU and chrF on pairs."""
     import torch
 
-    from glassformer.decode.engines import load_to_decode
     from glassformer.model.devices import limited_threads
     from glassformer.store.load import load
     from glassformer.training.material import describe, read_contents, report, supervised
 
     data, account = Data.of(files, pairs, source, target, columns, field, encoding), Account()
-    bundle = load(model, device, torch.float32) if data.files else load_to_decode(model, device)
+    bundle = load(model, device, torch.float32 if data.files else None, edit)
     has_encoder = bundle.model.config.has_encoder
     if has_encoder and data.files:
         raise UserError(
@@ -102,7 +103,7 @@ def evaluate(
             return _score_pairs(bundle, found, beam, max_tokens, split, listen)
         if data.pairs:  # these are conversations after all, whose likelihood is taken in fp32
             del bundle
-            bundle = load(model, device, torch.float32)
+            bundle = load(model, device, torch.float32, edit)
         return _score_likelihood(bundle, found, account, listen)
 
 

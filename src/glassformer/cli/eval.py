@@ -22,6 +22,7 @@ def command(
     columns: options.Columns = None,
     field: options.Field = None,
     encoding: options.Encoding = None,
+    edit: options.Edit = None,
     device: options.Device = None,
     json: options.Json = False,
 ) -> None:
@@ -41,6 +42,7 @@ def command(
         field=field,
         encoding=encoding,
         device=device,
+        edit=edit,
     )
     if json:
         options.print_json(scores.to_dict())

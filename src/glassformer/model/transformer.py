@@ -116,7 +116,7 @@ class Transformer(nn.Module):
         self.tie_weights()
         self.use_attention(attention)
         self.use_recompute(recompute)
-        initialize(self, config)
+        initialize(self)
 
     def encode(self, source: Tensor, source_real: Tensor | None = None) -> Tensor:
         """Source ids (B, S) -> the memory that the decoder reads, (B, S, D)."""

@@ -1,6 +1,6 @@
 """One training step: forward, loss, backward, update."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext
 
 import torch
@@ -8,21 +8,28 @@ from torch import Tensor, nn
 
 from glassformer.config.optimizer import Tuning
 from glassformer.config.workload import Parallelism, Workload
+from glassformer.edits.code import patched_method
 from glassformer.edits.cores import switch_cores
-from glassformer.edits.departures import departures
+from glassformer.edits.departures import Departures, departures
+from glassformer.errors import UserError
 from glassformer.faster.stand_in import use_faster_equals
 from glassformer.model.block import Block
 from glassformer.model.devices import quick_fp32
-from glassformer.model.lora import add_lora
+from glassformer.model.lora import Adapted, add_lora
 from glassformer.model.transformer import Transformer
 from glassformer.step.batch import Batch
-from glassformer.step.loss import Objective
+from glassformer.step.objective import CrossEntropy, Objective
 from glassformer.step.optimizer import Optimizer
-from glassformer.step.parallel import holding_gradients, replicate, shard
+from glassformer.step.parallel import holding_gradients, replicate, shard, share_buffers
+
+MakeObjective = Callable[[Transformer, Departures, float], Objective]
 
 
 class Learner:
-    """A model set up for a workload, with its loss and its optimizer."""
+    """A model set up for a workload, with its objective and its optimizer.
+
+    Under LoRA, the parameters that are `new` are trained in full beside the adapters.
+    """
 
     def __init__(
         self,
@@ -31,38 +38,49 @@ class Learner:
         tuning: Tuning,
         device: torch.device | None = None,
         parallelism: Parallelism | None = None,
+        objective: MakeObjective = CrossEntropy,
+        new: Iterable[Tensor] = (),
     ) -> None:
         self.model, self.workload, self.tuning = model, workload, tuning
-        self.device = device or model.head.weight.device
+        self.device = device or next(model.parameters()).device
         self.departures = departures(model)
+        self.adapted = Adapted()
         if workload.lora_rank:
-            add_lora(model, workload.lora_rank)
+            self.adapted = add_lora(model, workload.lora_rank, _intercepted(model), new)
         switch_cores(model, workload.attention, self.departures)
         use_faster_equals(model, self.departures)
         model.use_recompute(workload.recompute)
-        self._plain = Objective(model, tuning.label_smoothing).train()
-        self.objective: nn.Module = self._plain
+        self.objective = objective(model, self.departures, tuning.label_smoothing).train()
+        self._wrapped: nn.Module = self.objective
         if parallelism == "fsdp":
             shard(self.objective, self.device, mixed=workload.precision == "bf16-mixed")
         else:
             model.to(self.device)
         self.optimizer = Optimizer(model, workload, tuning)
         self._trained = [slot.parameter for slot in self.optimizer.slots]
+        if not self._trained:
+            raise UserError("Every parameter is frozen, so there is nothing to train. Free some.")
+        self._shares_buffers = parallelism == "ddp" and bool(self.departures)
         if parallelism == "ddp":
-            self.objective = replicate(self.objective)
+            self._wrapped = replicate(self.objective, may_skip_parameters=bool(self.departures))
 
     def compile(self) -> None:
         """Fuse the element-wise work. The blocks are alike, so one compilation serves them all."""
         for module in self.model.modules():
             if isinstance(module, Block):
                 module.compile()
-        self._plain.score = torch.compile(self._plain.score, dynamic=False)
+        self.objective.compile_loss()
 
     def loss(self, batch: Batch) -> Tensor:
         """The summed loss of one batch, in the workload's precision."""
         mixed = self.workload.precision == "bf16-mixed"
         with torch.autocast(self.workload.device, torch.bfloat16, enabled=mixed):
-            return self.objective(batch.to(self.device))
+            return self._wrapped(batch.to(self.device))
+
+    def share_buffers(self) -> None:
+        """Each process has moved a user's buffers by its own data. All take the first one's."""
+        if self._shares_buffers:
+            share_buffers(self.model)
 
     def step(
         self, batches: Sequence[Batch], rate_scale: float = 1.0, n_scored: float | None = None
@@ -71,16 +89,30 @@ class Learner:
 
         Among several processes, `n_scored` is the mean of their counts of scored tokens.
         """
-        n_scored = n_scored or sum(batch.n_scored for batch in batches) or 1
+        n_scored = n_scored or sum(map(self.objective.count, batches)) or 1
         total = torch.zeros((), device=self.device)
-        # The fused kernel's many small products are slower that way.
+        # oneDNN speeds up large products, but slows the many small ones in fused attention.
         with quick_fp32(self.device) if self.workload.attention == "explicit" else nullcontext():
             for batch in batches:
-                with nullcontext() if batch is batches[-1] else holding_gradients(self.objective):
+                with nullcontext() if batch is batches[-1] else holding_gradients(self._wrapped):
                     share = self.loss(batch) / n_scored
                     share.backward()
                 total += share.detach()
             if self.tuning.clip:
                 nn.utils.clip_grad_norm_(self._trained, self.tuning.clip)
             self.optimizer.step(rate_scale)
+        self.share_buffers()
         return total
+
+
+def _intercepted(model: nn.Module) -> set[str]:
+    """The linear layers in whose calls a user's code takes part, also within their own modules."""
+    is_patched = patched_method(nn.Linear)
+    return {
+        path
+        for path, layer in model.named_modules()
+        if is_patched
+        or layer._forward_hooks
+        or layer._forward_pre_hooks
+        or "forward" in vars(layer)
+    }

@@ -5,7 +5,6 @@ logits are made, scored, turned into gradients and dropped before the next chunk
 """
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
@@ -14,26 +13,9 @@ from torch import Tensor, nn
 
 from glassformer.config.workload import loss_chunk_rows
 from glassformer.model.devices import compute_dtype
-from glassformer.model.transformer import Transformer
-from glassformer.step.batch import IGNORE, Batch
+from glassformer.step.batch import IGNORE
 
 Scorer = Callable[..., tuple[Tensor, Tensor]]  # logits and labels -> a loss and its gradient
-
-
-class Objective(nn.Module):
-    """Batch -> summed loss. It is a module so that DDP, FSDP and the compiler can wrap it."""
-
-    def __init__(self, model: Transformer, label_smoothing: float = 0.0) -> None:
-        super().__init__()
-        self.model, self.label_smoothing = model, label_smoothing
-        self.score: Scorer = score_logits  # an attribute, so that it can be compiled
-
-    def forward(self, batch: Batch) -> Tensor:
-        model = self.model
-        memory = None if batch.source is None else model.encode(batch.source, batch.source_real)
-        hidden = model.decode(batch.ids, memory, source_real=batch.source_real)  # (B, T, D)
-        score = partial(self.score, smoothing=self.label_smoothing * self.training)
-        return head_loss(hidden, model.head, batch.labels, score)
 
 
 def head_loss(hidden: Tensor, head: nn.Linear, labels: Tensor, score: Scorer) -> Tensor:

@@ -16,8 +16,13 @@ from torch.optim.adamw import adamw
 from glassformer.config.optimizer import Tuning
 from glassformer.config.workload import Workload, muon_stack_size
 from glassformer.model.devices import has_fast_bf16
+from glassformer.model.roles import Role, roles
+from glassformer.model.transformer import Transformer
 from glassformer.step.muon import orthogonalize
 from glassformer.step.shards import local, own_rows, whole
+
+_BLOCK_MATRICES: tuple[Role, ...] = ("reads", "writes", "adapter", "own_linear")
+_DECAYED: tuple[Role, ...] = (*_BLOCK_MATRICES, "embedding", "head")
 
 
 @dataclass
@@ -33,7 +38,8 @@ class Slot:
 
     def take_gradient(self) -> Tensor:
         gradient, self.parameter.grad = self.parameter.grad, None
-        return torch.zeros_like(self.master) if gradient is None else gradient.to(self.master.dtype)
+        assert gradient is not None
+        return gradient.to(self.master.dtype)
 
     def publish(self) -> None:
         if self.master.dtype != self.parameter.dtype:
@@ -46,30 +52,30 @@ class Optimizer:
     With bf16 precision, making one keeps the fp32 weights here and narrows the model's.
     """
 
-    def __init__(self, model: nn.Module, workload: Workload, tuning: Tuning) -> None:
+    def __init__(self, model: Transformer, workload: Workload, tuning: Tuning) -> None:
         self.tuning, self.n_steps = tuning, 0
         self.sgd: list[Slot] = []
         self.adamw: list[Slot] = []
         self.muon: dict[tuple[int, ...], list[Slot]] = defaultdict(list)
+        role_of = roles(model)
         for name, parameter in model.named_parameters():
             if parameter.requires_grad:
-                self._enrol(name, parameter, workload)
+                self._enrol(name, parameter, role_of[parameter], workload)
         if workload.precision == "bf16":
             model.to(torch.bfloat16)
 
-    def _enrol(self, name: str, parameter: nn.Parameter, workload: Workload) -> None:
-        tuning, is_matrix = self.tuning, parameter.ndim == 2
-        master = parameter.detach()
+    def _enrol(self, name: str, parameter: nn.Parameter, role: Role, workload: Workload) -> None:
+        tuning, master = self.tuning, parameter.detach()
         if master.dtype == torch.bfloat16:
             master = master.float()
         block_rate = tuning.muon_rate if workload.optimizer == "muon" else tuning.rate
-        shrink = block_rate * tuning.weight_decay * is_matrix
+        shrink = block_rate * tuning.weight_decay if role in _DECAYED else 0.0
         slot = Slot(name, parameter, master, tuning.rate, shrink)
-        if ".embedding." in name and is_matrix and tuning.embedding_rate is not None:
+        if role == "embedding" and tuning.embedding_rate is not None:
             slot.rate = tuning.embedding_rate
         if workload.optimizer == "sgd":
             self.sgd.append(slot)
-        elif workload.optimizer == "muon" and is_matrix and ".blocks." in name:
+        elif workload.optimizer == "muon" and role in _BLOCK_MATRICES:
             slot.rate, slot.moments = tuning.muon_rate, [torch.zeros_like(master)]
             self.muon[tuple(sorted(master.shape))].append(slot)
         else:
@@ -84,18 +90,22 @@ class Optimizer:
 
     @torch.no_grad()
     def step(self, rate_scale: float = 1.0) -> None:
-        """Move every weight against its gradient, and free the gradient."""
+        """Move every weight against its gradient, and free the gradient.
+
+        One that the step did not use, such as an idle expert's, stays as it is.
+        """
         self.n_steps += 1
-        for slot in self.sgd:
+        for slot in _used(self.sgd):
             slot.master.mul_(1 - slot.shrink * rate_scale)
             slot.master.sub_(slot.take_gradient(), alpha=slot.rate * rate_scale)
             slot.publish()
-        for group in self._adamw_groups:
+        for group in filter(None, map(_used, self._adamw_groups)):
             self._adamw(group, rate_scale)
         for shape, same_shape in self.muon.items():
             size = muon_stack_size(shape[0] * shape[1])
-            for start in range(0, len(same_shape), size):
-                self._muon(same_shape[start : start + size], rate_scale)
+            used = _used(same_shape)
+            for start in range(0, len(used), size):
+                self._muon(used[start : start + size], rate_scale)
 
     @cached_property
     def _adamw_groups(self) -> list[list[Slot]]:
@@ -146,6 +156,10 @@ class Optimizer:
             update = own_rows(direction.T if rows > columns else direction, slot.master)
             local(slot.master).sub_(update, alpha=rate * max(1, rows / columns) ** 0.5)
             slot.publish()
+
+
+def _used(slots: list[Slot]) -> list[Slot]:
+    return [slot for slot in slots if slot.parameter.grad is not None]
 
 
 def _lying(matrix: Tensor) -> Tensor:

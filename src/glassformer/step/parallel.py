@@ -7,6 +7,7 @@ from torch import nn
 
 from glassformer.model.block import Block
 from glassformer.step.outline import fill_in
+from glassformer.store.layout import saved_buffers
 
 
 def shard(objective: nn.Module, device: torch.device, mixed: bool) -> None:
@@ -31,10 +32,19 @@ def shard(objective: nn.Module, device: torch.device, mixed: bool) -> None:
     fully_shard(objective, mesh=mesh, reshard_after_forward=True)
 
 
-def replicate(objective: nn.Module) -> nn.Module:
+def replicate(objective: nn.Module, may_skip_parameters: bool) -> nn.Module:
+    """Looking for parameters that a pass did not use costs time, so it is done only if asked."""
     return nn.parallel.DistributedDataParallel(
-        objective, broadcast_buffers=False, gradient_as_bucket_view=True
+        objective,
+        broadcast_buffers=False,
+        find_unused_parameters=may_skip_parameters,
+        gradient_as_bucket_view=True,
     )
+
+
+def share_buffers(model: nn.Module) -> None:
+    for buffer in saved_buffers(model).values():
+        torch.distributed.broadcast(buffer.detach(), src=0)
 
 
 def holding_gradients(objective: nn.Module) -> AbstractContextManager[None]:

@@ -18,6 +18,12 @@ def named_tensors(model: nn.Module) -> dict[str, Tensor]:
     return dict(model.named_parameters()) | dict(model.named_buffers())
 
 
+def saved_buffers(model: nn.Module) -> dict[str, Tensor]:
+    """All but those with `persistent=False`, which PyTorch too takes for caches."""
+    persistent = model.state_dict().keys()
+    return {name: buffer for name, buffer in model.named_buffers() if name in persistent}
+
+
 @torch.no_grad()
 def without_adapters(model: Transformer) -> Transformer:
     """A model that computes the same with plain linear layers. It shares all other tensors."""

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from glassformer.config.model import ModelConfig
 from glassformer.config.optimizer import Tuning
 from glassformer.config.workload import OptimizerName
+from glassformer.model.initialize import embedding_spread
 from glassformer.text.bpe import MIN_VOCAB_SIZE
 from glassformer.training.recipe import Kind
 
@@ -151,11 +152,6 @@ class Course:
             clip=None if optimizer == "muon" else 1.0,
             label_smoothing=0.1 * (self.kind == "pairs"),
         )
-
-
-def embedding_spread(config: ModelConfig) -> float:
-    """The size of an embedding's values at the start of training, and the unit of their rate."""
-    return 0.1 if config.tie_embeddings or config.scale_embeddings else 1.0
 
 
 def fine_tuning(config: ModelConfig, optimizer: OptimizerName, lora: bool) -> Tuning:

@@ -5,7 +5,7 @@ from contextlib import nullcontext
 import torch
 from torch import Tensor
 
-from glassformer.config.model import ModelConfig
+from glassformer.model.initialize import start_quietly
 from glassformer.model.lora import merge_lora
 from glassformer.model.transformer import Transformer
 from glassformer.step.outline import Outlining, outline_of
@@ -16,7 +16,6 @@ from glassformer.training.prepare import open_companions
 from glassformer.training.recipe import Recipe
 from glassformer.training.request import Request
 from glassformer.training.shelf import Shelf
-from glassformer.training.sizing import embedding_spread
 from glassformer.training.team import Team
 
 
@@ -29,7 +28,7 @@ def starting_point(request: Request, recipe: Recipe, shelf: Shelf, team: Team) -
         model = load_model(location, torch.device("cpu"), torch.float32, recipe.model, convert)
     else:
         with Outlining() if is_sharded else nullcontext():
-            model = _new_model(recipe.model)
+            start_quietly(model := Transformer(recipe.model))
     return Bundle(model, *open_companions(request, recipe.kind, shelf))
 
 
@@ -46,25 +45,7 @@ def end_point(
         model.tie_weights()
         return Bundle(model.eval(), *open_companions(request, recipe.kind, shelf))
     bundle = starting_point(request, recipe, shelf, team)
-    weights = merge_lora(dict(bundle.model.named_parameters()) | weights)
+    own = dict(bundle.model.named_parameters())
+    weights = merge_lora(own | weights, {name.rpartition(".")[0] for name in weights.keys() - own})
     bundle.model.eval().load_state_dict(weights, strict=False)
     return bundle
-
-
-@torch.no_grad()
-def _new_model(config: ModelConfig) -> Transformer:
-    """Each block starts as the identity, and the head as a uniform guess: that learns quickest."""
-    model = Transformer(config)
-    for name, parameter in model.named_parameters():
-        if name.endswith((".out.weight", ".down.weight", "head.weight")):
-            parameter.zero_()
-        elif parameter.ndim == 2 and ".embedding." in name:
-            parameter.normal_(std=embedding_spread(config))
-        elif parameter.ndim == 2:
-            parameter.mul_(0.5)
-    if config.tie_embeddings:  # a tied head cannot be zero, so the norm before it is turned down
-        last_norm = model.decoder.norm or model.get_submodule(
-            f"decoder.blocks.{config.n_layers - 1}.ffn_residual.norm"
-        )
-        last_norm.get_parameter("weight").fill_(min(0.5, 50 / config.d_model))
-    return model

@@ -125,6 +125,7 @@ class Trainer:
         layers: dict[str, dict[str, Tensor]] = defaultdict(dict)
         for name, tensor in (named_tensors(self.learner.model) | self.best).items():
             layers[name.rpartition(".")[0]][name] = tensor.detach()
-        for layer in layers.values():
+        adapted = set(self.learner.adapted.layers)
+        for path, layer in layers.items():
             gathered = {name: whole(x.to(self.team.device)) for name, x in layer.items()}
-            yield from merge_lora(gathered).items()
+            yield from merge_lora(gathered, {path} & adapted).items()
