@@ -1,10 +1,11 @@
 """Which code the blocks are made of just now. A notebook may patch it between any two calls."""
 
 import sys
-from collections.abc import Callable, Hashable, Iterator
+from array import array
+from collections.abc import Callable
 from functools import lru_cache, wraps
 from pathlib import Path
-from types import FunctionType
+from types import FunctionType, ModuleType
 from typing import Any, TypeVar
 
 import torch
@@ -30,32 +31,45 @@ def while_code_is_unchanged(function: Callable[..., Result]) -> Callable[..., Re
     """Remembers results, but only for as long as every function of the blocks is the same one."""
 
     @lru_cache(maxsize=32)
-    def remembered(identities: Hashable, *arguments: Any) -> tuple[Result, list[Any]]:
-        return function(*arguments), list(_members())  # kept, so that no id is used again
+    def remembered(code: _Code, *arguments: Any) -> Result:
+        return function(*arguments)
 
     @wraps(function)
     def call(*arguments: Any) -> Result:
-        members = list(_members())
-        if any(type(member) is FunctionType and _is_users(member) for member in members):
-            return function(*arguments)  # it may read variables that change at any time
-        identities = tuple(id(getattr(member, "__code__", member)) for member in members)
-        return remembered(identities, *arguments)[0]
+        code = _Code()
+        return function(*arguments) if _has_users(code) else remembered(code, *arguments)
 
     return call
 
 
-def _members() -> Iterator[Any]:
-    """All that the blocks call by name: their functions, classes and methods, and PyTorch's."""
-    ours = [module for name, module in list(sys.modules.items()) if name.startswith(_MODEL)]
-    classes = dict.fromkeys(_TORCH_LAYERS)
-    for module in ours:
-        for value in vars(module).values():
-            if isinstance(value, type) and issubclass(value, nn.Module):
-                classes[value] = None
-            if not isinstance(value, type(sys)):
-                yield value
-    for namespace in (*classes, nn.functional):
-        yield from vars(namespace).values()
+class _Code:
+    """All that the blocks call by name: their functions, classes and methods, and PyTorch's.
+
+    Two are equal if they hold the very same objects. They keep them, so that no id is used again.
+    """
+
+    def __init__(self) -> None:
+        ours = [sys.modules[name] for name in list(sys.modules) if name.startswith(_MODEL)]
+        values = [x for module in ours for x in vars(module).values() if type(x) is not ModuleType]
+        classes = [x for x in values if isinstance(x, type) and issubclass(x, nn.Module)]
+        for namespace in dict.fromkeys((*_TORCH_LAYERS, *classes, nn.functional)):
+            values += vars(namespace).values()
+        self.functions = [x for x in values if type(x) is FunctionType]
+        # A notebook's autoreload gives a function new code.
+        self.members = values + [function.__code__ for function in self.functions]
+        self.identities = array("Q", map(id, self.members)).tobytes()
+
+    def __hash__(self) -> int:
+        return hash(self.identities)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Code) and self.identities == other.identities
+
+
+@lru_cache(maxsize=1)
+def _has_users(code: _Code) -> bool:
+    """A user's function may read variables that change at any time."""
+    return any(map(_is_users, code.functions))
 
 
 _MODEL = "glassformer.model."

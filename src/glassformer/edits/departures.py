@@ -1,6 +1,7 @@
 """How a model departs from its config: in its modules, their tensors, their hooks or their code."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import cache
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -9,7 +10,7 @@ from torch.nn.modules import module as torch_modules
 
 from glassformer.config.model import ModelConfig
 from glassformer.edits.code import patched_method, while_code_is_unchanged
-from glassformer.edits.probe import probe
+from glassformer.edits.probe import Findings, probe
 from glassformer.model.attention import CORES, ExplicitAttention
 from glassformer.model.blank import blank_model
 from glassformer.model.lora import LoRALinear
@@ -19,6 +20,7 @@ Kind = Literal["replaced", "added", "removed", "hooked", "patched", "setting", "
 
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _MODES = ("training", "recompute")  # these say how a model runs, and not what it computes
+_EVERY_MODULES = frozenset(vars(nn.Module()))  # PyTorch's own attributes
 _WORDS: dict[Kind, str] = {
     "replaced": "is replaced by a {}",
     "added": "is an added {}",
@@ -59,12 +61,12 @@ def is_within(path: str, parent: str) -> bool:
 
 def departures(model: Transformer) -> Departures:
     """New values of weights are no departure, nor are our own adapters and faster equals."""
-    stock = _stock(model.config)
-    found = list(_Comparison(model, stock).of("", model, stock))
+    stock, findings = _stock_and_findings(model.config)
+    found = list(_Comparison(stock).of("", model, stock))
     if any(getattr(torch_modules, f"_global{name}") for name in _HOOKS):
         found.append(Departure("", "hooked"))
     known = [each.path for each in found if each.kind in ("replaced", "removed", "patched")]
-    findings, kinds = probe(model.config), {type(module) for module in model.modules()}
+    kinds = {type(module) for module in model.modules()} if findings != Findings() else set()
     for kernel in [name for name, kind in CORES.items() if kind in kinds] or ["fused"]:
         for path in getattr(findings, kernel):
             if not any(is_within(path, parent) for parent in known):
@@ -73,16 +75,16 @@ def departures(model: Transformer) -> Departures:
 
 
 @while_code_is_unchanged
-def _stock(config: ModelConfig) -> Transformer:
-    return blank_model(config)
+def _stock_and_findings(config: ModelConfig) -> tuple[Transformer, Findings]:
+    return blank_model(config), probe(config)
 
 
 class _Comparison:
     """Goes through a model and its stock twin side by side."""
 
-    def __init__(self, model: Transformer, stock: Transformer) -> None:
+    def __init__(self, stock: Transformer) -> None:
         self.config = stock.config
-        self.patches = {kind: patched_method(kind) for kind in set(map(type, model.modules()))}
+        self.patched_method: Callable[[type], str | None] = cache(patched_method)
         # A tensor that two modules share has one twin, and the twin has only that one.
         self.twins: dict[int, Tensor] = {}
         self.owners: dict[int, Tensor] = {}
@@ -95,7 +97,7 @@ class _Comparison:
             yield Departure(path, "replaced", kind.__name__)
             if not isinstance(module, type(stock)):
                 return
-        elif method := self.patches[type(module)]:
+        elif method := self.patched_method(type(module)):
             yield Departure(path, "patched", method)
         if any(getattr(module, name) for name in _HOOKS):
             yield Departure(path, "hooked")
@@ -113,10 +115,12 @@ class _Comparison:
 
     def _settings(self, path: str, module: nn.Module, stock: nn.Module) -> Iterator[Departure]:
         """An attribute that the stock module lacks is harmless, unless it hides a method."""
-        for name, value in vars(module).items():
-            if name in vars(stock):
+        ours, theirs = vars(module), vars(stock)
+        for name in sorted(ours.keys() - _EVERY_MODULES):
+            value = ours[name]
+            if name in theirs:
                 is_setting = not name.startswith("_") and name not in _MODES
-                if is_setting and not _equal(value, vars(stock)[name]):
+                if is_setting and not _equal(value, theirs[name]):
                     yield Departure(path, "setting", name)
             elif callable(value) and callable(getattr(type(stock), name, None)):
                 yield Departure(path, "patched", name)

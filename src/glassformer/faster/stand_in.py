@@ -93,7 +93,8 @@ def _are_equal(config: ModelConfig, *makers: Callable[[], Callable[[Tensor], Ten
                 layer = make()
                 weights = list(layer.parameters()) if isinstance(layer, nn.Module) else []
                 y = layer(x.requires_grad_())
-                found.append([y.detach(), *torch.autograd.grad(y, [x, *weights], pull)])
+                total = (y * pull).sum()  # given `pull` itself, autograd would import SymPy
+                found.append([y.detach(), *torch.autograd.grad(total, [x, *weights])])
             except Exception:
                 return False
     return len(found[0]) == len(found[1]) and all(map(agree, *found))
