@@ -77,6 +77,31 @@ def test_changed_weights_are_noticed(quantize):
     assert np.abs(after - expected).max() < 0.1 * np.abs(before - expected).max()
 
 
+def test_a_model_is_recorded_again_only_for_other_tensors(monkeypatch):
+    model, calls = (bundle := bundle_of()).model, []
+    monkeypatch.setattr(engines, "record", lambda model: calls.append(1) or record(model))
+    ffn = model.decoder.blocks[0].ffn
+    for n_calls, change in [
+        (1, lambda: None),
+        (1, lambda: model.decoder.embedding.positions.weight.data.normal_()),
+        (1, lambda: setattr(ffn.up.weight, "data", -ffn.up.weight.data)),
+        (2, lambda: setattr(ffn.up, "bias", torch.nn.Parameter(ffn.up.bias.data + 1))),
+        (3, lambda: add_lora(model, 2)),
+    ]:
+        change()
+        found = logits(open_engine(bundle))
+        np.testing.assert_allclose(found, logits(EagerEngine(model)), atol=1e-5)
+        assert len(calls) == n_calls
+
+
+def test_a_model_that_has_decoded_can_be_freed():
+    open_engine(bundle := bundle_of())
+    weight = weakref.ref(bundle.model.head.weight)
+    del bundle
+    gc.collect()
+    assert weight() is None
+
+
 def test_a_bundle_is_quantized_once():
     bundle = bundle_of()
     assert open_engine(bundle, "int8") is open_engine(bundle, "INT8")

@@ -11,10 +11,11 @@ from torch import Tensor
 from glassformer.decode.eager import EagerEngine
 from glassformer.decode.fast import native
 from glassformer.decode.fast.engine import FastEngine
-from glassformer.decode.fast.record import Unrecordable, record
+from glassformer.decode.fast.record import Step, Unrecordable, record
 from glassformer.decode.memory import needing_memory
 from glassformer.decode.state import Engine
 from glassformer.edits.apply import Edit
+from glassformer.edits.code import while_code_is_unchanged
 from glassformer.edits.departures import Departures, departures
 from glassformer.errors import UserError, unknown_name
 from glassformer.faster.stand_in import shallow_copy, use_faster_equals
@@ -31,6 +32,9 @@ _REMEDY = "Use a smaller one, or --quantize int8 on the CPU."
 
 # Each model's int8 engine, with the checksums of the tensors that it was made from.
 _quantized: WeakKeyDictionary[Transformer, tuple[list[int], FastEngine]] = WeakKeyDictionary()
+# Each model's steps, with all that they depend on.
+_recorded: WeakKeyDictionary[Transformer, tuple[object, list[Step]]] = WeakKeyDictionary()
+_code_version = while_code_is_unchanged(object)
 
 
 class JobSize(NamedTuple):
@@ -105,7 +109,7 @@ def choose_engine(
     if not weight.is_cpu or weight.dtype != torch.float32:
         return EagerEngine(_faster_twin(model))
     try:
-        steps = record(model)
+        steps = _steps_of(model)
     except Unrecordable as error:  # the source is edited in a way that the probe does not show
         return own_code(error)
     if _has_kernels(model, size or JobSize(), note):
@@ -115,6 +119,16 @@ def choose_engine(
 
 class WithoutKernels(EagerEngine):
     """For a first run. A job that comes in parts may ask for another engine at the next."""
+
+
+def _steps_of(stock: Transformer) -> list[Step]:
+    """Recording takes longer than a short text. Steps point at tensors, so values may change."""
+    tensors = [x for m in stock.modules() for x in (*m._parameters.values(), *m._buffers.values())]
+    # The steps keep these tensors alive, so no other takes one's id.
+    key = stock.config, _code_version(), list(map(id, tensors))
+    if stock not in _recorded or _recorded[stock][0] != key:
+        _recorded[stock] = key, record(stock)
+    return _recorded[stock][1]
 
 
 def _faster_twin(stock: Transformer) -> Transformer:
