@@ -24,7 +24,7 @@ from glassformer.decode.engines import open_engine
 from glassformer.decode.translate import Choices, Translator
 from glassformer.model import ExplicitAttention, FusedAttention
 from glassformer.model.attention import MultiHeadAttention
-from glassformer.model.masks import causal_mask
+from glassformer.model.masks import causal_mask, decoder_mask
 from glassformer.store.bundle import Bundle
 from glassformer.text.chat import encode_chat, for_chat
 
@@ -234,6 +234,15 @@ def test_source_whose_mask_shows_only_past_the_probes_length(bundle, monkeypatch
     monkeypatch.setattr(MultiHeadAttention, "forward", windowed)
     (note,) = check_generate(bundle, PROMPTS[:1], 40)
     assert "decoder.blocks.0.attention" in note and "mask" in note
+
+
+def test_a_window_that_is_patched_into_the_masks(bundle, monkeypatch):
+    def windowed(n_queries, n_keys, window, *others):
+        return decoder_mask(n_queries, n_keys, 20, *others)
+
+    monkeypatch.setattr("glassformer.model.transformer.decoder_mask", windowed)
+    (note,) = check_generate(bundle, PROMPTS[:1], 40)
+    assert "in decoder, there is no kernel for this mask" in note
 
 
 def test_the_cache_is_given_up_at_the_length_where_it_goes_wrong(bundle):

@@ -16,8 +16,9 @@ from torch import Tensor, nn
 
 from glassformer.decode.fast.layout import Kind
 from glassformer.model.attention import ExplicitAttention, FusedAttention
-from glassformer.model.cache import KVCache
+from glassformer.model.cache import AttentionCache, KVCache
 from glassformer.model.layers import LayerNorm, RMSNorm, TanhGELU
+from glassformer.model.masks import Mask
 from glassformer.model.positions import (
     LearnedPositions,
     RotaryAngles,
@@ -57,12 +58,36 @@ def record(model: Transformer) -> list[Step]:
         hidden = twin.decode(token, memory, cache=recorder.cache)
         recorder.phase = "head"
         twin.head(recorder.emit(None, hidden.shape))
+        _require_plain_masks(twin.decoder)
     except (Unrecordable, TypeError) as error:  # a rule takes only the arguments that it follows
         reason = error if isinstance(error, Unrecordable) else "an argument has no kernel"
         modules = (frame.f_locals.get("self") for frame, _ in walk_tb(error.__traceback__))
         paths = [recorder.paths[id(x)] for x in modules if id(x) in recorder.paths]
         raise Unrecordable(f"in {paths[-1] if paths else 'the model'}, {reason}") from error
     return recorder.steps
+
+
+def _require_plain_masks(decoder: Any) -> None:
+    """The first token's mask hides nothing. So the masks of a full context's last are looked at."""
+    config, cache = decoder.config, KVCache(decoder.config)
+    cache.length = config.context - 1
+    for own in cache.own:
+        own.keys = torch.empty(1, 1, min(own.window or cache.length, cache.length), 0)
+
+    def block(own: AttentionCache, x: Tensor, mask: Mask, *others: Any) -> Tensor:
+        ages = torch.arange(own.length, -1, -1)
+        found = mask.flatten() if isinstance(mask, Tensor) else ages >= 0
+        if found.dtype != torch.bool or not found.equal(ages < (own.window or config.context)):
+            raise Unrecordable("there is no kernel for this mask")
+        return x
+
+    vars(decoder).update(
+        embedding=lambda *_: torch.zeros(1, 1, config.d_model),
+        blocks=[partial(block, own) for own in cache.own],
+        rotary=None,
+        norm=None,
+    )
+    decoder(torch.zeros(1, 1, dtype=torch.int64), cache=cache)
 
 
 class _Traced(Tensor):
