@@ -16,7 +16,7 @@ from glassformer import host
 from glassformer.cli import main
 from glassformer.config.presets import PRESETS
 from glassformer.decode.eager import EagerEngine
-from glassformer.decode.fast.team import team_size
+from glassformer.decode.fast.threads import pool_size
 from glassformer.explanation.backward import train_once
 from glassformer.explanation.subject import free_bytes
 from glassformer.model import Transformer, devices
@@ -137,7 +137,7 @@ def test_the_functions_keep_to_the_limit_and_leave_their_callers_settings(
     monkeypatch.setattr(Transformer, "decode", counting_decode)
     glassformer.evaluate(run.folder, book, device="cpu", progress=False)
     EagerEngine(glassformer.load(run.folder, "cpu").model).start(1).feed([[1, 2]])
-    assert (set(threads), team_size()) == ({1}, 1)
+    assert (set(threads), pool_size()) == ({1}, 1)
     assert (settings(), options) == (before, [])
 
 

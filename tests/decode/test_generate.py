@@ -10,7 +10,7 @@ from tokenizers import decoders, models, pre_tokenizers
 
 from glassformer.api.generate import generate, stream
 from glassformer.decode.detokenize import Detokenizer
-from glassformer.decode.generate import Decoding, Plan, start_rows
+from glassformer.decode.generate import Decoding, DecodingPlan, start_rows
 from glassformer.decode.sample import Sampling
 from glassformer.errors import UserError
 from glassformer.store.folder import save_folder
@@ -19,7 +19,7 @@ from glassformer.text.tokenizer import Tokenizer
 
 
 def run_script(bundle, scripted, script, sampling, prompt="Once"):
-    plan, engine = Plan(bundle, sampling, print), scripted(bundle.model.config, script)
+    plan, engine = DecodingPlan(bundle, sampling, print), scripted(bundle.model.config, script)
     (row,) = start_rows(plan, [prompt])
     return row, list(Decoding(engine, streaming=True).stream(row)), engine
 
@@ -146,7 +146,7 @@ def test_a_models_absurd_settings_are_refused_by_name(translator, key, value):
 def test_a_folders_settings_reach_the_decoder(translator, tmp_path):
     settings = {"do_sample": True, "min_p": 0.3, "renormalize_logits": True}
     save_folder(replace(translator, generation=settings), tmp_path)
-    plan = Plan(load(tmp_path, "cpu"), Sampling(), print)
+    plan = DecodingPlan(load(tmp_path, "cpu"), Sampling(), print)
     assert plan.sampling.min_p == 0.3 and plan.rules.renormalize
 
 

@@ -8,7 +8,7 @@ from typing import overload
 
 from glassformer.decode.defaults import BATCH
 from glassformer.decode.engines import JobSize, load_to_decode, open_engine
-from glassformer.decode.generate import Decoding, Ending, Plan, Row, start_rows
+from glassformer.decode.generate import Continuation, Decoding, DecodingPlan, Ending, start_rows
 from glassformer.decode.rules import require
 from glassformer.decode.sample import Sampling
 from glassformer.edits.apply import Edit
@@ -123,7 +123,7 @@ def complete(
     note: Note,
 ) -> Generation:
     require("batch", batch, 1, whole=True)
-    plan = Plan(bundle, sampling, note)
+    plan = DecodingPlan(bundle, sampling, note)
     rows = start_rows(plan, prompts)
     decoding = Decoding(open_engine(bundle, quantize, note, _size(rows, batch), sampling.seed))
     by_length = sorted(rows, key=lambda row: len(row.source or row.prompt))
@@ -140,13 +140,13 @@ def complete(
 def complete_in_pieces(
     bundle: Bundle, prompt: str, sampling: Sampling, quantize: str | None, note: Note
 ) -> Iterator[str]:
-    plan = Plan(bundle, sampling, note)
+    plan = DecodingPlan(bundle, sampling, note)
     (row,) = start_rows(plan, [prompt])
     engine = open_engine(bundle, quantize, note, _size([row], 1), sampling.seed)
     return Decoding(engine, streaming=True).stream(row)
 
 
-def _size(rows: Sequence[Row], batch: int) -> JobSize:
+def _size(rows: Sequence[Continuation], batch: int) -> JobSize:
     """If no text ends early."""
     n_steps = sum(row.plan.max_tokens for row in rows[::batch])
     return JobSize(
@@ -154,7 +154,7 @@ def _size(rows: Sequence[Row], batch: int) -> JobSize:
     )
 
 
-def _speeds(decoding: Decoding, rows: Sequence[Row]) -> tuple[float, float]:
+def _speeds(decoding: Decoding, rows: Sequence[Continuation]) -> tuple[float, float]:
     """Tokens a second, read and written. A row's first token comes of reading its prompt."""
     if not decoding.prompt_seconds:
         return 0.0, 0.0

@@ -124,12 +124,12 @@ def _sample(outcome: "Outcome") -> str:
 def _answer(bundle: "Bundle", prompt: list[int]) -> str:
     """From the very tokens that training showed, which their text might not give back."""
     from glassformer.decode.engines import open_engine
-    from glassformer.decode.generate import Decoding, Plan, Row
+    from glassformer.decode.generate import Continuation, Decoding, DecodingPlan
     from glassformer.decode.sample import Sampling
     from glassformer.text.chat import without_preamble
 
-    plan = Plan(bundle, Sampling(_SAMPLE_TOKENS, temperature=0), lambda _: None)
+    plan = DecodingPlan(bundle, Sampling(_SAMPLE_TOKENS, temperature=0), lambda _: None)
     pieces = Decoding(open_engine(bundle, None, plan.note), streaming=True).stream(
-        Row(plan, prompt)
+        Continuation(plan, prompt)
     )
     return "".join(without_preamble(bundle.tokenizer, pieces))

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from glassformer.decode.defaults import MAX_ANSWER
 from glassformer.decode.detokenize import whole_tail
-from glassformer.decode.generate import Decoding, Plan, Row
+from glassformer.decode.generate import Continuation, Decoding, DecodingPlan
 from glassformer.decode.sample import Sampling
 from glassformer.decode.state import Engine, State
 from glassformer.errors import UserError
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 class _Turn(NamedTuple):
     prompt: list[int]
-    row: Row
+    row: Continuation
     engine: Engine
     state: State
 
@@ -42,7 +42,9 @@ class Conversation:
         if not bundle.tokenizer.chat_template:
             note("This model has no chat template, so it was probably not trained to converse.")
         self.tokenizer = for_chat(bundle.tokenizer)
-        self.plan = Plan(replace(bundle, tokenizer=self.tokenizer), sampling, note, MAX_ANSWER)
+        self.plan = DecodingPlan(
+            replace(bundle, tokenizer=self.tokenizer), sampling, note, MAX_ANSWER
+        )
         self.current_engine, self.note = current_engine, note
         self._opening = [{"role": "system", "content": system}] if system else []
         self._pinned = self._encode_opening() if system else []
@@ -58,7 +60,7 @@ class Conversation:
         """The answer, in pieces. If it is interrupted, what was said of it is kept."""
         question = {"role": "user", "content": message}
         prompt = self._encode_to_fit(question)
-        row = Row(self.plan, prompt, number=len(self.messages))
+        row = Continuation(self.plan, prompt, number=len(self.messages))
         row.pinned = self._pinned
         engine = self.current_engine()
         state = self._resume(row, engine) or engine.start(1)
@@ -109,7 +111,7 @@ class Conversation:
             )
         return prompt
 
-    def _resume(self, row: Row, engine: Engine) -> State | None:
+    def _resume(self, row: Continuation, engine: Engine) -> State | None:
         """The last turn's state, if the new prompt goes on from what that has read.
 
         The answer is matched as text, since a model may spell it in other tokens than the

@@ -11,7 +11,7 @@ from torch import Tensor
 from glassformer.decode.eager import EagerEngine
 from glassformer.decode.fast import native
 from glassformer.decode.fast.engine import FastEngine
-from glassformer.decode.fast.record import Step, Unrecordable, record
+from glassformer.decode.fast.record import RecordedStep, Unrecordable, record
 from glassformer.decode.memory import needing_memory
 from glassformer.decode.state import Engine
 from glassformer.edits.apply import Edit
@@ -33,7 +33,7 @@ _REMEDY = "Use a smaller one, or --quantize int8 on the CPU."
 # Each model's int8 engine, with the checksums of the tensors that it was made from.
 _quantized: WeakKeyDictionary[Transformer, tuple[list[int], FastEngine]] = WeakKeyDictionary()
 # Each model's steps, with all that they depend on.
-_recorded: WeakKeyDictionary[Transformer, tuple[object, list[Step]]] = WeakKeyDictionary()
+_recorded: WeakKeyDictionary[Transformer, tuple[object, list[RecordedStep]]] = WeakKeyDictionary()
 _code_version = while_code_is_unchanged(object)
 
 
@@ -121,7 +121,7 @@ class WithoutKernels(EagerEngine):
     """For a first run. A job that comes in parts may ask for another engine at the next."""
 
 
-def _steps_of(stock: Transformer) -> list[Step]:
+def _steps_of(stock: Transformer) -> list[RecordedStep]:
     """Recording takes longer than a short text. Steps point at tensors, so values may change."""
     tensors = [x for m in stock.modules() for x in (*m._parameters.values(), *m._buffers.values())]
     # The steps keep these tensors alive, so no other takes one's id.

@@ -25,7 +25,7 @@ _REMEDY_FOR_ONE = "Shorten the prompt, lower --max-tokens, or use a smaller mode
 Ending = Literal["end", "stop", "length"]  # an end token, a stop string, or max_tokens
 
 
-class Plan:
+class DecodingPlan:
     """The user's choices, settled against one model's own."""
 
     def __init__(
@@ -44,11 +44,15 @@ class Plan:
         self.max_tokens: int = first_set(sampling.max_tokens, rules.max_tokens, max_tokens)
 
 
-class Row:
+class Continuation:
     """One prompt, and its continuation so far."""
 
     def __init__(
-        self, plan: Plan, prompt: list[int], number: int = 0, source: list[int] | None = None
+        self,
+        plan: DecodingPlan,
+        prompt: list[int],
+        number: int = 0,
+        source: list[int] | None = None,
     ) -> None:
         self.plan, self.prompt, self.source = plan, prompt, source
         self.new: list[int] = []
@@ -104,7 +108,7 @@ class Decoding:
         self.context = engine.config.context
         self.prompt_seconds = self.decode_seconds = 0.0
 
-    def run(self, rows: Sequence[Row], state: State | None = None) -> Iterator[None]:
+    def run(self, rows: Sequence[Continuation], state: State | None = None) -> Iterator[None]:
         """Yields after each step. `state`, if given, has read a part of each row's prompt.
 
         A row that fills the context waits for the others. Then all go on from their last half
@@ -129,7 +133,7 @@ class Decoding:
             self.prompt_seconds += first_step - started
             self.decode_seconds += perf_counter() - first_step
 
-    def _fill_context(self, rows: Sequence[Row], state: State) -> Iterator[None]:
+    def _fill_context(self, rows: Sequence[Continuation], state: State) -> Iterator[None]:
         while True:
             logits = state.feed([row.unread for row in rows])
             going = []
@@ -144,14 +148,14 @@ class Decoding:
                 state.select(going)
                 rows = [rows[index] for index in going]
 
-    def stream(self, row: Row, state: State | None = None) -> Iterator[str]:
+    def stream(self, row: Continuation, state: State | None = None) -> Iterator[str]:
         """One row's text, in pieces."""
         for _ in self.run([row], state):
             if row.pieces[-1]:
                 yield row.pieces[-1]
 
 
-def start_rows(plan: Plan, prompts: Sequence[str]) -> list[Row]:
+def start_rows(plan: DecodingPlan, prompts: Sequence[str]) -> list[Continuation]:
     """For a model with an encoder, each prompt is a source."""
     tokenizer, context = plan.tokenizer, plan.config.context
     if plan.config.has_encoder:
@@ -161,8 +165,12 @@ def start_rows(plan: Plan, prompts: Sequence[str]) -> list[Row]:
                 f"The source has {longest:,} tokens, and this model reads at most {context:,}. "
                 "Shorten it, or use `translate`, which splits long lines."
             )
-        return [Row(plan, [tokenizer.start_id], n, source) for n, source in enumerate(sources)]
-    rows = [Row(plan, tokenizer.encode_prompt(prompt), n) for n, prompt in enumerate(prompts)]
+        return [
+            Continuation(plan, [tokenizer.start_id], n, source) for n, source in enumerate(sources)
+        ]
+    rows = [
+        Continuation(plan, tokenizer.encode_prompt(prompt), n) for n, prompt in enumerate(prompts)
+    ]
     if (longest := max((len(row.prompt) for row in rows), default=0)) > context:
         plan.note(f"A prompt has {longest:,} tokens. The model reads only the last {context:,}.")
     return rows

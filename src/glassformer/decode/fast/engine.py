@@ -8,10 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from glassformer.config.model import ModelConfig
-from glassformer.decode.fast.layout import SPARE_ROWS, Kind, Token
+from glassformer.decode.fast.layout import SPARE_ROWS, OpKind, Token
 from glassformer.decode.fast.program import Program, make_programs
-from glassformer.decode.fast.record import Step
-from glassformer.decode.fast.team import side_by_side
+from glassformer.decode.fast.record import RecordedStep
+from glassformer.decode.fast.threads import side_by_side
 from glassformer.decode.fast.workspace import Workspace
 from glassformer.decode.state import Logits, Rows, check_rows
 from glassformer.errors import UserError
@@ -26,7 +26,7 @@ ID, POSITION, SLOTS, N_SEEN, SOURCE_SLOTS, N_SOURCE_SEEN = _FIELDS = range(len(T
 class FastEngine:
     map = staticmethod(side_by_side)
 
-    def __init__(self, config: ModelConfig, steps: list[Step]) -> None:
+    def __init__(self, config: ModelConfig, steps: list[RecordedStep]) -> None:
         self.config, self.programs = config, make_programs(steps)
 
     def start(self, n_rows: int, sources: Rows | None = None) -> "FastState":
@@ -75,8 +75,10 @@ class FastState:
     def likeliest(self, count: int) -> tuple[Logits, Ints]:
         """Of the last feed, best first: log-probabilities and ids, each (B, count)."""
         if count not in self.rankers:
-            logits = Step(None, "head", self.config.vocab_size)
-            rank = Step(Kind.LIKELIEST, "head", 2 * count + 1, (logits,), {"depth": logits.width})
+            logits = RecordedStep(None, "head", self.config.vocab_size)
+            rank = RecordedStep(
+                OpKind.LIKELIEST, "head", 2 * count + 1, (logits,), {"depth": logits.width}
+            )
             self.rankers[count] = Workspace(Program([logits, rank], {}))
         self.rankers[count].run(self.head.result)
         found = self.rankers[count].result

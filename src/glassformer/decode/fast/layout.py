@@ -4,7 +4,7 @@ from ctypes import Structure, c_float, c_int64, c_void_p
 from enum import IntEnum, auto
 
 
-class Kind(IntEnum):
+class OpKind(IntEnum):
     """What an op does. All but the last two work on one token at a time."""
 
     EMBED = auto()  # the row of `weight` for the token's id

@@ -9,14 +9,14 @@ from typing import get_args
 import torch
 from torch import Tensor
 
-from glassformer.decode.fast.layout import Kind, Op
-from glassformer.decode.fast.record import Phase, Step
+from glassformer.decode.fast.layout import Op, OpKind
+from glassformer.decode.fast.record import Phase, RecordedStep
 
-_PRODUCTS = (Kind.LINEAR, Kind.LIKELIEST)  # whose work is about width × depth
+_PRODUCTS = (OpKind.LINEAR, OpKind.LIKELIEST)  # whose work is about width × depth
 
 
-def make_programs(steps: list[Step]) -> dict[Phase, "Program"]:
-    homes: dict[Step, int] = {}  # shared, since the target's steps read the source's cache
+def make_programs(steps: list[RecordedStep]) -> dict[Phase, "Program"]:
+    homes: dict[RecordedStep, int] = {}  # shared, since the target's steps read the source's cache
     by_phase = {phase: [s for s in steps if s.phase == phase] for phase in get_args(Phase)}
     return {phase: Program(own, homes) for phase, own in by_phase.items() if own}
 
@@ -24,7 +24,7 @@ def make_programs(steps: list[Step]) -> dict[Phase, "Program"]:
 class Program:
     """One phase of a model. It points at the model's own tensors wherever they are float32."""
 
-    def __init__(self, steps: list[Step], homes: dict[Step, int]) -> None:
+    def __init__(self, steps: list[RecordedStep], homes: dict[RecordedStep, int]) -> None:
         self.widths: list[int] = []  # of the buffers. An input, if there is one, is the first.
         self.n_cached_heads = 0
         self.tensors: list[Tensor] = []  # all that the ops point at, kept alive
@@ -52,13 +52,13 @@ class Program:
                     op.weight = self._address(table(torch.arange(n_positions)))
                 self.n_positions = n_positions
 
-    def _find_homes(self, stages: list[list[Step]], homes: dict[Step, int]) -> None:
+    def _find_homes(self, stages: list[list[RecordedStep]], homes: dict[RecordedStep, int]) -> None:
         """A buffer is used again once the last stage that reads it is over."""
         last_read = {x: i for i, stage in enumerate(stages) for step in stage for x in step.inputs}
         free: dict[int, list[int]] = defaultdict(list)
         for i, stage in enumerate(stages):
             for step in stage:
-                if step.kind == Kind.REMEMBER:
+                if step.kind == OpKind.REMEMBER:
                     homes[step] = self.n_cached_heads
                     self.n_cached_heads += step.settings["kv_heads"]
                 elif free[step.width]:
@@ -67,10 +67,10 @@ class Program:
                     homes[step] = len(self.widths)
                     self.widths.append(step.width)
             for x in dict.fromkeys(x for step in stage for x in step.inputs):
-                if last_read[x] == i and x.kind != Kind.REMEMBER:
+                if last_read[x] == i and x.kind != OpKind.REMEMBER:
                     free[x.width].append(homes[x])
 
-    def _op(self, step: Step, homes: dict[Step, int]) -> Op:
+    def _op(self, step: RecordedStep, homes: dict[RecordedStep, int]) -> Op:
         inputs = dict(zip("xyz", (homes[x] for x in step.inputs), strict=False))
         op = Op(kind=step.kind, out=homes[step], width=step.width, **inputs)
         for name, value in step.settings.items():
@@ -83,14 +83,14 @@ class Program:
         return self.tensors[-1].data_ptr()
 
 
-def _arrange(steps: list[Step]) -> list[list[Step]]:
+def _arrange(steps: list[RecordedStep]) -> list[list[RecordedStep]]:
     """Threads meet after each stage, so each step joins the earliest stage that can take it.
 
     A stage holds linear layers, or attention, or steps that work on one token at a time. Only
     these last may read one another's results, since one thread takes a token through them all.
     """
-    stages: list[list[Step]] = []
-    stage_of: dict[Step, int] = {}
+    stages: list[list[RecordedStep]] = []
+    stage_of: dict[RecordedStep, int] = {}
     for step in steps:
         if step.kind is None:
             continue
@@ -105,5 +105,5 @@ def _arrange(steps: list[Step]) -> list[list[Step]]:
     return stages
 
 
-def _sort(step: Step) -> Kind | None:
-    return step.kind if step.kind in (Kind.LINEAR, Kind.ATTEND) else None
+def _sort(step: RecordedStep) -> OpKind | None:
+    return step.kind if step.kind in (OpKind.LINEAR, OpKind.ATTEND) else None

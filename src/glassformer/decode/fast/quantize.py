@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from glassformer.decode.fast.layout import RUN, Kind
-from glassformer.decode.fast.record import Step
+from glassformer.decode.fast.layout import RUN, OpKind
+from glassformer.decode.fast.record import RecordedStep
 from glassformer.model.transformer import Transformer
 
 _PROBE_TOKENS = 32
@@ -25,19 +25,19 @@ class _Inputs(NamedTuple):
 
 
 @torch.no_grad()
-def to_int8(model: Transformer, steps: list[Step]) -> None:
+def to_int8(model: Transformer, steps: list[RecordedStep]) -> None:
     """Afterwards the steps hold nothing of the model's, so that it can be freed."""
     inputs = _listen(model)
     encoded: dict[int, tuple[dict[str, Tensor], Tensor]] = {}  # a tied matrix is held once
     for step in steps:
         settings, step.table = step.settings, copy.deepcopy(step.table)
-        if step.kind in (Kind.LINEAR, Kind.EMBED):
+        if step.kind in (OpKind.LINEAR, OpKind.EMBED):
             weight = settings.pop("weight")
             if id(weight) not in encoded:
                 encoded[id(weight)] = _encode(weight, inputs.get(id(weight)))
             fields, shortfall = encoded[id(weight)]
             settings |= fields
-            if step.kind == Kind.LINEAR:
+            if step.kind == OpKind.LINEAR:
                 settings["bias"] = shortfall + (0 if settings["bias"] is None else settings["bias"])
         else:
             settings |= {name: x.clone() for name, x in settings.items() if isinstance(x, Tensor)}

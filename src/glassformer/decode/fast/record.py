@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from glassformer.decode.fast.layout import Kind
+from glassformer.decode.fast.layout import OpKind
 from glassformer.model.attention import ExplicitAttention, FusedAttention
 from glassformer.model.cache import AttentionCache, KVCache
 from glassformer.model.layers import LayerNorm, RMSNorm, TanhGELU
@@ -36,19 +36,19 @@ class Unrecordable(Exception):
 
 
 @dataclass(eq=False)
-class Step:
+class RecordedStep:
     """One op, which also stands for its result. A step of no kind is an input."""
 
-    kind: Kind | None
+    kind: OpKind | None
     phase: Phase
     width: int
-    inputs: tuple["Step", ...] = ()
+    inputs: tuple["RecordedStep", ...] = ()
     settings: dict[str, Any] = field(default_factory=dict)  # numbers and tensors, by field of Op
     table: Callable[[Tensor], Tensor] | None = None  # positions -> the rows of a POSITION step
 
 
 @torch.no_grad()
-def record(model: Transformer) -> list[Step]:
+def record(model: Transformer) -> list[RecordedStep]:
     """Every step of a model with no departures, in order. The last of a phase gives its result."""
     recorder = _Recorder(KVCache(model.config))
     twin, token = recorder.twin_of(model, ""), recorder.token
@@ -93,7 +93,7 @@ def _require_plain_masks(decoder: Any) -> None:
 class _Traced(Tensor):
     """Stands for a step's result for one token, and records what is done with it."""
 
-    step: Step
+    step: RecordedStep
     recorder: "_Recorder"
 
     @classmethod
@@ -113,7 +113,7 @@ class _Traced(Tensor):
 
 class _Recorder:
     def __init__(self, cache: KVCache) -> None:
-        self.steps: list[Step] = []
+        self.steps: list[RecordedStep] = []
         self.phase: Phase = "source"
         self.cache, self.token = cache, torch.zeros(1, 1, dtype=torch.int64)
         self.paths: dict[int, str] = {}  # of the twin's modules, by their ids
@@ -133,28 +133,28 @@ class _Recorder:
         self.paths[id(twin)] = path
         return twin
 
-    def trace(self, tensor: Tensor, step: Step) -> _Traced:
+    def trace(self, tensor: Tensor, step: RecordedStep) -> _Traced:
         traced = tensor.as_subclass(_Traced)
         traced.step, traced.recorder = step, self
         return traced
 
-    def emit(self, kind: Kind | None, shape: Any, *inputs: Any, **settings: Any) -> _Traced:
+    def emit(self, kind: OpKind | None, shape: Any, *inputs: Any, **settings: Any) -> _Traced:
         if not all(isinstance(x, _Traced) for x in inputs):
             raise Unrecordable("a value comes from outside the forward pass")
         result, steps = torch.zeros(shape), tuple(x.step for x in inputs)
         # A step runs when its input does: so cross-attention's keys are made once, with the source.
         phase = steps[0].phase if steps else self.phase
-        self.steps.append(Step(kind, phase, result.numel(), steps, settings))
+        self.steps.append(RecordedStep(kind, phase, result.numel(), steps, settings))
         return self.trace(result, self.steps[-1])
 
     def embed(self, layer: nn.Embedding, ids: Tensor) -> Tensor:
         if ids is not self.token:
             raise Unrecordable("the kernels look up only the ids that they are given")
-        return self.emit(Kind.EMBED, (1, 1, layer.embedding_dim), weight=layer.weight)
+        return self.emit(OpKind.EMBED, (1, 1, layer.embedding_dim), weight=layer.weight)
 
     def positions(self, table: Callable[[Tensor], Tensor], positions: Tensor) -> Tensor:
         """Whatever depends on the position alone becomes a table, which the layer itself fills."""
-        result = self.emit(Kind.POSITION, table(positions).shape)
+        result = self.emit(OpKind.POSITION, table(positions).shape)
         result.step.table = table
         return result
 
@@ -164,10 +164,10 @@ class _Recorder:
 
     def rotate(self, layer: Rotate, x: Tensor, rotation: Rotation) -> Tensor:
         pairs = rotation.cos.shape[-1]
-        return self.emit(Kind.ROTATE, x.shape, x, *rotation, depth=x.shape[-1], pairs=pairs)
+        return self.emit(OpKind.ROTATE, x.shape, x, *rotation, depth=x.shape[-1], pairs=pairs)
 
     def norm(self, layer: LayerNorm | RMSNorm, x: Tensor) -> Tensor:
-        kind = Kind.LAYER_NORM if isinstance(layer, LayerNorm) else Kind.RMS_NORM
+        kind = OpKind.LAYER_NORM if isinstance(layer, LayerNorm) else OpKind.RMS_NORM
         weights = layer._parameters
         return self.emit(kind, x.shape, x, depth=x.shape[-1], number=layer.eps, **weights)
 
@@ -180,34 +180,34 @@ class _Recorder:
             raise Unrecordable("a value comes from outside the forward pass")
         heads = {"kv_heads": k.shape[1], "depth": k.shape[-1]}
         window = next((own.window for own in self.cache.own if own.keys is k), None)
-        keys, values = (self.emit(Kind.REMEMBER, x.shape, x, **heads) for x in (k, v))
+        keys, values = (self.emit(OpKind.REMEMBER, x.shape, x, **heads) for x in (k, v))
         reach = {"window": window or 0, "cross": k.step.phase != q.step.phase}
-        return self.emit(Kind.ATTEND, q.shape, q, keys, values, **heads, **reach), None
+        return self.emit(OpKind.ATTEND, q.shape, q, keys, values, **heads, **reach), None
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         if isinstance(weight, _Traced) or isinstance(bias, _Traced):
             raise Unrecordable("there is no kernel for weights that depend on the input")
         width, depth = weight.shape
         shape = (*x.shape[:-1], width)
-        return self.emit(Kind.LINEAR, shape, x, depth=depth, weight=weight, bias=bias)
+        return self.emit(OpKind.LINEAR, shape, x, depth=depth, weight=weight, bias=bias)
 
     def add(self, x: Tensor, y: Any) -> Tensor:
-        return self._pair(Kind.ADD, x, y)
+        return self._pair(OpKind.ADD, x, y)
 
     def multiply(self, x: Tensor, y: Any) -> Tensor:
         if isinstance(y, int | float):
-            return self.emit(Kind.SCALE, x.shape, x, number=y)
-        return self._pair(Kind.MULTIPLY, x, y)
+            return self.emit(OpKind.SCALE, x.shape, x, number=y)
+        return self._pair(OpKind.MULTIPLY, x, y)
 
-    def _pair(self, kind: Kind, x: Any, y: Any) -> Tensor:
+    def _pair(self, kind: OpKind, x: Any, y: Any) -> Tensor:
         if not isinstance(y, _Traced) or (x.shape, x.step.phase) != (y.shape, y.step.phase):
             raise Unrecordable("there is no kernel that broadcasts")
         return self.emit(kind, x.shape, x, y)
 
     def gelu(self, x: Tensor, approximate: str = "none") -> Tensor:
-        return self.emit(Kind.GELU_TANH if approximate == "tanh" else Kind.GELU, x.shape, x)
+        return self.emit(OpKind.GELU_TANH if approximate == "tanh" else OpKind.GELU, x.shape, x)
 
-    def activate(self, kind: Kind, x: Tensor, inplace: bool) -> Tensor:
+    def activate(self, kind: OpKind, x: Tensor, inplace: bool) -> Tensor:
         if inplace:
             raise Unrecordable("no kernel works in place")
         return self.emit(kind, x.shape, x)
@@ -236,8 +236,8 @@ _FUNCTIONS: dict[Any, Callable[..., Any]] = {
     Tensor.add: _Recorder.add,
     Tensor.mul: _Recorder.multiply,
     F.gelu: _Recorder.gelu,
-    F.relu: lambda recorder, x, inplace: recorder.activate(Kind.RELU, x, inplace),
-    F.silu: lambda recorder, x, inplace: recorder.activate(Kind.SILU, x, inplace),
+    F.relu: lambda recorder, x, inplace: recorder.activate(OpKind.RELU, x, inplace),
+    F.silu: lambda recorder, x, inplace: recorder.activate(OpKind.SILU, x, inplace),
 }
 # These would hand the model a stand-in's zeros to branch on.
 _READS = {Tensor.item, Tensor.tolist, Tensor.__bool__, Tensor.__float__, Tensor.__int__}

@@ -10,14 +10,14 @@ from numpy.typing import NDArray
 
 from glassformer.decode.fast.layout import SPARE_FLOATS, SPARE_ROWS, Job, scratch_size
 from glassformer.decode.fast.program import Program
-from glassformer.decode.fast.team import team, team_size
+from glassformer.decode.fast.threads import current_pool, pool_size
 
 _PRODUCTS_PER_THREAD = 2**13  # in a stage. With fewer, meeting costs more than sharing saves.
 
 
 class Workspace:
     def __init__(self, program: Program, d_head: int = 0) -> None:
-        self.program, self.n_threads = program, team_size()
+        self.program, self.n_threads = program, pool_size()
         self.job = Job(
             ops=ctypes.addressof(program.ops),
             stages=_address(program.stages),
@@ -67,7 +67,7 @@ class Workspace:
             job.tokens = start
         useful = n * program.products_per_stage // _PRODUCTS_PER_THREAD
         job.n_tokens, job.n_parts = n, max(1, min(self.n_threads, useful))
-        team().run(job, job.n_parts)
+        current_pool().run(job, job.n_parts)
 
     def _make_scratch(self) -> None:
         most_keys = max(self.job.capacity, self.job.source_capacity)

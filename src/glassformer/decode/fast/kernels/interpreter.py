@@ -19,7 +19,7 @@ from glassformer.decode.fast.kernels.language import (
 from glassformer.decode.fast.kernels.linear import linear
 from glassformer.decode.fast.kernels.tiles import ROWS
 from glassformer.decode.fast.kernels.tokenwise import run_on_token
-from glassformer.decode.fast.layout import CLAIMED, FINISHED, JOB, JOB_START, OPENED, Kind
+from glassformer.decode.fast.layout import CLAIMED, FINISHED, JOB, JOB_START, OPENED, OpKind
 
 _PATIENCE = 2**21  # looks at the board, a millisecond or two, before a helper goes back to sleep
 
@@ -54,10 +54,10 @@ def _redeem(board: Pointer, ticket: int) -> None:
 @kernel
 def _run_part(job: Job, first_op: int, end_op: int, part: int) -> None:
     kind, scratch = item(job.ops, first_op).kind, job.scratch + part * job.scratch_size
-    if kind == Kind.LINEAR:
+    if kind == OpKind.LINEAR:
         for i in range(first_op, end_op):
             linear(job, item(job.ops, i), part, scratch)
-    elif kind == Kind.ATTEND:
+    elif kind == OpKind.ATTEND:
         for i in range(first_op, end_op):
             attend(job, item(job.ops, i), part, scratch)
     else:

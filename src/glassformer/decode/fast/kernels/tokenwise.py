@@ -17,26 +17,26 @@ from glassformer.decode.fast.kernels.language import (
 )
 from glassformer.decode.fast.kernels.ranking import likeliest
 from glassformer.decode.fast.kernels.tiles import hadamard
-from glassformer.decode.fast.layout import RUN, Kind
+from glassformer.decode.fast.layout import RUN, OpKind
 
 
 @kernel
 def run_on_token(job: Job, op: Op, t: int, scratch: Pointer) -> None:
-    if op.kind == Kind.REMEMBER:
+    if op.kind == OpKind.REMEMBER:
         _remember(job, op, t)
         return
     n = op.width
     out, x, y = job.buffers[op.out] + t * n, job.buffers[op.x] + t * n, job.buffers[op.y] + t * n
-    if op.kind == Kind.EMBED:
+    if op.kind == OpKind.EMBED:
         _look_up(op, out, item(job.tokens, t).id, scratch)
-    elif op.kind == Kind.POSITION:
+    elif op.kind == OpKind.POSITION:
         _look_up(op, out, item(job.tokens, t).position, scratch)
-    elif op.kind == Kind.LAYER_NORM or op.kind == Kind.RMS_NORM:
+    elif op.kind == OpKind.LAYER_NORM or op.kind == OpKind.RMS_NORM:
         for head in range(n // op.depth):
             _normalize(op, out + head * op.depth, x + head * op.depth)
-    elif op.kind == Kind.LIKELIEST:
+    elif op.kind == OpKind.LIKELIEST:
         likeliest(out, job.buffers[op.x] + t * op.depth, op.depth, n // 2)
-    elif op.kind == Kind.ROTATE:
+    elif op.kind == OpKind.ROTATE:
         cos, sin = job.buffers[op.y] + t * op.pairs, job.buffers[op.z] + t * op.pairs
         for head in range(n // op.depth):
             _rotate(out + head * op.depth, x + head * op.depth, cos, sin, op.pairs, op.depth)
@@ -46,24 +46,24 @@ def run_on_token(job: Job, op: Op, t: int, scratch: Pointer) -> None:
 
 @kernel
 def _elementwise(kind: int, out: Pointer, x: Pointer, y: Pointer, factor: float32, n: int) -> None:
-    if kind == Kind.ADD:
+    if kind == OpKind.ADD:
         for i in range(n):
             out[i] = x[i] + y[i]
-    elif kind == Kind.MULTIPLY:
+    elif kind == OpKind.MULTIPLY:
         for i in range(n):
             out[i] = x[i] * y[i]
-    elif kind == Kind.SCALE:
+    elif kind == OpKind.SCALE:
         scale(out, x, factor, n)
-    elif kind == Kind.RELU:
+    elif kind == OpKind.RELU:
         for i in range(n):
             out[i] = larger(ZERO, x[i])
-    elif kind == Kind.GELU:
+    elif kind == OpKind.GELU:
         for i in range(n):
             out[i] = gelu(x[i])
-    elif kind == Kind.GELU_TANH:
+    elif kind == OpKind.GELU_TANH:
         for i in range(n):
             out[i] = gelu_tanh(x[i])
-    elif kind == Kind.SILU:
+    elif kind == OpKind.SILU:
         for i in range(n):
             out[i] = silu(x[i])
 
@@ -94,7 +94,7 @@ def _look_up(op: Op, out: Pointer, row: int, scratch: Pointer) -> None:
 def _normalize(op: Op, out: Pointer, x: Pointer) -> None:
     n, weight, bias = op.depth, op.weight, op.bias
     mean = squares = ZERO
-    if op.kind == Kind.LAYER_NORM:
+    if op.kind == OpKind.LAYER_NORM:
         for i in range(n):
             mean += x[i]
         mean /= float32(n)

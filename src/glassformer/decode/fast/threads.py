@@ -18,7 +18,7 @@ Task = TypeVar("Task")
 Result = TypeVar("Result")
 
 
-class Team:
+class ThreadPool:
     def __init__(self) -> None:
         self.work = native.load()
         self.board = (ctypes.c_int64 * (len(BOARD) + 16))()
@@ -41,21 +41,21 @@ class Team:
             self.work(self.address, 0)
 
 
-_shared_team = cache(Team)
-_lane = threading.local()  # in a thread of `side_by_side`, a team of that thread alone
+_shared_pool = cache(ThreadPool)
+_lane = threading.local()  # in a thread of `side_by_side`, a pool of that thread alone
 
 
-def team() -> Team:
-    """The team for this thread's next job."""
-    if not hasattr(_lane, "team"):
-        return _shared_team()
+def current_pool() -> ThreadPool:
+    """The pool for this thread's next job."""
+    if not hasattr(_lane, "pool"):
+        return _shared_pool()
     if _lane.abandoned.is_set():
         raise CancelledError
-    return _lane.team
+    return _lane.pool
 
 
-def team_size() -> int:
-    return 1 if hasattr(_lane, "team") else allowed_threads(torch.get_num_threads())
+def pool_size() -> int:
+    return 1 if hasattr(_lane, "pool") else allowed_threads(torch.get_num_threads())
 
 
 def side_by_side(work: Callable[[Task], Result], tasks: Sequence[Task]) -> list[Result]:
@@ -63,22 +63,22 @@ def side_by_side(work: Callable[[Task], Result], tasks: Sequence[Task]) -> list[
 
     No thread then waits for another, and one's Python runs while the others are in the kernels.
     """
-    if not 1 < team_size() <= len(tasks) // 2:
+    if not 1 < pool_size() <= len(tasks) // 2:
         return list(map(work, tasks))
     native.load()
     abandoned = threading.Event()
 
     def open_lane() -> None:
-        _lane.team, _lane.abandoned = Team(), abandoned
+        _lane.pool, _lane.abandoned = ThreadPool(), abandoned
 
-    pool = ThreadPoolExecutor(team_size(), initializer=open_lane)
+    executor = ThreadPoolExecutor(pool_size(), initializer=open_lane)
     try:
-        return list(pool.map(work, tasks))
+        return list(executor.map(work, tasks))
     finally:
         # After Ctrl-C or an error, a task that is under way ends with its current job, unwaited.
         abandoned.set()
-        pool.shutdown(wait=False, cancel_futures=True)
+        executor.shutdown(wait=False, cancel_futures=True)
 
 
 if hasattr(os, "register_at_fork"):  # a forked child has none of its parent's threads
-    os.register_at_fork(after_in_child=_shared_team.cache_clear)
+    os.register_at_fork(after_in_child=_shared_pool.cache_clear)
