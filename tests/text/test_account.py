@@ -332,3 +332,22 @@ def test_a_target_loses_an_end_token_that_is_written_out(tmp_path):
     pairs = read_pairs(written(tmp_path / "a.tsv", rows))
     assert pairs.targets == ["Hallo.", "Nein.", "Nicht <s>das</s>"]
     assert list(pairs.left_out.values()) == [2]
+
+
+@pytest.mark.parametrize(
+    ("first", "n_pairs"),
+    [
+        ("Original English Sentence\tMachine-made Russian Translation", 5),
+        ("I speak English\tIch spreche Englisch", 6),
+        ("Answer the question\tBeantworte die Frage", 6),
+    ],
+)
+def test_a_header_may_describe_its_columns_in_a_few_words(tmp_path, first, n_pairs):
+    rows = [f"We have {word} here.\tУ нас есть {word}." for word in "abcde"]
+    assert len(read_pairs(written(tmp_path / "a.tsv", "\n".join([first, *rows])))) == n_pairs
+
+
+def test_the_columns_that_a_question_gives_as_its_example_are_no_ids(tmp_path):
+    rows = [f"{word}_key,A {word},Ein {word},Un {word}" for word in ("taxi", "hotel", "bus")]
+    with pytest.raises(UserError, match="as in --columns 2,3"):
+        read_pairs(written(tmp_path / "a.csv", "\n".join(["key,en,de,fr", *rows])))

@@ -168,16 +168,19 @@ def guess_columns(
             return source, target
     if len(cells) < 2:
         raise UserError(f"{name} needs two columns or fields of text: a source and a target.")
-    raise unclear_columns({i: header[i] if i in meanings else cells[i][0] for i in cells}, name)
+    names = {index: header[index] if index in meanings else cells[index][0] for index in cells}
+    raise unclear_columns(names, name, named(LANGUAGES), sentences)
 
 
-def unclear_columns(names: dict[int, str], name: str) -> UserError:
+def unclear_columns(names: dict[int, str], name: str, *likely: Sequence[int]) -> UserError:
+    """Its example comes from the first `likely` columns that make a pair, since people copy it."""
+    source, target, *_ = next((columns for columns in likely if len(columns) > 1), (0, 1))
     shown = [f"{index + 1} ({names[index][:30]!r})" for index in list(names)[:_MAX_SHOWN]]
     if len(names) > _MAX_SHOWN:
         shown.append(f"and {len(names) - _MAX_SHOWN:,} more")
     return UserError(
         f"It is not clear which columns of {name} are the source and the target: "
-        f"{', '.join(shown)}. Choose two, as in --columns 1,2."
+        f"{', '.join(shown)}. Choose two, as in --columns {source + 1},{target + 1}."
     )
 
 
@@ -197,7 +200,14 @@ def _sense(name: str) -> str:
 
 def _is_name(cell: str) -> bool:
     is_known = (_meaning(cell) or cell.lower()) in _KNOWN and cell.lower() not in _EVERYDAY
-    return is_known or is_text_name(cell) or bool(re.fullmatch(r"\w+_\w+|[A-Za-z]+ ?\d", cell))
+    is_coined = bool(re.fullmatch(r"\w+_\w+|[A-Za-z]+ ?\d", cell))
+    return is_known or is_coined or is_text_name(cell) or _describes_a_side(cell)
+
+
+def _describes_a_side(cell: str) -> bool:
+    """As "Original English sentence" does. Short words such as "de" and "to" are no evidence."""
+    words = {word for word in re.findall(r"\w{4,}", cell.lower()) if word not in _EVERYDAY}
+    return bool(words & LANGUAGES and words & (SOURCES | TARGETS | _FILLERS))
 
 
 def _sentence_columns(cells: dict[int, list[str]]) -> list[int]:
