@@ -99,9 +99,9 @@ def evaluating(model: torch.nn.Module) -> Iterator[None]:
 
 @torch.no_grad()
 def require_runs(model: Transformer) -> None:
-    """A changed model that cannot read three tokens is refused before any work is done."""
+    """A changed model that cannot read a few tokens is refused before any work is done."""
     config, device = model.config, next(model.parameters()).device
-    ids = torch.zeros(2, min(3, config.context), dtype=torch.int64, device=device)
+    ids = torch.zeros(3, min(5, config.context), dtype=torch.int64, device=device)
     with evaluating(model), blaming("The changed model does not run"):
         logits = model(ids, source=ids[:, :2] if config.has_encoder else None)
     wanted = (*ids.shape, config.vocab_size)

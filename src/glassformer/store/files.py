@@ -71,9 +71,12 @@ def to_json(values: Any) -> bytes:
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Yields a name to write to, which becomes `path` once the block has ended well."""
-    partial = path.with_name(f".{path.name}.partial")
+def replacing(path: Path, writer: str = "") -> Iterator[Path]:
+    """Yields a name to write to, which becomes `path` once the block has ended well.
+
+    Processes that may write the same path at once each name themselves as its `writer`.
+    """
+    partial = path.with_name(f".{path.name}{writer}.partial")
     try:
         yield partial
         with partial.open("rb+") as file:

@@ -18,6 +18,7 @@ from glassformer.decode.fast.native import (
     target_machine,
     with_checksum,
 )
+from glassformer.store.files import replacing
 
 
 def compile_kernels() -> bytes:
@@ -50,12 +51,8 @@ def write_kernels(path: Path) -> None:
     if not read_kernels(path):
         code = compile_kernels()
         link(code)  # if it cannot be loaded, let this process fail and not the user's
-        draft = path.with_suffix(f".{os.getpid()}")
-        with draft.open("wb") as file:
-            file.write(with_checksum(code))
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
+        with replacing(path, writer=f".{os.getpid()}") as draft:
+            draft.write_bytes(with_checksum(code))
 
 
 def main() -> None:
