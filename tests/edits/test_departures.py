@@ -18,6 +18,7 @@ from glassformer.edits.departures import Departure, departures
 from glassformer.faster.stand_in import shallow_copy, use_faster_equals
 from glassformer.model import ExplicitAttention, FusedAttention, attention, layers
 from glassformer.model.lora import add_lora
+from glassformer.model.transformer import Stack
 
 LLAMA = PRESETS["tiny-llama"].replace(vocab_size=30, dropout=0.1, tie_embeddings=True)
 BLOCK = "decoder.blocks.1"
@@ -54,6 +55,24 @@ def test_a_stock_model_has_no_departure(config):
 def test_a_deep_stock_model_has_none():
     for preset in ("tiny-llama", "walkthrough"):
         assert probe.probe(PRESETS[preset].replace(n_layers=60)) == probe.Findings()
+
+
+def test_a_change_to_one_deep_layer_is_found(edit_source):
+    model = random_model(LLAMA.replace(n_layers=7))
+    assert not departures(model)
+    model.decoder.blocks[5] = model.decoder.blocks[3]
+    assert {each.path[:16] for each in departures(model)} == {"decoder.blocks.5"}
+
+    def forward(self, ids, *rest):
+        x = self.embedding(ids, positions := torch.arange(ids.shape[1])[None])
+        for layer, block in enumerate(self.blocks):
+            mask = attention.causal_mask(ids.shape[1], window=2 if layer == 5 else None)
+            x = block(x, mask, self.rotary(positions, x.dtype))
+        return self.norm(x)
+
+    edit_source(Stack, "forward", forward)
+    (found,) = departures(random_model(model.config))
+    assert found == Departure("decoder.blocks.5.attention.core.masked", "source")
 
 
 def untie(model):

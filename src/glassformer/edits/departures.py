@@ -12,7 +12,8 @@ from glassformer.config.model import ModelConfig
 from glassformer.edits.code import patched_method, while_code_is_unchanged
 from glassformer.edits.probe import Findings, probe
 from glassformer.model.attention import CORES, ExplicitAttention
-from glassformer.model.blank import blank_model
+from glassformer.model.blank import blank_model, with_repeated_blocks
+from glassformer.model.block import Block
 from glassformer.model.lora import LoRALinear
 from glassformer.model.transformer import Transformer
 
@@ -76,7 +77,7 @@ def departures(model: Transformer) -> Departures:
 
 @while_code_is_unchanged
 def _stock_and_findings(config: ModelConfig) -> tuple[Transformer, Findings]:
-    return blank_model(config), probe(config)
+    return with_repeated_blocks(config, blank_model), probe(config)
 
 
 class _Comparison:
@@ -85,11 +86,15 @@ class _Comparison:
     def __init__(self, stock: Transformer) -> None:
         self.config = stock.config
         self.patched_method: Callable[[type], str | None] = cache(patched_method)
-        # A tensor that two modules share has one twin, and the twin has only that one.
-        self.twins: dict[int, Tensor] = {}
-        self.owners: dict[int, Tensor] = {}
+        # A tensor that two modules share has one twin, and the twin has only that one. The stock
+        # blocks are repeated, so a twin is known by its block as well.
+        self.twins: dict[int, tuple[str, int]] = {}
+        self.owners: dict[tuple[str, int], Tensor] = {}
 
-    def of(self, path: str, module: nn.Module, stock: nn.Module) -> Iterator[Departure]:
+    def of(
+        self, path: str, module: nn.Module, stock: nn.Module, block: str = ""
+    ) -> Iterator[Departure]:
+        block = path if isinstance(stock, Block) else block
         kind = vars(type(module)).get("stands_for", type(module))
         if kind is ExplicitAttention and type(stock) in CORES.values():
             stock = ExplicitAttention(self.config.attention_dropout)
@@ -102,12 +107,12 @@ class _Comparison:
         if any(getattr(module, name) for name in _HOOKS):
             yield Departure(path, "hooked")
         yield from self._settings(path, module, stock)
-        yield from self._tensors(path, module, stock)
+        yield from self._tensors(path, module, stock, block)
         ours, theirs = module._modules, stock._modules
         for name in theirs | ours:
             child, twin, inner = ours.get(name), theirs.get(name), f"{path}.{name}".lstrip(".")
             if child is not None and twin is not None:
-                yield from self.of(inner, child, twin)
+                yield from self.of(inner, child, twin, block)
             elif child is not None:
                 yield Departure(inner, "added", type(child).__name__)
             elif twin is not None:
@@ -125,19 +130,22 @@ class _Comparison:
             elif callable(value) and callable(getattr(type(stock), name, None)):
                 yield Departure(path, "patched", name)
 
-    def _tensors(self, path: str, module: nn.Module, stock: nn.Module) -> Iterator[Departure]:
+    def _tensors(
+        self, path: str, module: nn.Module, stock: nn.Module, block: str
+    ) -> Iterator[Departure]:
         ours, theirs = module._parameters | module._buffers, stock._parameters | stock._buffers
         for name in theirs | ours:
             is_adapter = isinstance(module, LoRALinear) and name not in theirs
-            if not is_adapter and not self._match(ours.get(name), theirs.get(name)):
+            if not is_adapter and not self._match(ours.get(name), theirs.get(name), block):
                 yield Departure(path, "tensor", name)
 
-    def _match(self, tensor: Tensor | None, twin: Tensor | None) -> bool:
+    def _match(self, tensor: Tensor | None, twin: Tensor | None, block: str) -> bool:
         if tensor is None or twin is None:
             return tensor is twin
+        key = block, id(twin)
         is_tied_alike = (
-            self.twins.setdefault(id(tensor), twin) is twin
-            and self.owners.setdefault(id(twin), tensor) is tensor
+            self.twins.setdefault(id(tensor), key) == key
+            and self.owners.setdefault(key, tensor) is tensor
         )
         return is_tied_alike and tensor.shape == twin.shape and isinstance(tensor, type(twin))
 

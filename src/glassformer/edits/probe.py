@@ -20,6 +20,7 @@ from glassformer.edits.code import while_code_is_unchanged
 from glassformer.edits.formulas import chain, compute, largest_gap, size_of
 from glassformer.edits.watching import value_at, watching
 from glassformer.graph.wiring import forward_pass
+from glassformer.model.blank import with_repeated_blocks
 from glassformer.model.devices import limited_threads
 from glassformer.model.transformer import Transformer
 
@@ -47,12 +48,12 @@ class Findings(NamedTuple):
 @while_code_is_unchanged
 def probe(config: ModelConfig) -> Findings:
     with apart():
-        twin = _Twin(config)
+        twin = _Twin(with_repeated_blocks(tiny(config), Transformer))
         explicit, fused = twin.logits("explicit"), twin.logits("fused")
         cores_agree = agree(explicit, fused)
         if cores_agree and agree(twin.by_formulas(), explicit):
             return Findings()
-        faults = twin.faults()
+        faults = _Twin(Transformer(tiny(config))).faults()  # hooks need each block to be its own
         if cores_agree:
             return Findings(faults, faults)
         if agree(twin.by_formulas(), fused):
@@ -106,16 +107,14 @@ def tiny(config: ModelConfig) -> ModelConfig:
 
 
 class _Twin:
-    def __init__(self, config: ModelConfig) -> None:
-        config = tiny(config)
-        self.model = Transformer(config).double().eval()
-        self.weights = self.model.state_dict()
-        for tensor in self.weights.values():
+    def __init__(self, model: Transformer) -> None:
+        self.model, self.weights = model.double().eval(), model.state_dict()
+        for tensor in (*model.parameters(), *model.buffers()):
             if tensor.ndim > 1:
                 tensor.normal_(std=tensor.shape[-1] ** -0.5)
             elif tensor.is_floating_point():
                 tensor.normal_(mean=0.5, std=0.5)
-        self.nodes = forward_pass(config)[:-1]  # the model stops at the logits
+        self.nodes = forward_pass(model.config)[:-1]  # the model stops at the logits
         self.lengths = {"encoder": LENGTH - 4, "decoder": LENGTH}
         self.ids = {
             node.name: torch.randint(19, (1, self.lengths[node.stack]))
