@@ -5,8 +5,10 @@ import shutil
 
 import numpy as np
 import pytest
+from homework import EDITS
 
 from glassformer.api.explain import explain
+from glassformer.config.presets import PRESETS
 from glassformer.render.explain import page_data
 
 OFFLINE = [
@@ -51,7 +53,7 @@ def show(browser, tmp_path):
 def tour(page):
     """Draws one step of each kind and every other view. Returns all the text that was shown."""
     return page.evaluate("""() => {
-        const firsts = new Map(data.steps.map((step) => [step.topic, step.index]));
+        const firsts = new Map(data.steps.map((step) => [step.topic + step.module, step.index]));
         const others = range(stops.length).slice(data.steps.length);
         return [...firsts.values(), ...others].map((stop) => {
             goToStop(stop);
@@ -99,6 +101,25 @@ def test_every_view_draws_and_hostile_text_stays_text(show, model, language, wid
     assert HOSTILE in page.inner_text("#intro")
     assert page.locator("img").count() == 0
     assert page.title().startswith(model)
+
+
+@pytest.mark.parametrize(
+    "edits",
+    [
+        ["zero core", "experts", "deleted block", "root hook", "q norm"],
+        ["own core", "own residual", "last block replaced", "ids hook"],
+        ["wrapped decoder"],
+        ["no blocks"],
+    ],
+)
+def test_every_view_of_a_changed_model_draws(show, edits):
+    config = PRESETS["walkthrough"]
+    trace = explain(config, edit=lambda model: [EDITS[name](model) for name in edits])
+    page = show(trace.html())
+    text = tour(page)
+    assert not re.search("undefined|NaN|null|overflows|object Object", text)
+    assert "This model is changed" in text
+    assert ("The formulas and the model agree" in text) == trace.check.passed
 
 
 def test_keys_and_clicks_move_through_the_model(show, walkthrough):

@@ -40,7 +40,7 @@ def test_both_languages_say_the_same_things():
     )
     assert english == chinese
     for key, text in leaves(wording("zh")):
-        if key[0] in ("steps", "asides", "passages", "notes"):
+        if key[0] in ("steps", "own", "asides", "verdicts", "passages", "notes", "departures"):
             assert re.search("[\u4e00-\u9fff]", text), key
 
 

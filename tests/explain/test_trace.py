@@ -110,18 +110,18 @@ def test_the_check_catches_textbook_mistakes(monkeypatch, owner, name, fault, fi
 def test_the_check_catches_a_change_between_two_steps():
     model = random_model(PRESETS["tiny-gpt"])
     model.decoder.blocks[0].register_forward_hook(lambda _, __, output: output.flip(1))
-    assert explained(model).check.failures[0] == "decoder.blocks.1.attention_residual.norm"
+    assert explained(model).check.failures == ["decoder.blocks.0.hook"]
 
 
-def test_a_fault_in_the_fused_kernel_alone_breaks_the_chain(monkeypatch, cli):
+def test_a_fault_in_the_fused_kernel_alone_is_found(monkeypatch, cli):
     forward = FusedAttention.forward
     monkeypatch.setattr(FusedAttention, "forward", lambda s, q, k, v, mask: forward(s, q, k, v))
     check = explain("tiny-gpt", TEXT, device="cpu").check
-    assert not check.failures
+    assert check.failures == [f"decoder.blocks.{layer}.attention.core" for layer in (0, 1)]
     assert not check.passed
     result = cli("explain", "tiny-gpt")
     assert result.status == 1
-    assert "The check failed" in result.out
+    assert "The model differs from the textbook" in result.out
 
 
 @given(configs(dropout=True))

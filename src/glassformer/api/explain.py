@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from glassformer.api.pages import write_page
+from glassformer.edits.apply import Edit
 from glassformer.errors import UserError
 from glassformer.explanation.follow import follow
 from glassformer.explanation.narration import narrate
@@ -41,22 +42,26 @@ class Explanation(Trace):
             "parameters": self.parameters,
             "flops": self.flops,
             "cut_down": self._cut_down(),
+            "departures": [departure._asdict() for departure in self.departures],
             "notes": story.notes,
             "source": example.source and example.source._asdict(),
             "inputs": example.inputs._asdict(),
             "labels": example.labels._asdict(),
             "steps": [
-                {fact: getattr(step, fact) for fact in facts} | story.steps[step.name]._asdict()
+                {fact: getattr(step, fact) for fact in facts}
+                | story.steps[step.name]._asdict()
+                | ({"verdict": story.verdicts[step.name]} if step.name in story.verdicts else {})
                 for step in self.steps
             ],
             "likeliest": [
                 {"id": int(token), "name": self.token_names[token], "probability": float(share)}
                 for token, share in zip(*(part[-1] for part in self.guesses), strict=True)
             ],
-            "alignment": self.alignment().tolist() if example.source else None,
+            "alignment": self.alignment().tolist() if self.layers_with("cross_weights") else None,
             "check": {
                 "passed": check.passed,
                 "failures": check.failures,
+                "not_checked": check.not_checked,
                 "largest_difference": _finite(check.largest_difference),
                 "chain_difference": _finite(check.chain_difference),
             },
@@ -93,20 +98,23 @@ def explain(
     changes: Mapping[str, Any] | None = None,
     device: str | torch.device | None = None,
     seed: int = 0,
+    edit: Edit | str | Path | None = None,
 ) -> Explanation:
     """Trace `model` on `text`, check every step, and take one training step on a copy.
 
     `target` is what the model should write. Without one, a trained translator is shown its own
-    greedy translation. A shape with no weights gets random ones from `seed`.
+    greedy translation. A shape with no weights gets random ones from `seed`. `edit` is a
+    function that changes the model, or a file that has one. It too works on the copy.
     """
     lang = as_language(lang)
     if not 0 <= seed < 2**63:
         raise UserError(f"The seed must be between 0 and 2**63 - 1, not {seed}.")
-    with torch.inference_mode(False), torch.enable_grad():
-        trace = follow(open_subject(model, changes or {}, device, seed), text, target, lang)
+    with torch.inference_mode(False), torch.enable_grad(), torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)  # for random weights, and any noise it draws
+        trace = follow(open_subject(model, changes or {}, device, seed, edit), text, target, lang)
     found = {field.name: getattr(trace, field.name) for field in fields(trace) if field.init}
     return Explanation(**found, lang=lang)
 
 
-def _finite(value: float) -> float | None:
-    return value if math.isfinite(value) else None
+def _finite(value: float | None) -> float | None:
+    return value if value is not None and math.isfinite(value) else None

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from glassformer.cli.options import Changes, Device, Json, Model, parse_changes, print_json
+from glassformer.cli.options import Changes, Device, Edit, Json, Model, parse_changes, print_json
 
 
 def command(
@@ -24,6 +24,7 @@ def command(
     head: Annotated[int | None, typer.Option(help="Open this head in full, from 0.")] = None,
     seed: Annotated[int, typer.Option(help="For the random weights of a bare shape.")] = 0,
     changes: Changes = None,
+    edit: Edit = None,
     device: Device = None,
     json: Json = False,
 ) -> None:
@@ -44,6 +45,7 @@ def command(
         changes=parse_changes(changes),
         device=device,
         seed=seed,
+        edit=edit,
     )
     saved = explanation.save_html(html) if html else None
     if json:
@@ -54,5 +56,5 @@ def command(
         show_layer(explanation, explanation.lang, layer or 0, head)
     if saved:
         show_note(f"→ {saved}")
-    if not explanation.check.passed:
+    if explanation.check.differs:
         raise typer.Exit(1)

@@ -33,5 +33,10 @@ def watching(model: nn.Module, paths: Iterable[str]) -> Iterator[dict[str, Call]
 def value_at(site: Site, calls: Mapping[str, Call]) -> Tensor:
     call = calls[site.module]
     value = call.output if site.argument is None else call.arguments[site.argument]
-    # The model norms and rotates heads as (B, T, H, E). The graph always has (B, H, T, E).
-    return value.transpose(1, 2) if site.module.endswith(("_norm", "_rotate")) else value
+    return in_graph_order(site.module, value)
+
+
+def in_graph_order(path: str, value: Tensor) -> Tensor:
+    """The model norms and rotates heads as (B, T, H, E). The graph always has (B, H, T, E)."""
+    is_by_token = value.ndim == 4 and path.endswith(("_norm", "_rotate"))
+    return value.transpose(1, 2) if is_by_token else value

@@ -1,6 +1,7 @@
 """Follow one example through one model: forward, checked, decoded, and then trained on."""
 
 from collections.abc import Mapping
+from contextlib import nullcontext
 
 import torch
 from torch import Tensor
@@ -8,19 +9,26 @@ from torch import Tensor
 from glassformer.config.model import ModelConfig
 from glassformer.config.workload import Workload
 from glassformer.costing.formula import sizes_of
-from glassformer.edits.watching import watching
+from glassformer.edits.apply import blaming, require_runs
+from glassformer.edits.cores import edited_core, switch_cores
+from glassformer.edits.departures import Departures, departures
 from glassformer.errors import UserError
-from glassformer.explanation.backward import train_once
-from glassformer.explanation.capture import as_batch, capture, stream_paths
+from glassformer.explanation.capture import Captured, capture
+from glassformer.explanation.chapters import Chapters
 from glassformer.explanation.check import check
 from glassformer.explanation.example import ExampleMaker
-from glassformer.explanation.prediction import decode_once, likeliest, logit_lens
-from glassformer.explanation.records import Array, Note, Step, Trace
-from glassformer.explanation.steps import steps_of
-from glassformer.explanation.subject import TRAINING_BYTES, Subject, free_bytes, size_of
+from glassformer.explanation.outline import Outline, departures_at_depth, depths_of, nodes_of
+from glassformer.explanation.prediction import likeliest
+from glassformer.explanation.recording import Cost, measuring, recording
+from glassformer.explanation.records import Array, Example, Note, Step, Trace
+from glassformer.explanation.steps import costs_as_measured, costs_by_formula, steps_of
+from glassformer.explanation.subject import Subject, free_bytes, size_of
+from glassformer.faster.stand_in import use_faster_equals
 from glassformer.graph.node import Node
-from glassformer.graph.wiring import forward_pass
 from glassformer.language import Language
+from glassformer.model import Transformer
+from glassformer.model.lora import LoRALinear
+from glassformer.step.batch import Batch
 
 MAX_DRAWN = 256  # rows and columns of a weight
 MAX_COLUMNS = 64  # tokens of the vocabulary, each of which needs room for its name
@@ -28,43 +36,65 @@ MAX_COLUMNS = 64  # tokens of the vocabulary, each of which needs room for its n
 
 def follow(subject: Subject, text: str | None, target: str | None, language: Language) -> Trace:
     """The subject's model is used up: the last thing that it does is a training step."""
-    model, config, device = subject.model, subject.model.config, subject.model.head.weight.device
+    model = subject.model.eval().requires_grad_()
+    model.use_recompute(False)
+    changed = departures(model)
+    has_adapters = any(isinstance(module, LoRALinear) for module in model.modules())
+    if not (changed or has_adapters or edited_core(model)):
+        return _follow(subject, changed, True, text, target, language)
+    require_runs(model)
+    with blaming("The changed model cannot be explained"):
+        return _follow(subject, changed, False, text, target, language)
+
+
+def _follow(
+    subject: Subject,
+    changed: Departures,
+    is_stock: bool,
+    text: str | None,
+    target: str | None,
+    language: Language,
+) -> Trace:
+    model, config = subject.model, subject.model.config
     maker = ExampleMaker(subject, language)
     example = maker.make(text, target)
-    batch, nodes, weights = as_batch(example, device), forward_pass(config), model.state_dict()
-
+    batch = _as_batch(example, next(model.parameters()).device)
     source_seq = len(example.source.ids) if example.source else None
     workload = Workload(seq=len(example.inputs.ids), source_seq=source_seq, attention="explicit")
-    _require_room(config, workload, nodes)
+    _require_room(config, workload, nodes_of(model))
 
-    paths = stream_paths(config, "decoder")
-    with watching(model, paths) as streams:
-        values = capture(model, nodes, batch)
-    steps = steps_of(config, workload, nodes, values)
-    model.use_attention("fused")
-    with torch.no_grad():
-        verdict = check(nodes, values, weights, model(batch.ids, source=batch.source))
-    lens = logit_lens(model, (streams[path].output for path in paths))
-    guesses, decoding = likeliest(values["probabilities"][0]), decode_once(model, batch)
-    columns = _likeliest_columns(values["probabilities"][0])
-    drawn = _drawn_weights(steps, weights, columns)
+    if is_stock:
+        switch_cores(model, "fused", changed)  # so that the check covers both cores
+    with torch.no_grad(), torch.random.fork_rng(devices=[]):  # the next pass draws the same noise
+        logits = model(batch.ids, source=batch.source).cpu()
+    outline, captured = _run(model, is_stock, workload, batch)
+    _require_finite(captured, is_stock)
+    costs = costs_by_formula(config, workload) if is_stock else costs_as_measured(captured)
+    steps, verdict = steps_of(model, captured, costs), check(model, outline, captured, logits)
+    guesses = likeliest(logits[0].softmax(dim=-1))
+    columns = _likeliest_columns(captured["probabilities"].value[0])
+    drawn = _drawn_weights(steps, model.state_dict(), columns)
 
-    needed = TRAINING_BYTES * sum(tensor.numel() for tensor in model.parameters())
-    training, free = None, free_bytes(device)
-    if needed <= free:
-        training = train_once(model, batch)
-    else:
-        maker.notes.append(Note("no_training", {"needed": needed / 1e9, "free": free / 1e9}))
+    chapters = Chapters(model, batch, logits, is_stock)
+    lens, decoding = chapters.lens(outline.calls), chapters.decoding()
+    training = chapters.training(free_bytes(batch.ids.device))
+    notes = [*subject.notes(workload), *maker.notes, *chapters.notes]
+    if changed and subject.uncut:
+        notes.insert(1, Note("cut_changed"))
 
     decoded = [decoding.token, decoding.following] if decoding else []
-    mentioned = list({*columns, *decoded, *map(int, [*lens.ids.flat, *guesses.ids.flat])})
+    mentioned = list(
+        {*columns, *decoded, *map(int, [*(lens or guesses).ids.flat, *guesses.ids.flat])}
+    )
     return Trace(
         model=subject.name,
         config=config,
+        depths=depths_of(model),
+        departures=changed,
         example=example,
-        notes=[*subject.notes(workload), *maker.notes],
+        notes=notes,
         steps=steps,
-        values={name: value.numpy() for name, value in values.items()},
+        values={name: each.value.numpy() for name, each in captured.items()},
         weights=drawn,
         columns=columns,
         token_names=dict(zip(mentioned, maker.name_each(mentioned), strict=True)),
@@ -75,6 +105,43 @@ def follow(subject: Subject, text: str | None, target: str | None, language: Lan
         training=training,
         uncut=size_of(subject.uncut, workload) if subject.uncut else None,
     )
+
+
+def _as_batch(example: Example, device: torch.device) -> Batch:
+    ids, labels = torch.tensor([example.inputs.ids]), torch.tensor([example.labels.ids])
+    source = torch.tensor([example.source.ids]) if example.source else None
+    return Batch(ids, labels, source).to(device)
+
+
+def _run(
+    model: Transformer, is_stock: bool, workload: Workload, batch: Batch
+) -> tuple[Outline, dict[str, Captured]]:
+    """One forward pass, with the textbook attention wherever the user has not touched the core."""
+    changed = departures_at_depth(model)
+    switch_cores(model, "explicit", changed)
+    if not is_stock:
+        use_faster_equals(model, changed)  # it then saves what it would in a training step
+    with (
+        torch.set_grad_enabled(not is_stock),
+        nullcontext(Cost) if is_stock else measuring(model) as spent,
+        recording(model, spent) as calls,
+    ):
+        model(batch.ids, source=batch.source)
+    outline = Outline(model, changed, workload, calls)
+    ids = {"encoder": batch.source, "decoder": batch.ids}
+    return outline, capture(outline, {stack: x.cpu() for stack, x in ids.items() if x is not None})
+
+
+def _require_finite(captured: Mapping[str, Captured], is_stock: bool) -> None:
+    """−∞ is how a mask hides a key, and how a user's code may ban a token."""
+    for name, each in captured.items():
+        may_hide = each.step.operation == "mask" or not is_stock
+        if not (each.value < torch.inf if may_hide else each.value.isfinite()).all():
+            cause = "" if is_stock else " Or your change overflows, or divides by zero."
+            raise UserError(
+                f"The model's values stop being finite numbers at {name}. Its weights are "
+                f"damaged, or its training diverged: use an earlier checkpoint.{cause}"
+            )
 
 
 def _require_room(config: ModelConfig, workload: Workload, nodes: list[Node]) -> None:

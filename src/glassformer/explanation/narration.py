@@ -1,7 +1,7 @@
 """Trace -> words. This picks the sentences and measures their facts; wording/ holds the words."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from string import Formatter
@@ -11,6 +11,8 @@ import numpy as np
 
 from glassformer.explanation.records import Array, Step, Trace
 from glassformer.language import Language, read_wording
+
+MAX_NAMED = 3  # of the modules or steps in one sentence
 
 _NORMS = {"layernorm": "LayerNorm", "rmsnorm": "RMSNorm"}
 _ACTIVATIONS = {"relu": "ReLU", "gelu": "GELU", "gelu_tanh": "GELU"}  # the rest are SiLU
@@ -26,6 +28,7 @@ class Story:
     """All that is said about one trace, in one language."""
 
     steps: Mapping[str, Told]
+    verdicts: Mapping[str, str]  # on the user's own steps, and on any that differs
     passages: Mapping[str, str]
     notes: list[str]
     labels: Mapping[str, str]
@@ -43,18 +46,41 @@ def narrate(trace: Trace, language: Language, brief: bool = False) -> Story:
         parts = (part.strip() for piece in pieces for part in piece.split("¶")[:kept])
         return _fill(words["labels"]["separator"].join(filter(None, parts)), **facts)
 
-    def tell(step: Step) -> Told:
-        entry, facts = words["steps"][step.topic], _facts(trace, step)
-        asides = [words["asides"][key] for key in _asides(trace, step)]
-        return Told(say([entry["title"]], facts), say([entry["text"], *asides], facts))
+    def listed(items: Sequence[str]) -> str:
+        named = words["labels"]["comma"].join(items[:MAX_NAMED])
+        more = {"named": named, "n": len(items) - MAX_NAMED}
+        return say([words["labels"]["and_more"]], more) if len(items) > MAX_NAMED else named
 
+    def tell(step: Step) -> tuple[Told, str]:
+        entry = words["own"][step.origin] if step.origin else words["steps"][step.topic]
+        facts = _facts(trace, step)
+        asides = [words["asides"][key] for key in _asides(trace, step)]
+        verdict = [words["verdicts"][key]] if (key := _verdict(trace, step)) else []
+        text = say([entry["text"], *asides], facts)
+        return Told(say([entry["title"]], facts), text), say(verdict, facts)
+
+    told = {step.name: tell(step) for step in trace.steps}
     passages = {name: say([words["passages"][key]], facts) for name, key, facts in _passages(trace)}
+    pieces = [words["passages"][key] for key in _check_passages(trace)]
+    not_checked = listed(trace.check.not_checked)
+    passages["check"] = say(pieces, _check_facts(trace) | {"not_checked": not_checked})
+    notes = [say([words["notes"][note.key]], note.facts) for note in trace.notes]
+    if trace.departures:
+        changes: dict[str, str] = {}  # one for each module
+        for path, kind, detail in trace.departures:
+            facts = {"path": path or words["labels"]["model"], "detail": detail}
+            changes.setdefault(path, say([words["departures"][kind]], facts))
+        notes.insert(0, say([words["notes"]["changed"]], {"changes": listed([*changes.values()])}))
+    if unseen := _without_weights(trace):
+        passages["no_weights"] = say([words["notes"]["no_weights"]], {"places": listed(unseen)})
+        notes.append(passages["no_weights"])
     if trace.uncut:
         passages["summary"] = say([words["passages"]["cut_down"], passages["summary"]], {})
     return Story(
-        {step.name: tell(step) for step in trace.steps},
+        {name: words_of_step for name, (words_of_step, _) in told.items()},
+        {name: verdict for name, (_, verdict) in told.items() if verdict},
         passages,
-        [say([words["notes"][note.key]], note.facts) for note in trace.notes],
+        notes,
         words["labels"],
     )
 
@@ -80,9 +106,35 @@ _fill = _Filler().format
 
 
 def _asides(trace: Trace, step: Step) -> Iterator[str]:
-    yield from step.asides
+    # A change, such as ALiBi, may well bring in the positions that the config leaves out.
+    yield from (key for key in step.asides if not (trace.departures and key == "no_positions"))
     if step.topic == "scaled" and f"{step.stack}.embedding.positions" in trace.values:
         yield "against_positions"
+
+
+def _verdict(trace: Trace, step: Step) -> str | None:
+    """The key of what the check says of a step. A textbook step that agrees needs no word."""
+    check = trace.check
+    verdict, finding = check.verdict_on(step.name), check.findings.get(step.name)
+    if verdict == "passed":
+        return step.origin and ("agrees_twice" if step.parameters else "agrees")
+    if verdict == "failed" and finding in (None, "unmatched"):
+        return "no_such_step" if step.origin in ("added", "code", "hook", "pre_hook") else "differs"
+    return finding
+
+
+def _without_weights(trace: Trace) -> list[str]:
+    """The attention modules that show no weights."""
+    kinds = {"encoder": ["attention"], "decoder": ["attention"]}
+    if trace.config.has_encoder:
+        kinds["decoder"].append("cross")
+    paths = (
+        f"{stack}.blocks.{layer}.{kind}"
+        for stack, depth in trace.depths.items()
+        for layer in range(depth)
+        for kind in kinds[stack]
+    )
+    return [path for path in paths if f"{path}.core.weights" not in trace.values]
 
 
 def _facts(trace: Trace, step: Step) -> dict[str, Any]:
@@ -97,12 +149,16 @@ def _facts(trace: Trace, step: Step) -> dict[str, Any]:
         "F": config.d_ff,
         "V": (step.stack == "encoder" and config.source_vocab_size) or config.vocab_size,
         "n": step.shape[1],
+        "module": step.module,
+        "gap": trace.check.differences.get(step.name, 0.0),
         "which": step.name.rpartition(".")[2][0].upper(),  # Q, K or V, in a step of their heads
         "norm": _NORMS[config.norm],
         "activation": _ACTIVATIONS.get(config.activation, "SiLU"),
     }
     for more in step.asides.values():
         facts |= more
+    if step.origin:
+        return facts
     if step.operation == "activation":
         facts["negative"] = float((inputs[0] < 0).mean())
     if step.operation != "ids" and step.part in ("embedding", "add"):
@@ -126,13 +182,42 @@ def _ratio(vectors: Array, others: Array) -> float:
     return _mean_length(vectors) / _mean_length(others) if others.any() else math.inf
 
 
+def _check_passages(trace: Trace) -> Iterator[str]:
+    check = trace.check
+    if not trace.departures and not check.not_checked:
+        yield "check_passed" if check.passed else "check_failed"
+        return
+    if check.failures:
+        yield "step_differs" if check.failures[0] in trace.values else "step_missing"
+    else:
+        yield "chain_differs" if check.differs else "steps_agree"
+    if check.not_checked:
+        yield "some_not_checked"
+    yield "no_chain" if check.chain_difference is None else "chain"
+    if check.differs:
+        yield "may_be_meant"
+    yield "how_checked"
+
+
+def _check_facts(trace: Trace) -> dict[str, Any]:
+    check = trace.check
+    return {
+        "largest": check.largest_difference,
+        "size": check.sizes[max(check.differences, key=check.differences.__getitem__)],
+        "chain": math.nan if check.chain_difference is None else check.chain_difference,
+        "n": len(check.differences.keys() - set(check.not_checked)),
+        "n_failures": len(check.failures),
+        "first": [*check.failures, "head"][0],
+    }
+
+
 def _passages(trace: Trace) -> Iterator[tuple[str, str, Mapping[str, Any]]]:
     """Each passage's name, the key of its wording, and its facts."""
-    config, check, names = trace.config, trace.check, trace.token_names
+    config, names = trace.config, trace.token_names
     for name in ("encoder_weights", "decoder_weights", "cross_weights", "lens"):
         yield name, name, {}
     size = trace.traced._asdict() | {"D": config.d_model, "H": config.n_heads}
-    size |= {"layers": config.n_layers, "encoder_layers": config.n_encoder_layers}
+    size |= {"layers": trace.depths["decoder"], "encoder_layers": trace.depths.get("encoder")}
     yield "summary", "summary_translator" if config.has_encoder else "summary_decoder", size
     yield "parameters", "parameters", size
 
@@ -140,16 +225,15 @@ def _passages(trace: Trace) -> Iterator[tuple[str, str, Mapping[str, Any]]]:
     odds = {"probability": trace.guesses.probabilities[-1, 0], "even": 1 / config.vocab_size}
     yield "prediction", "prediction", guess | odds
 
-    gaps = {"largest": check.largest_difference, "chain": check.chain_difference}
-    gaps["size"] = check.sizes[max(check.differences, key=check.differences.__getitem__)]
-    steps = {"n": len(check.differences), "first": [*check.failures, "head"][0]}
-    yield "check", "check_passed" if check.passed else "check_failed", gaps | steps
-
     if decoding := trace.decoding:
         tokens = {"token": names[decoding.token], "following": names[decoding.following]}
         work = {"flops": decoding.flops, "uncached": decoding.uncached_flops}
         read = {"n": decoding.n_cached, "difference": decoding.difference}
-        yield "decoding", "decoding", tokens | work | read
+        yield (
+            "decoding",
+            "decoding" if decoding.agrees else "decoding_differs",
+            tokens | work | read,
+        )
     if training := trace.training:
         before, after = training.loss_before, training.loss_after
         facts = {"loss": before, "V": config.vocab_size, "even": math.log(config.vocab_size)}

@@ -1,13 +1,17 @@
 """What the model would say next: from each layer's vectors, and with a cache."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from glassformer.edits.formulas import largest_gap, size_of
 from glassformer.edits.watching import Call, watching
-from glassformer.explanation.records import Decoding, Guesses
+from glassformer.explanation.outline import deepened, depths_of
+from glassformer.explanation.recording import Calls, first_tensor, measuring, recording, weights_of
+from glassformer.explanation.records import CHAIN_TOLERANCE, Decoding, Guesses, is_rounding
 from glassformer.model import ExplicitAttention, KVCache, Transformer
 from glassformer.step.batch import Batch
 
@@ -19,54 +23,97 @@ def likeliest(probabilities: Tensor) -> Guesses:
     return Guesses(best.indices.cpu().numpy(), best.values.cpu().numpy())
 
 
-@torch.no_grad()
-def logit_lens(model: Transformer, streams: Iterable[Tensor]) -> Guesses:
-    """Hand each layer's vectors (1, T, D) straight to the end of the model."""
-    finish = model.decoder.norm or nn.Identity()
-    layers = [likeliest(model.head(finish(x[0])).softmax(dim=-1)) for x in streams]
-    return Guesses(*map(np.stack, zip(*layers, strict=True)))
+def stream_paths(model: Transformer, stack: str) -> list[str]:
+    """The modules whose outputs are the residual stream: the embedding, then each block."""
+    blocks = (f"{stack}.blocks.{layer}" for layer in range(depths_of(model)[stack]))
+    return [f"{stack}.embedding", *blocks]
 
 
 @torch.no_grad()
-def decode_once(model: Transformer, batch: Batch) -> Decoding | None:
+def logit_lens(model: Transformer, calls: Calls, logits: Tensor) -> Guesses | None:
+    """Hand each layer's vectors straight to the final norm and the head.
+
+    None for a model in which even the last layer's vectors do not give its `logits` that way.
+    """
+    finish, device = model.decoder.norm or nn.Identity(), next(model.parameters()).device
+    layers = []
+    for path in stream_paths(model, "decoder"):
+        once = calls.get(path, [])
+        if len(once) != 1 or (x := first_tensor(once[0].output.value)) is None:
+            return None
+        early = model.head(finish(x.to(device, copy=True)))
+        layers.append(likeliest(early[0].softmax(dim=-1)))
+    return Guesses(*map(np.stack, zip(*layers, strict=True))) if _agree(logits, early) else None
+
+
+@torch.no_grad()
+def decodes_in_parts(model: Transformer, batch: Batch, logits: Tensor) -> bool:
+    """Whether `encode`, `decode` and `head` are all that the model's `forward` does."""
+    memory = None if batch.source is None else model.encode(batch.source)
+    return _agree(logits, model.head(model.decode(batch.ids, memory)))
+
+
+@torch.no_grad()
+def decode_once(model: Transformer, batch: Batch, is_stock: bool) -> Decoding | None:
     """Cache the input, read its likeliest next token, and compare with reading it all again."""
-    config, cache = model.config, KVCache(model.config)
+    config, cache = model.config, KVCache(deepened(model))
     length = batch.ids.shape[1]
     # A whole translation is followed only by its end, so a translator goes back one token.
     ids = batch.ids[:, : min(max(1, length - config.has_encoder), config.context - 1)]
     if not ids.numel():
         return None
-    model.use_attention("explicit")
     memory = None if batch.source is None else model.encode(batch.source)
     token = model.head(model.decode(ids, memory, cache=cache)[:, -1:]).argmax(dim=-1)
 
-    weights = [f"decoder.blocks.{layer}.attention.core.weights" for layer in range(config.n_layers)]
-    products = [
-        path
-        for path, module in model.named_modules()
-        if isinstance(module, nn.Linear | ExplicitAttention)
-    ]
-    with watching(model, products + weights) as cached:
+    with _counting(model, is_stock) as cached, recording(model) as calls:
         logits = model.head(model.decode(token, memory, cache=cache))
-    with watching(model, products) as uncached:
+    with _counting(model, is_stock) as uncached:
         again = model.head(model.decode(torch.cat([ids, token], dim=1), memory)[:, -1:])
 
-    attention = np.zeros((config.n_layers, cache.length), np.float32)
-    for row, path in zip(attention, weights, strict=True):
-        seen = cached.pop(path).output[0, :, 0].mean(dim=0).cpu()
-        row[-len(seen) :] = seen.numpy()  # a window has forgotten the earliest positions
     held = [layer.keys for layer in cache.own + cache.cross if layer.keys is not None]
+    attention = _attention(calls, range(depths_of(model)["decoder"]), ids.shape[1] + 1)
     return Decoding(
         n_cached=ids.shape[1],
         token=int(token),
         following=int(logits.argmax()),
-        attention=attention,
-        cache_shape=tuple(held[0].shape),
+        attention=np.array([*attention.values()], np.float32),
+        layers=list(attention),
+        cache_shape=tuple(held[0].shape) if held else (),
         cache_bytes=2 * sum(keys.nbytes for keys in held),
-        flops=_flops(cached),
-        uncached_flops=_flops(uncached),
-        difference=float((logits - again).abs().max()),
+        flops=cached(),
+        uncached_flops=uncached(),
+        difference=largest_gap(again, logits),
+        agrees=_agree(again, logits),
     )
+
+
+def _attention(calls: Calls, layers: Sequence[int], n_positions: int) -> dict[int, list[float]]:
+    """For the layers whose cores return their weights."""
+    rows = {}
+    for layer in layers:
+        cores = calls.get(f"decoder.blocks.{layer}.attention.core")
+        if cores and (weights := weights_of(cores[0])) is not None:
+            seen = weights[0, :, -1, -n_positions:].mean(dim=0).nan_to_num().tolist()
+            rows[layer] = [0.0] * (n_positions - len(seen)) + seen  # a window forgets the earliest
+    return rows
+
+
+def _agree(expected: Tensor, found: Tensor) -> bool:
+    gap = largest_gap(expected.cpu(), found.cpu())
+    return is_rounding(gap, size_of(expected), CHAIN_TOLERANCE)
+
+
+@contextmanager
+def _counting(model: Transformer, is_stock: bool) -> Iterator[Callable[[], int]]:
+    """Watching each operation takes a second to set up, which a stock model can do without."""
+    if is_stock:
+        kinds = nn.Linear | ExplicitAttention
+        products = [path for path, module in model.named_modules() if isinstance(module, kinds)]
+        with watching(model, products) as calls:
+            yield lambda: _flops(calls)
+    else:
+        with measuring(model) as spent:
+            yield lambda: spent().flops
 
 
 def _flops(calls: Mapping[str, Call]) -> int:

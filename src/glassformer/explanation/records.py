@@ -1,22 +1,53 @@
 """What an explanation found. The terminal, the page and the JSON all show these records."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from difflib import get_close_matches
 from math import hypot
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from glassformer.config.model import ModelConfig
 from glassformer.config.optimizer import Tuning
+from glassformer.errors import UserError
+
+if TYPE_CHECKING:
+    from glassformer.edits.departures import Departure
 
 Array = NDArray[Any]
 
 # As a share of a tensor's largest value. Rounding to 32 bits stays well below both.
 STEP_TOLERANCE, CHAIN_TOLERANCE = 2e-4, 1e-3
+
+# Why a step is not one of the textbook's.
+Origin = Literal[
+    "replaced",  # a module of another class
+    "whole",  # a module whose code does not take the textbook's steps
+    "weights",  # the attention weights that such a core returns
+    "handed",  # what such a residual connection gives its sublayer
+    "added",  # a module where the textbook has none
+    "code",  # what a module's own code does between the steps
+    "pre_hook",
+    "hook",
+]
+
+# What the check found of a step, apart from its difference on the example.
+Finding = Literal[
+    "random",  # it differs under random gains and biases
+    "lacks",  # it has no tensor for one of the formulas' weights
+    "source",  # a small model with the same source differs there
+    "missing",  # it never ran
+    "unmatched",  # it cannot be held to any formula
+]
+Verdict = Literal["passed", "failed", "not_checked"]
+
+
+def is_rounding(gap: float, size: float, tolerance: float) -> bool:
+    # A value near zero can be what is left of larger terms, with all of their rounding.
+    return gap <= tolerance * max(0.1, size)
 
 
 @dataclass(frozen=True)
@@ -38,6 +69,9 @@ class Step:
     parameters: int = 0  # a shared matrix counts at its first use
     flops: int = 0
     saved_bytes: int = 0  # kept for the backward pass
+    tensors: tuple[str, ...] = ()  # the names of the parameters that count here
+    origin: Origin | None = None
+    module: str = ""  # the class whose code it is, if it has an origin
 
 
 class Tokens(NamedTuple):
@@ -74,7 +108,12 @@ class Check:
 
     differences: Mapping[str, float]  # each step, recomputed from its recorded inputs
     sizes: Mapping[str, float]  # the largest magnitude in each step's value
-    chain_difference: float  # the formulas alone, from the ids on, against the fused forward pass
+    # The formulas alone, from the ids on, against the model's own forward pass. None if the model
+    # has no tensors for some of their weights.
+    chain_difference: float | None
+    logit_size: float
+    findings: Mapping[str, Finding]
+    names: tuple[str, ...]  # of all that has a difference or a finding, in order
 
     @property
     def largest_difference(self) -> float:
@@ -82,20 +121,35 @@ class Check:
 
     @property
     def failures(self) -> list[str]:
-        return [
-            name
-            for name, gap in self.differences.items()
-            if not self._is_rounding(gap, name, STEP_TOLERANCE)
-        ]
+        return [name for name in self.names if self.verdict_on(name) == "failed"]
+
+    @property
+    def not_checked(self) -> list[str]:
+        return [name for name in self.names if self.verdict_on(name) == "not_checked"]
+
+    @property
+    def differs(self) -> bool:
+        gap = self.chain_difference or 0.0
+        return bool(self.failures) or not is_rounding(gap, self.logit_size, CHAIN_TOLERANCE)
+
+    @property
+    def verdict(self) -> Verdict:
+        if self.differs:
+            return "failed"
+        return "not_checked" if self.not_checked else "passed"
 
     @property
     def passed(self) -> bool:
-        chain_agrees = self._is_rounding(self.chain_difference, "head", CHAIN_TOLERANCE)
-        return chain_agrees and not self.failures
+        return self.verdict == "passed"
 
-    def _is_rounding(self, gap: float, name: str, tolerance: float) -> bool:
-        # A value near zero can be what is left of larger terms, with all of their rounding.
-        return gap <= tolerance * max(0.1, self.sizes[name])
+    def verdict_on(self, step: str) -> Verdict | None:
+        """None for the ids, and for a value that is checked with the module that made it."""
+        finding, gap = self.findings.get(step), self.differences.get(step)
+        if gap is not None and not is_rounding(gap, self.sizes[step], STEP_TOLERANCE):
+            return "failed"
+        if finding:
+            return "not_checked" if finding == "unmatched" else "failed"
+        return None if gap is None else "passed"
 
 
 class Guesses(NamedTuple):
@@ -139,11 +193,13 @@ class Decoding:
     token: int
     following: int  # the likeliest token after it
     attention: Array  # (layer, position), the mean of the heads
+    layers: list[int]  # of its rows: those whose cores return their weights
     cache_shape: tuple[int, ...]  # of the first layer's keys
     cache_bytes: int
     flops: int
     uncached_flops: int
     difference: float  # from the logits of reading everything again
+    agrees: bool  # whether that is only rounding
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -152,6 +208,8 @@ class Trace:
 
     model: str
     config: ModelConfig  # of the model that ran
+    depths: Mapping[str, int]  # the blocks that each stack really has
+    departures: Sequence["Departure"]  # how the model differs from its config
     example: Example
     notes: list[Note]
     steps: list[Step]
@@ -161,7 +219,7 @@ class Trace:
     token_names: Mapping[int, str]  # of every id that these records mention
     check: Check
     guesses: Guesses
-    lens: Guesses  # (embedding + layers, position, rank)
+    lens: Guesses | None  # (embedding + layers, position, rank)
     decoding: Decoding | None = None
     training: Training | None = None
     uncut: Size | None = None  # of the model asked for, if a cut-down one ran in its place
@@ -196,13 +254,30 @@ class Trace:
     def flops(self) -> int:
         return (self.uncut or self.traced).flops
 
+    @property
+    def logits(self) -> Array:
+        """The step "head", unless a hook or a subclass of the whole model goes on from there."""
+        return self[self.step("probabilities").inputs["Z"]]
+
     def tokens_along(self, axis: str) -> list[str]:
         """The tokens that label the axis S (the source) or T (the decoder's input)."""
         source = self.example.source
         return source.names if source and axis == "S" else self.example.inputs.names
 
+    def layers_with(self, topic: str) -> list[int | None]:
+        """A core of the user's may return no weights, and a replaced block shows none."""
+        return [step.layer for step in self.steps if step.topic == topic]
+
     def attention(self, topic: str) -> Array:
-        """(layer, head, query, key) for "encoder_weights", "decoder_weights" or "cross_weights"."""
+        """(layer, head, query, key) for "encoder_weights", "decoder_weights" or "cross_weights".
+
+        Its layers are `layers_with(topic)`.
+        """
+        if not self.layers_with(topic):
+            raise UserError(
+                f"No layer of this model shows its {topic}. A core of your own does if it returns "
+                "them after its result."
+            )
         return np.concatenate([self[step.name] for step in self.steps if step.topic == topic])
 
     def alignment(self) -> Array:
@@ -211,7 +286,7 @@ class Trace:
 
     def label_losses(self) -> dict[int, float]:
         """The cross-entropy, −ln p(label), at each scored position."""
-        logits = self["head"][0]
+        logits = self.logits[0]
         peak = logits.max(axis=1)
         log_total = peak + np.log(np.exp(logits - peak[:, None]).sum(axis=1))
         return {
@@ -240,6 +315,6 @@ class Trace:
         norms: dict[tuple[str, int | str], float] = {}
         for step in reversed(self.steps):
             place = (step.stack, step.part if step.layer is None else step.layer)
-            for name in filter(gradients.__contains__, step.weights.values()):
+            for name in filter(gradients.__contains__, step.tensors):
                 norms[place] = hypot(norms.get(place, 0.0), gradients[name])
         return norms

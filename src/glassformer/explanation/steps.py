@@ -1,47 +1,88 @@
-"""The graph's nodes as the steps of a lesson, each with its shape and its costs."""
+"""What each step costs. Together they hold every parameter, and every FLOP, exactly once."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
+from dataclasses import replace
 
-from torch import Tensor
+from torch import nn
 
 from glassformer.config.model import ModelConfig
 from glassformer.config.workload import Workload
 from glassformer.costing.inventory import inventory
 from glassformer.costing.job import Job
 from glassformer.costing.timeline import timeline_of
+from glassformer.edits.departures import is_within
+from glassformer.explanation.capture import Captured
+from glassformer.explanation.outline import parents_of
+from glassformer.explanation.recording import Cost
 from glassformer.explanation.records import Step
-from glassformer.graph.node import Node
+
+
+def costs_by_formula(config: ModelConfig, workload: Workload) -> dict[str, Cost]:
+    flops = {name: entry.flops for name, entry in inventory(config, workload).items()}
+    saved = timeline_of(Job(config, workload)).saved_by_module()
+    return {name: Cost(flops.get(name, 0), saved.get(name, 0)) for name in {*flops, *saved}}
+
+
+def costs_as_measured(captured: Mapping[str, Captured]) -> dict[str, Cost]:
+    """A step pays for all since the one before it. A closed module pays for its inner values."""
+    costs, paid = dict.fromkeys(captured, Cost()), Cost()
+    for name, each in captured.items():
+        if each.step.operation != "ids":
+            payer = each.owner or name
+            flops, saved = (
+                a + b - c for a, b, c in zip(costs[payer], each.spent, paid, strict=True)
+            )
+            costs[payer], paid = Cost(flops, saved), each.spent
+    return costs
 
 
 def steps_of(
-    config: ModelConfig, workload: Workload, nodes: Sequence[Node], values: Mapping[str, Tensor]
+    model: nn.Module, captured: Mapping[str, Captured], costs: Mapping[str, Cost]
 ) -> list[Step]:
-    entries = inventory(config, workload)
-    saved = timeline_of(Job(config, workload)).saved_by_module()
+    """A shared tensor counts at its first use."""
+    unclaimed = {tensor: name for name, tensor in model.named_parameters()}
+    claimed: dict[str, list[str]] = {name: [] for name in captured}
+    for name, each in captured.items():
+        tensors = each.call.module.parameters() if each.call else ()
+        claimed[name] += [unclaimed.pop(tensor) for tensor in tensors if tensor in unclaimed]
+    steps = {name: _with_true_asides(model, x.step, claimed[name]) for name, x in captured.items()}
+    strays: dict[str, list[str]] = {}
+    for tensor_name in unclaimed.values():
+        strays.setdefault(_nearest(tensor_name, steps), []).append(tensor_name)
+    for name, found in strays.items():
+        claimed[name] += found
+        aside = {"strays": {"n_strays": len(found), "stray": found[0]}}
+        steps[name] = replace(steps[name], asides={**steps[name].asides, **aside})
     return [
-        Step(
-            node.name,
-            node.operation,
-            node.topic,
-            node.formula,
-            tuple(_plainest(axis, config) for axis in node.axes),
-            node.inputs,
-            {symbol: weight.name for symbol, weight in node.weights.items()},
-            node.asides,
-            node.stack,
-            node.layer,
-            node.part,
-            shape=tuple(values[node.name].shape),
-            parameters=entries[node.name].parameters if node.name in entries else 0,
-            flops=entries[node.name].flops if node.name in entries else 0,
-            saved_bytes=saved.get(node.name, 0),
+        replace(
+            step,
+            tensors=tuple(claimed[name]),
+            parameters=sum(model.get_parameter(tensor).numel() for tensor in claimed[name]),
+            **costs.get(name, Cost())._asdict(),
         )
-        for node in nodes
+        for name, step in steps.items()
     ]
 
 
-def _plainest(axis: str, config: ModelConfig) -> str:
-    """A learner meets G only where heads are shared, and H·E only where it is not D."""
-    if config.kv_heads == config.n_heads:
-        axis = axis.replace("G", "H")
-    return "D" if axis == "H·E" and config.n_heads * config.d_head == config.d_model else axis
+def _with_true_asides(model: nn.Module, step: Step, claimed: list[str]) -> Step:
+    """An edit may untie what the config ties, or share what it does not."""
+    if not step.weights:
+        return step
+    matrix = model.get_submodule(step.name).weight
+    is_first_use = any(model.get_parameter(name) is matrix for name in claimed)
+    said = {"tied", "shared_table"} & step.asides.keys()
+    if is_first_use:
+        return replace(step, asides={k: v for k, v in step.asides.items() if k not in said})
+    if said or not isinstance(matrix, nn.Parameter):
+        return step
+    return replace(step, asides={**step.asides, "shared": {}})
+
+
+def _nearest(tensor: str, steps: Mapping[str, Step]) -> str:
+    """For a tensor of no step's module: the last step beside it, the user's own if there is one."""
+    for parent in parents_of(tensor):
+        near = [name for name in steps if is_within(name, parent) and name != "probabilities"]
+        if near:
+            break
+    beside = [name for name in near if steps[name].origin and name.rpartition(".")[0] == parent]
+    return (beside or near)[-1]

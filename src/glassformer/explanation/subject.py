@@ -1,6 +1,5 @@
 """MODEL -> a private fp32 model to experiment on, within the memory that there is."""
 
-import copy
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -11,6 +10,9 @@ import torch
 from glassformer.config.model import ModelConfig
 from glassformer.config.workload import Workload
 from glassformer.costing.inventory import inventory
+from glassformer.edits.apply import Edit, apply_edit, as_edit, require_runs
+from glassformer.edits.copying import copy_of
+from glassformer.edits.cores import use_edited_core
 from glassformer.errors import UserError
 from glassformer.explanation.records import Note, Size
 from glassformer.host import free_memory
@@ -48,25 +50,47 @@ class Subject:
 
 
 def open_subject(
-    model: AnyModel, changes: Mapping[str, Any], device: str | torch.device | None, seed: int
+    model: AnyModel,
+    changes: Mapping[str, Any],
+    device: str | torch.device | None,
+    seed: int,
+    edit: Edit | str | Path | None = None,
 ) -> Subject:
+    edit = None if edit is None else as_edit(edit)  # a bad file is refused before any download
     if isinstance(model, Bundle | Transformer):
         network = model.model if isinstance(model, Bundle) else model
-        device = pick_device(device or network.head.weight.device)
+        device = pick_device(device or next(network.parameters()).device)
         _admit_weights("The model", network.config, changes, device)
-        own = copy.deepcopy(network).to(device, torch.float32).eval()
+        own = copy_of(network).to(device, torch.float32)
         bundle = replace(model, model=own) if isinstance(model, Bundle) else None
-        return Subject("Transformer", own, bundle)
+        return _edited(Subject("Transformer", own, bundle), edit, seed)
     device = pick_device(device)
     if isinstance(model, ModelConfig):
-        return _with_random_weights("Transformer", model.replace(**changes), device, seed)
-    location = locate(model)
-    config = location.config()
-    if not location.has_weights:
-        return _with_random_weights(location.name, config.replace(**changes), device, seed)
-    _admit_weights(location.name, config, changes, device)
-    bundle = load(model, device, torch.float32)
-    return Subject(location.name, bundle.model, bundle)
+        name, config = "Transformer", model
+    else:
+        location = locate(model)
+        name, config = location.name, location.config()
+        if location.has_weights:
+            _admit_weights(name, config, changes, device)
+            bundle = load(model, device, torch.float32, edit)
+            return Subject(name, bundle.model, bundle)
+    return _edited(_with_random_weights(name, config.replace(**changes), device), edit, seed)
+
+
+def _edited(subject: Subject, edit: Edit | None, seed: int) -> Subject:
+    if edit is None:
+        return subject
+    try:
+        apply_edit(subject.model, edit, seed)
+        require_runs(subject.model)
+    except UserError as error:
+        if not subject.uncut:
+            raise
+        raise UserError(
+            f"{error} {subject.name} is too large to explain whole, so the edit was given one "
+            f"with {_depth(subject.model.config)} layers."
+        ) from error
+    return subject
 
 
 def free_bytes(device: torch.device) -> int:
@@ -100,16 +124,14 @@ def _admit_weights(
         )
 
 
-def _with_random_weights(
-    name: str, config: ModelConfig, device: torch.device, seed: int
-) -> Subject:
+def _with_random_weights(name: str, config: ModelConfig, device: torch.device) -> Subject:
     room = min(MAX_RANDOM_PARAMETERS, free_bytes(device) // (FORWARD_BYTES + TRAINING_BYTES))
     uncut = None
     if _count(config) > room or _depth(config) > MAX_LAYERS:
         uncut, config = config, _cut_down(name, config, room)
-    with torch.random.fork_rng(devices=[]):  # the caller's random numbers go on as they were
-        torch.default_generator.manual_seed(seed)
-        return Subject(name, Transformer(config).to(device).eval(), is_random=True, uncut=uncut)
+    model = Transformer(config).to(device).eval()
+    use_edited_core(model)
+    return Subject(name, model, is_random=True, uncut=uncut)
 
 
 def _depth(config: ModelConfig) -> int:

@@ -1,6 +1,12 @@
-"""Arithmetic written out, the same in every language and on every surface."""
+"""Arithmetic and verdicts written out, the same on every surface."""
 
-from glassformer.explanation.records import Training
+from glassformer.explanation.records import Trace, Training
+
+
+def verdict_label(trace: Trace) -> str:
+    """The key of the check's heading. A model that was changed on purpose has not failed."""
+    verdict = trace.check.verdict
+    return "differs" if verdict == "failed" and trace.departures else verdict
 
 
 def adam_lines(training: Training) -> list[tuple[str, str, str]]:

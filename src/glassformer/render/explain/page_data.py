@@ -10,7 +10,7 @@ import numpy as np
 from glassformer.explanation.narration import narrate
 from glassformer.explanation.records import Array, Guesses, Step, Trace
 from glassformer.language import LANGUAGES
-from glassformer.render.explain.lines import adam_lines
+from glassformer.render.explain.lines import adam_lines, verdict_label
 
 MAX_VALUES = 2_800_000  # 7.5 MB, as 16-bit numbers in base64
 MAX_EXACT_VALUES = 500_000  # up to here, numbers keep all 32 bits
@@ -42,7 +42,8 @@ def page_data(trace: Trace) -> dict[str, Any]:
         "shownHeads": min(config.n_heads, crop.heads),
         "groupSize": config.n_heads // config.kv_heads,
         "headWidth": config.d_head,
-        "layers": {"encoder": config.n_encoder_layers, "decoder": config.n_layers},
+        "layers": {"encoder": 0, **trace.depths},
+        "isChanged": bool(trace.departures),
         "digits": 4 if exact else 3,
         "tokens": {
             "S": trace.tokens_along("S"),
@@ -55,7 +56,7 @@ def page_data(trace: Trace) -> dict[str, Any]:
         "weights": {name: _pack(x, exact) for name, x in weights.items()},
         "stories": {language: vars(narrate(trace, language)) for language in LANGUAGES},
         "guesses": _guesses(trace.guesses),
-        "lens": _guesses(trace.lens),
+        "lens": trace.lens and _guesses(trace.lens),
         "check": _check(trace),
         "decoding": trace.decoding
         and vars(trace.decoding) | {"attention": _rounded(trace.decoding.attention)},
@@ -89,8 +90,9 @@ def _step(trace: Trace, step: Step, crop: Crop, exact: bool) -> dict[str, Any]:
     value = trace[step.name][0]
     if step.axes[-1] == "V":
         value = value[:, trace.columns]
-    shown = _pack(_corner(value, _shown_shape(step, crop)), exact or step.operation == "ids")
-    return {key: field for key, field in vars(step).items() if key != "asides"} | {"value": shown}
+    shown = _pack(_corner(value, _shown_shape(step, crop)), exact or len(step.axes) == 2)
+    fields = {key: field for key, field in vars(step).items() if key not in ("asides", "tensors")}
+    return fields | {"value": shown, "verdict": trace.check.verdict_on(step.name)}
 
 
 def _pack(x: Array, exact: bool) -> dict[str, Any]:
@@ -112,12 +114,13 @@ def _guesses(guesses: Guesses) -> dict[str, Any]:
 def _check(trace: Trace) -> dict[str, Any]:
     check = trace.check
     return {
-        "passed": check.passed,
-        "failures": check.failures,
+        "verdict": check.verdict,
+        "label": verdict_label(trace),
+        "nRecomputed": len(check.differences.keys() - set(check.not_checked)),
         # As text, since JSON has no infinity.
         "differences": {name: f"{gap:.3g}" for name, gap in check.differences.items()},
         "largest": f"{check.largest_difference:.1e}",
-        "chain": f"{check.chain_difference:.1e}",
+        "chain": None if check.chain_difference is None else f"{check.chain_difference:.1e}",
     }
 
 

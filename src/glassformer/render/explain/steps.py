@@ -5,10 +5,17 @@ from collections.abc import Sequence
 from rich.cells import cell_len
 
 from glassformer.explanation.narration import Story
-from glassformer.explanation.records import Step, Trace
+from glassformer.explanation.records import Step, Trace, Verdict
 from glassformer.render.explain import screen
+from glassformer.render.terminal import printable
 
 BRIEF_TOKENS, FULL_CHANNELS = 8, 16
+_MARKS = {"passed": ("✓", "green"), "failed": ("✗", "red"), "not_checked": ("?", "yellow")}
+
+
+def show_verdict(verdict: Verdict, text: str, style: str = "", indent: int = 0) -> None:
+    mark, colour = _MARKS[verdict]
+    screen.paragraph(f"{mark} {text}", f"{style} {colour}".strip(), indent)
 
 
 def show_step(
@@ -16,16 +23,19 @@ def show_step(
 ) -> None:
     """Its values are a heat map for each of `heads`, or with none, a few numbers."""
     title, text = story.steps[step.name]
+    title = printable(title)
     shape = " × ".join(f"{axis}={size}" for axis, size in zip(step.axes, step.shape, strict=True))
     spare = screen.width() - cell_len(title + shape) - 2
-    formula = f"   {step.formula}" if cell_len(step.formula) + 4 <= spare else ""
+    formula = f"   {printable(step.formula)}" if cell_len(step.formula) + 4 <= spare else ""
     gap = " " * max(1, spare - cell_len(formula))
     screen.line(("▸ " + title, "bold"), (formula, "yellow"), gap, (shape, "dim"))
     for row in [] if formula else step.formula.splitlines():
         screen.paragraph(row, "yellow", indent=2)
     screen.paragraph(text, indent=2)
+    if step.name in story.verdicts and (verdict := trace.check.verdict_on(step.name)):
+        show_verdict(verdict, story.verdicts[step.name], indent=2)
     costs = _costs(story, step)
-    if step.operation == "ids":
+    if len(step.axes) == 2:  # token ids
         pairs = zip(trace.tokens_along(step.axes[1]), trace[step.name][0], strict=True)
         screen.paragraph("  ".join(f"{name}={token}" for name, token in pairs), "green", indent=2)
     elif not heads:

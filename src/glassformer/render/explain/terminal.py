@@ -1,16 +1,18 @@
 """The story of a trace, chapter by chapter."""
 
+import re
+from collections.abc import Hashable
 from itertools import groupby
 
 import numpy as np
 
 from glassformer.errors import UserError
 from glassformer.explanation.narration import Story, figure, narrate, percent
-from glassformer.explanation.records import Note, Step, Trace, Training
+from glassformer.explanation.records import Guesses, Note, Step, Trace, Training
 from glassformer.language import Language
 from glassformer.render.explain import screen
-from glassformer.render.explain.lines import adam_lines
-from glassformer.render.explain.steps import show_in_full, show_step
+from glassformer.render.explain.lines import adam_lines, verdict_label
+from glassformer.render.explain.steps import show_in_full, show_step, show_verdict
 
 MAX_ROWS = 8  # of a table with one for each token
 MAX_QUOTED = 300  # characters of the user's text
@@ -26,15 +28,15 @@ def show_story(trace: Trace, language: Language, full: bool = False) -> None:
     _introduce(trace, story)
     _forward(trace, story, full)
     _prediction(trace, story, MAX_ROWS if full else MAX_ROWS // 2)
-    if has_encoder and (full or Note("random_weights") not in trace.notes):
+    if trace.layers_with("cross_weights") and (full or Note("random_weights") not in trace.notes):
         _attended(trace, story)
     if full or not has_encoder:
-        _lens(trace, story)
+        if trace.lens:
+            _lens(trace, trace.lens, story)
         if trace.decoding:
             _chapter(story, "decoding")
     _chapter(story, "check")
-    verdict = ("✓ ", "passed", "green") if trace.check.passed else ("✗ ", "failed", "red")
-    screen.paragraph(verdict[0] + story.labels[verdict[1]], f"bold {verdict[2]}")
+    show_verdict(trace.check.verdict, story.labels[verdict_label(trace)], "bold")
     if trace.training:
         _training(trace, trace.training, story)
     _chapter(story, "parameters")
@@ -47,7 +49,7 @@ def show_story(trace: Trace, language: Language, full: bool = False) -> None:
 def show_layer(trace: Trace, language: Language, layer: int, head: int | None) -> None:
     """Every step of one layer with its numbers, or if there is a `head`, of that head."""
     config, story = trace.config, narrate(trace, language)
-    limits = {"layer": max(config.n_layers, config.n_encoder_layers), "head": config.n_heads}
+    limits = {"layer": max(trace.depths.values()), "head": config.n_heads}
     for (name, limit), chosen in zip(limits.items(), (layer, head or 0), strict=True):
         if not 0 <= chosen < limit:
             raise UserError(f"There is no {name} {chosen}: --{name} runs from 0 to {limit - 1}.")
@@ -64,7 +66,8 @@ def _attended(trace: Trace, story: Story) -> None:
     sources = trace.tokens_along("S")
     screen.heading(story.labels["alignment"])
     screen.paragraph(story.passages["cross_weights"])
-    screen.caption([story.labels["mean_of_all"]])
+    has_all = len(trace.layers_with("cross_weights")) == trace.depths["decoder"]
+    screen.caption([story.labels["mean_of_all" if has_all else "mean_of_shown"]])
     rows = []
     for name, weights in zip(trace.example.labels.names, trace.alignment(), strict=True):
         strongest = np.argsort(-weights, kind="stable")[:3]
@@ -102,33 +105,48 @@ def _place(trace: Trace, story: Story, stack: str, place: int | str) -> str:
 
 
 def _forward(trace: Trace, story: Story, full: bool) -> None:
-    """The first layer of each stack stands for the rest, and a kind of step is told once."""
+    """A kind of step is told once, and a layer with no new kind is left out."""
 
     def chapter_of(step: Step) -> tuple[str, int | str]:
         whole = "output" if step.stack == "output" else step.part
         return step.stack, whole if step.layer is None else step.layer
 
-    told: set[str] = set()
-    for (stack, place), steps in groupby(trace.steps, chapter_of):
-        if isinstance(place, int) and place > 0:
-            if place == 1:
-                screen.paragraph(story.labels["same_layers"], "italic")
+    def is_notable(step: Step) -> bool:
+        return bool(step.origin) or step.name in story.verdicts
+
+    def kind_of(step: Step) -> Hashable:
+        if not is_notable(step):
+            return step.topic
+        place = re.sub(r"blocks\.\d+", "", step.name)
+        return place, step.module, trace.check.verdict_on(step.name)
+
+    told: set[Hashable] = set()
+    abridged: set[str] = set()
+    for (stack, place), group in groupby(trace.steps, chapter_of):
+        steps = list(group)
+        if isinstance(place, int) and place > 0 and told.issuperset(map(kind_of, steps)):
+            if stack not in abridged:
+                label = "other_layers" if trace.departures else "same_layers"
+                screen.paragraph(story.labels[label], "italic")
+            abridged.add(stack)
             continue
         screen.heading(_place(trace, story, stack, place))
-        for is_new, run in groupby(steps, lambda step: step.topic not in told):
+        for is_new, run in groupby(steps, lambda step: kind_of(step) not in told):
             if not is_new:
-                _as_before(story, list(run), full)
+                _as_before(story, list(run), full, bool(trace.departures))
                 continue
             for step in run:
-                told.add(step.topic)
+                told.add(kind_of(step))
+                if is_notable(step):
+                    screen.paragraph(step.name, "cyan")
                 is_drawn = step.topic.endswith("_weights") or (full and step.topic == "masked")
                 show_step(trace, story, step, heads=[0] * is_drawn)
 
 
-def _as_before(story: Story, steps: list[Step], full: bool) -> None:
+def _as_before(story: Story, steps: list[Step], full: bool, is_changed: bool) -> None:
     titles = list(dict.fromkeys(story.steps[step.name].title for step in steps))
     listed = " · ".join(titles) if full or len(titles) < 3 else f"{titles[0]} … {titles[-1]}"
-    if any(step.topic == "query" for step in steps):
+    if any(step.topic == "query" for step in steps) and not is_changed:
         screen.paragraph(story.labels["own_qkv"], "dim")
     else:
         screen.paragraph(story.labels["as_before"].format(steps=listed), "dim")
@@ -154,9 +172,9 @@ def _prediction(trace: Trace, story: Story, n_rows: int) -> None:
     screen.table(rows)
 
 
-def _lens(trace: Trace, story: Story) -> None:
+def _lens(trace: Trace, lens: Guesses, story: Story) -> None:
     _chapter(story, "lens")
-    labels, names, (ids, probabilities) = story.labels, trace.example.inputs.names, trace.lens
+    labels, names, (ids, probabilities) = story.labels, trace.example.inputs.names, lens
     positions = _last_positions(story, list(range(len(names))), most=4)
     rows = [["", *(f"{names[position]} →" for position in positions)]]
     for depth in np.unique(np.linspace(0, len(ids) - 1, 13).round().astype(int)):

@@ -36,11 +36,21 @@ function thumbnail(map) {
   return canvas;
 }
 
+/** What the reader chose, or the nearest that the model shows: a user's core may return no weights. */
+function shownAttention(topics) {
+  const topic = topics.includes(state.attention.topic) ? state.attention.topic : topics[0];
+  const layers = attentionSteps(topic).map((step) => step.layer);
+  const { layer, head } = state.attention;
+  return { topic, layer: layer === MEAN || layers.includes(layer) ? layer : layers[0], head };
+}
+
 function attentionView() {
-  const chosen = state.attention;
+  const shownTopics = ["cross_weights", "encoder_weights", "decoder_weights"].filter((topic) => attentionSteps(topic).length);
+  if (!shownTopics.length) return box("stack", heading("attention_view"), prose("no_weights"));
+  const chosen = shownAttention(shownTopics);
   const choose = (change) => update({ attention: { ...chosen, ...change } });
-  const topics = ["cross_weights", "encoder_weights", "decoder_weights"].map((topic) => [topic, say(topic)]);
-  const withMean = (length) => [[MEAN, say("mean")], ...numbered(length)];
+  const topics = shownTopics.map((topic) => [topic, say(topic)]);
+  const withMean = (options) => [[MEAN, say("mean")], ...options];
   const steps = attentionSteps(chosen.topic);
   const map = attentionMap(chosen);
 
@@ -53,12 +63,13 @@ function attentionView() {
   return box("stack",
     heading(chosen.topic === "cross_weights" ? "alignment" : "attention_view"),
     prose(chosen.topic),
+    story().passages.no_weights && muted(story().passages.no_weights),
     box("row",
       hasEncoder && chips("topic", "", topics, chosen.topic, (topic) => choose({ topic, layer: 0 })),
-      chips("layer", say("layer"), withMean(steps.length), chosen.layer, (layer) => choose({ layer })),
-      chips("head", say("head_label"), withMean(data.heads), chosen.head, (head) => choose({ head }))),
+      chips("layer", say("layer"), withMean(steps.map((step) => [step.layer, step.layer])), chosen.layer, (layer) => choose({ layer })),
+      chips("head", say("head_label"), withMean(numbered(data.heads)), chosen.head, (head) => choose({ head }))),
     box("columns",
-      figure(told(steps[0]).title, detail, heatmap({ ...map, cell: [0.6, 5.5], height: 21 })),
+      figure(told(steps.find((step) => step.layer === chosen.layer) ?? steps[0]).title, detail, heatmap({ ...map, cell: [0.6, 5.5], height: 21 })),
       figure(say("lines"), say("attention_hint"), links(map))),
     box("card",
       element("b", {}, say("every_head")), " ", muted(layer),

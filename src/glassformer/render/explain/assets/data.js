@@ -3,7 +3,7 @@
 
 const data = JSON.parse(document.getElementById("data").textContent);
 const stepsByName = new Map(data.steps.map((step, index) => [step.name, Object.assign(step, { index })]));
-const hasEncoder = data.layers.encoder > 0;
+const hasEncoder = data.steps.some((step) => step.stack === "encoder");
 const MEAN = -1; // in place of a layer or a head
 
 const state = {

@@ -1,4 +1,4 @@
-// The model as boxes and wires. It is drawn from the steps, so it follows the config.
+// The model as boxes and wires. It is drawn from the steps, so it follows the model.
 
 const COLUMN = { width: 150, gutter: 26, box: 112 };
 
@@ -8,7 +8,8 @@ function boxesOf(stack, layer) {
   for (const step of data.steps) {
     const inStack = step.stack === stack || (stack === "decoder" && step.stack === "output");
     if (!inStack || (step.layer !== null && step.layer !== layer)) continue;
-    if (boxes.at(-1)?.part !== step.part) boxes.push({ part: step.part, inLayer: step.layer !== null, steps: [] });
+    const inLayer = step.layer !== null;
+    if (boxes.at(-1)?.part !== step.part || boxes.at(-1).inLayer !== inLayer) boxes.push({ part: step.part, inLayer, steps: [] });
     boxes.at(-1).steps.push(step);
   }
   return boxes;
@@ -17,8 +18,8 @@ function boxesOf(stack, layer) {
 /** The layer of a stack that the reader is in, has just left, or comes to next. */
 function layerOnShow(stack, current) {
   if (current.stack === stack && current.layer !== null) return current.layer;
-  const first = data.steps.find((step) => step.stack === stack && step.layer === 0);
-  return current.index < first.index ? 0 : data.layers[stack] - 1;
+  const inLayers = data.steps.filter((step) => step.stack === stack && step.layer !== null);
+  return inLayers.at(current.index < inLayers[0]?.index ? 0 : -1)?.layer;
 }
 
 function partName(stack, part) {
@@ -39,10 +40,12 @@ function placeBoxes(boxes, x) {
 
 const wire = (path, kind = "") => shape("path", { class: `wire ${kind}`, d: path, "marker-end": "url(#arrow)" });
 
-/** The way round a sublayer, from before its norm (if that comes first) to its sum. */
+/** The way round a sublayer: from the box that made X, or the start of the layer, to the sum. */
 function bypass(boxes, index) {
   const sum = boxes[index];
-  const start = boxes[index - (boxes[index - 2].steps[0].topic === "pre_norm" ? 2 : 1)];
+  const source = stepsByName.get(sum.steps[0].inputs.X);
+  const before = boxes.findIndex((item) => item.steps.includes(source));
+  const start = before < 0 ? boxes.find((item) => item.inLayer) : boxes[before + 1];
   const side = sum.x + COLUMN.box / 2 + 10;
   return wire(`M${sum.x} ${start.top - 9}H${side}V${sum.middle}H${sum.x + sum.width / 2}`);
 }
@@ -52,7 +55,7 @@ function drawBox(stack, item, current) {
   const open = () => goToStep(steps[0].index);
   const attributes = {
     id: `box-${steps[0].index}`,
-    class: "node",
+    class: steps.some((step) => step.origin || step.verdict === "failed") ? "node own" : "node",
     style: tintedBy(part),
     role: "button",
     tabindex: 0,
@@ -66,25 +69,34 @@ function drawBox(stack, item, current) {
     shape("text", { x, y: middle - 0.5 }, part === "add" ? "+" : partName(stack, part)));
 }
 
-function drawStack({ stack, layer, boxes }, current) {
-  const { x } = boxes[0];
-  const inside = boxes.filter((item) => item.inLayer);
+/** Around the layer on show. A stack that is one step, or has no blocks, has none. */
+function drawFrame(stack, layer, inside) {
+  const { x } = inside[0];
   const [top, bottom] = [inside[0].top - 26, inside.at(-1).bottom + 9];
   const left = x - COLUMN.width / 2;
   return [
-    shape("text", { class: "heading", x, y: 10 }, say(stack)),
     shape("rect", { class: "frame", x: left, y: top, width: COLUMN.width, height: bottom - top, rx: 10 }),
     shape("text", { class: "small", x: x - 8, y: top + 11 }, say("layer_n", { n: layer })),
     shape("text", { class: "small", x: left + COLUMN.width - 8, y: top + 9 }, `× ${data.layers[stack]}`),
+  ];
+}
+
+function drawStack({ stack, layer, boxes }, current) {
+  const { x } = boxes[0];
+  const inside = boxes.filter((item) => item.inLayer);
+  return [
+    shape("text", { class: "heading", x, y: 10 }, say(stack)),
+    inside.length > 0 && drawFrame(stack, layer, inside),
     boxes.slice(1).map((item, index) => wire(`M${x} ${boxes[index].bottom}V${item.top}`)),
-    boxes.map((item, index) => item.part === "add" && bypass(boxes, index)),
+    boxes.map((item, index) => item.steps[0].topic === "residual" && bypass(boxes, index)),
     boxes.map((item) => drawBox(stack, item, current)),
   ];
 }
 
 /** The encoder's output, on its way to the decoder's cross-attention. */
 function drawMemory(encoder, decoder) {
-  const [from, to] = [encoder.boxes.at(-1), decoder.boxes.find((item) => item.part === "cross")];
+  const [from, to] = [encoder.boxes.at(-1), decoder.boxes.find((item) => item.steps.some((step) => step.inputs.M))];
+  if (!to) return [];
   const [turn, gutter] = [from.bottom + 26, COLUMN.width + COLUMN.gutter / 2];
   return [
     wire(`M${from.x} ${from.bottom}V${turn}H${gutter}V${to.middle}H${to.x - to.width / 2}`, "memory"),
@@ -99,7 +111,7 @@ function diagram(current) {
     return { stack, layer, boxes: placeBoxes(boxesOf(stack, layer), x) };
   });
   const width = stacks.length * (COLUMN.width + COLUMN.gutter) - COLUMN.gutter + 2;
-  const height = stacks.at(-1).boxes.at(-1).bottom + 3;
+  const height = Math.max(...stacks.map(({ stack, boxes }) => boxes.at(-1).bottom + (stack === "encoder" ? 42 : 3)));
   const arrow = { id: "arrow", markerUnits: "userSpaceOnUse", markerWidth: 5, markerHeight: 6, refX: 5, refY: 3, orient: "auto" };
   const size = `width: ${width / (hasEncoder ? 15 : 12.5)}rem`;
   return shape("svg", { class: "diagram", viewBox: `-1 0 ${width} ${height}`, style: size, "aria-label": say("diagram") },

@@ -20,7 +20,7 @@ function blend(end, amount) {
 }
 
 /** The name of the style sheet's colour for a part of the model. */
-const partColour = (part) => ({ final_norm: "norm", probabilities: "head", positions: "embedding" })[part] ?? part;
+const partColour = (part) => ({ final_norm: "norm", probabilities: "head", positions: "embedding", block: "accent", residual: "add", own: "accent" })[part] ?? part;
 const tintedBy = (part) => `--part: var(--${partColour(part)})`;
 
 function figure(title, detail, paint, ...below) {

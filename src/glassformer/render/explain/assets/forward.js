@@ -8,10 +8,12 @@ function goToStep(index) {
   update({ view: "forward", step: index, cell: null });
 }
 
-/** The same step, in another layer. */
+/** The same step in another layer, or that layer's first if it has no such step. */
 function goToLayer(layer) {
   const twin = stepsByName.get(data.steps[state.step].name.replace(/blocks\.\d+/, `blocks.${layer}`));
-  if (twin) update({ step: twin.index });
+  const { stack } = data.steps[state.step];
+  const step = twin ?? data.steps.find((other) => other.stack === stack && other.layer === layer);
+  if (step) update({ step: step.index, cell: twin ? state.cell : null });
 }
 
 // An operand is { title, source, map, whole }: `whole` is its size before any cropping.
@@ -19,7 +21,7 @@ function goToLayer(layer) {
 function stepOperand(step, title, source) {
   const scale = step.operation === "softmax" ? (step.layer === null ? "size" : "share") : undefined;
   const map = { ...stepMatrix(step, state.head), scale };
-  if (step.operation === "ids") {
+  if (step.axes.length === 2) { // token ids
     const id = (row, column) => String(map.at(row, column));
     const tip = (row, column) => `${map.columnLabels[column]}  ${id(row, column)}`;
     const ids = { rowLabels: ["id"], at: () => 0.06, scale: "share", text: id, tip, cell: [3.4, 6], height: 3, bare: true };
@@ -84,7 +86,7 @@ function stepFigures(step) {
       inputs.push({ ...weightOperand(symbol, name), whole: [1, step.shape.at(-1)] });
     }
   }
-  const outcome = operandFigure(result, { mark: step.operation === "merge" && headBand(stepsByName.get(step.inputs.O)) });
+  const outcome = operandFigure(result, { mark: step.operation === "merge" && step.inputs.O && headBand(stepsByName.get(step.inputs.O)) });
   const sources = inputs.map((input) => operandFigure(input, { ...small, mark: step.operation === "split" && headBand(step) }));
   return result.map.columns <= 8 ? box("columns", outcome, sources) : [outcome, box("columns", sources)];
 }
@@ -128,6 +130,7 @@ function forwardView() {
       steps.length > 1 && box("chips strip", choices("step", siblings, step.index, goToStep)),
       box("row title", element("h2", {}, title), element("code", {}, step.name), stepControls(step)),
       element("p", { class: "prose" }, text),
+      verdictOn(step),
       box("row", formula(step.formula), stepFacts(step)),
       stepFigures(step),
       step.index === 0 && box("card welcome", say("welcome"))));

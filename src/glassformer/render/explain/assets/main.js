@@ -4,7 +4,7 @@ const views = new Map([
   ["forward", forwardView],
   ["attention_view", attentionView],
   ["prediction", predictionView],
-  ["lens", lensView],
+  ["lens", data.lens && lensView],
   ["decoding", data.decoding && decodingView],
   ["check", checkView],
   ["training", data.training && trainingView],

@@ -55,7 +55,7 @@ function decodingView() {
   const map = {
     rows: attention.length,
     columns: cached + 1,
-    rowLabels: range(attention.length).map((n) => say("layer_n", { n })),
+    rowLabels: cache.layers.map((n) => say("layer_n", { n })),
     columnLabels: [...data.tokens.T.slice(0, cached), data.names[token]],
     scale: "share",
     at: (layer, position) => attention[layer][position],
@@ -70,9 +70,10 @@ function decodingView() {
     heading("decoding"),
     prose("decoding"),
     headlines(
-      [cache.cache_shape.join(" × "), say("cache_shape")],
+      [cache.cache_shape.join(" × ") || "0", say("cache_shape")],
       [count(cache.cache_bytes), say("cache_bytes")],
       [cache.difference.toExponential(1), say("cache_difference")]),
     figure(say("work"), "", bars(work)),
-    figure(say("new_attention"), say("mean_of_heads"), heatmap(map)));
+    attention.length > 0 && figure(say("new_attention"), say("mean_of_heads"), heatmap(map)),
+    attention.length < data.layers.decoder && muted(story().passages.no_weights));
 }

@@ -1,6 +1,7 @@
 // One cell of a matrix product, taken apart into the row and the column that made it.
 
-const isProduct = (step) => ["linear", "scores", "mix"].includes(step.operation);
+// The working of a product that differs from its formula would not add up.
+const isProduct = (step) => ["linear", "scores", "mix"].includes(step.operation) && step.verdict === "passed";
 
 /** The two factors, each the way round in which it is multiplied. */
 function factorsOf(step) {

@@ -1,0 +1,81 @@
+"""What follows the forward pass: the lens, a cached step and a training step.
+
+Each must run the user's model. One that cannot is left out, with a note that says why.
+"""
+
+import math
+from collections.abc import Callable
+from typing import TypeVar
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from glassformer.edits.apply import blaming
+from glassformer.errors import UserError
+from glassformer.explanation.backward import train_once
+from glassformer.explanation.prediction import decode_once, decodes_in_parts, logit_lens
+from glassformer.explanation.recording import Calls
+from glassformer.explanation.records import Decoding, Guesses, Note, Training
+from glassformer.explanation.subject import TRAINING_BYTES
+from glassformer.model import Transformer
+from glassformer.step.batch import IGNORE, Batch
+
+Chapter = TypeVar("Chapter")
+
+
+class Chapters:
+    def __init__(self, model: Transformer, batch: Batch, logits: Tensor, is_stock: bool) -> None:
+        self.model, self.batch, self.logits, self.is_stock = model, batch, logits, is_stock
+        self.notes: list[Note] = []
+
+    def lens(self, calls: Calls) -> Guesses | None:
+        def look() -> Guesses | None:
+            if (lens := logit_lens(self.model, calls, self.logits)) is None:
+                self._note("no_lens")
+            return lens
+
+        return self._attempt("lens_fails", look)
+
+    def decoding(self) -> Decoding | None:
+        def decode() -> Decoding | None:
+            if not self.is_stock and not decodes_in_parts(self.model, self.batch, self.logits):
+                self._note("no_decoding")
+                return None
+            return decode_once(self.model, self.batch, self.is_stock)
+
+        decoding = self._attempt("cache_fails", decode)
+        if decoding and not decoding.agrees:
+            self._note("cache_differs", difference=decoding.difference)
+        return decoding if decoding and math.isfinite(decoding.difference) else None
+
+    def training(self, free: int) -> Training | None:
+        """This changes the model, so it comes last."""
+        needed = TRAINING_BYTES * sum(tensor.numel() for tensor in self.model.parameters())
+        if needed > free:
+            self._note("no_training", needed=needed / 1e9, free=free / 1e9)
+            return None
+        training = self._attempt("training_fails", lambda: train_once(self.model, self.batch))
+        if training is None or self.is_stock:
+            return training
+        figures = [training.loss_before, training.loss_after, *training.gradients.values()]
+        if not all(map(math.isfinite, figures)):
+            self._note("training_not_finite")
+            return None
+        loss = F.cross_entropy(self.logits[0], self.batch.labels[0].cpu(), ignore_index=IGNORE)
+        if not math.isclose(training.loss_before, loss, rel_tol=1e-3, abs_tol=1e-4):
+            self._note("training_differs")
+            return None
+        return training
+
+    def _attempt(self, note: str, make: Callable[[], Chapter | None]) -> Chapter | None:
+        if self.is_stock:
+            return make()
+        try:
+            with blaming(""):
+                return make()
+        except UserError as error:
+            self._note(note, error=str(error).removeprefix(": "))
+            return None
+
+    def _note(self, note: str, **facts: object) -> None:
+        self.notes.append(Note(note, facts))

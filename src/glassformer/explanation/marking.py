@@ -1,0 +1,158 @@
+"""Hold a user's module to the formulas of its slot, as a teacher marks homework.
+
+It is run twice: as it is, and with random gains and biases. Fresh gains are all 1 and fresh biases
+0, so a module that forgets them is right on the example.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from glassformer.edits.formulas import compute, largest_gap, size_of
+from glassformer.edits.watching import in_graph_order
+from glassformer.explanation.matching import Matching, Size
+from glassformer.explanation.outline import Outline
+from glassformer.explanation.recording import Call, first_tensor
+from glassformer.explanation.records import STEP_TOLERANCE, Finding, is_rounding
+from glassformer.graph.node import Node
+
+MAX_TRIES, MAX_WORK = 256, 100_000_000  # the second counts weights, over all tries
+MAX_UNNAMED = 300  # tensors to be matched by shape
+
+
+class Gap(NamedTuple):
+    largest: float
+    size: float  # of the formula's value
+
+    @property
+    def is_rounding(self) -> bool:
+        return is_rounding(self.largest, self.size, STEP_TOLERANCE)
+
+
+class Mark(NamedTuple):
+    gaps: Mapping[str, Gap] = {}  # on the example, for each node whose value the module shows
+    weights: Mapping[str, Tensor] | None = None  # its tensors, under the formulas' names
+    finding: Finding | None = None
+
+
+class _Run(NamedTuple):
+    inputs: Mapping[str, Tensor]  # by node
+    results: Mapping[str, Tensor]
+
+
+def mark(outline: Outline, call: Call, inputs: Mapping[str, Tensor], device: torch.device) -> Mark:
+    """`inputs` are the real values of the nodes that the slot reads."""
+    nodes = outline.inside[call.path]
+    matching = Matching(call.module, call.path, _wanted(outline, nodes, call))
+    is_tied = {w.name: not w.is_counted for node in nodes for w in node.weights.values()}
+    if matching.unnamed and (matching.has_spare_matrices or len(matching.unnamed) > MAX_UNNAMED):
+        return Mark(finding="unmatched")
+    if matching.lacks_weights:  # though it may read a tied matrix where that is kept
+        return Mark(finding="unmatched" if all(map(is_tied.get, matching.unnamed)) else "lacks")
+
+    dice = torch.Generator().manual_seed(0)
+    tensors = [*call.module.parameters(), *map(matching.tensors.__getitem__, matching.by_name)]
+    random = {
+        x: (0.5 + 0.5 * torch.randn(x.shape, generator=dice)).to(x)
+        for x in tensors
+        if x.squeeze().ndim < 2
+    }
+    try:
+        as_it_is = _run(outline, call, inputs, {}, device)
+        at_random = _run(outline, call, inputs, random, device) if random else as_it_is
+    except Exception:  # its code may hold on to the values that it had, or to the first call
+        return Mark(finding="unmatched")
+
+    n_weights = sum(map(math.prod, matching.wanted.values()))
+    limit, best = min(MAX_TRIES, max(2, MAX_WORK // (n_weights + 1))), None
+    for n_tried, candidate in enumerate(matching.candidates()):
+        if n_tried == limit:
+            return best if best and best.finding else Mark(finding="unmatched")
+        if candidate is None:
+            continue
+        weights = matching.weights(*candidate, {})
+        gaps = _gaps(outline, nodes, as_it_is, weights)
+        if not all(gap.is_rounding for gap in gaps.values()):
+            best = best or Mark(gaps, weights)
+            continue
+        again = _gaps(outline, nodes, at_random, matching.weights(*candidate, random))
+        if all(gap.is_rounding for gap in again.values()):
+            return Mark(gaps, weights, "unmatched" if matching.has_spare_matrices else None)
+        best = Mark(gaps, weights, "random")
+    return best or Mark(finding="unmatched")
+
+
+def _wanted(outline: Outline, nodes: list[Node], call: Call) -> dict[str, Size]:
+    """A feed-forward network is the textbook's at any number of hidden units, F."""
+    weights = [weight for node in nodes for weight in node.weights.values()]
+    sizes = {axis: outline.sizes[axis] for weight in weights for axis in weight.shape}
+    widths = [size for x in call.module.parameters() if x.ndim == 2 for size in x.shape]
+    if "F" in sizes and widths and sizes["F"] not in widths:
+        sizes["F"] = next((size for size in widths if size not in sizes.values()), sizes["D"])
+    return {weight.name: tuple(sizes[axis] for axis in weight.shape) for weight in weights}
+
+
+def _run(
+    outline: Outline,
+    call: Call,
+    inputs: Mapping[str, Tensor],
+    stand_ins: Mapping[Tensor, Tensor],
+    device: torch.device,
+) -> _Run:
+    """Call the module as the model did, and collect each value that a node can be held to."""
+    path, inputs, results = call.path, dict(inputs), {}
+    sublayer = path.removesuffix("_residual")
+
+    def watched(function: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+        def call_sublayer(x: Tensor) -> Tensor:
+            results[next(iter(outline.reads(sublayer)))] = x.clone()
+            change = function(x)
+            inputs[outline.inside[sublayer][-1].name] = change.clone()
+            return change
+
+        return call_sublayer
+
+    args, kwargs = tree_map_only(Tensor, lambda x: x.to(device, copy=True), call.given.value)
+    if sublayer != path:
+        args = [watched(x) if callable(x) else x for x in args]
+    with torch.no_grad(), _holding(stand_ins):
+        output = call.module(*args, **kwargs)
+    result = first_tensor(output)
+    assert result is not None
+    results[outline.inside[path][-1].name] = in_graph_order(path, result)
+    node = outline.nodes.get(f"{path}.weights")
+    if node and (weights := outline.shaped_like(node, path, output[1:])) is not None:
+        results[node.name] = weights
+    return _Run(inputs, {name: value.cpu() for name, value in results.items()})
+
+
+@contextmanager
+def _holding(stand_ins: Mapping[Tensor, Tensor]) -> Iterator[None]:
+    kept = {tensor: tensor.data for tensor in stand_ins}
+    try:
+        for tensor, value in stand_ins.items():
+            tensor.data = value
+        yield
+    finally:
+        for tensor, value in kept.items():
+            tensor.data = value
+
+
+def _gaps(
+    outline: Outline, nodes: list[Node], run: _Run, weights: Mapping[str, Tensor]
+) -> dict[str, Gap]:
+    values = dict(run.inputs)
+    try:
+        for node in nodes:
+            values[node.name] = compute(node, values, weights, outline.length_of(node.stack))
+        return {
+            name: Gap(largest_gap(values[name], found), size_of(values[name]))
+            for name, found in run.results.items()
+        }
+    except (KeyError, IndexError, RuntimeError):  # it was not given what the formulas read
+        return dict.fromkeys(run.results, Gap(math.inf, 0.0))
