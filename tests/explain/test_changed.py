@@ -213,6 +213,14 @@ def test_a_module_with_other_names_is_one_step_and_is_marked(config, path, make,
     assert (trace.check.passed, trace.check.failures) == (agrees, [] if agrees else [path])
 
 
+def test_an_edited_core_that_the_model_does_not_run_is_named(monkeypatch):
+    model = fresh(GPT)
+    monkeypatch.setattr(ExplicitAttention, "forward", homework.ZeroCore.forward)
+    trace = explained(model)
+    assert trace[f"{BLOCK}.attention.core"].any()
+    assert "ExplicitAttention is edited, but this model does not run it" in all_text(trace)
+
+
 def test_a_replaced_module_has_its_own_flops_and_saved_bytes():
     step = explained(fresh(LLAMA), put("ffn", lambda c: homework.SwiGLU(8, 20))).step(
         f"{BLOCK}.ffn"

@@ -121,7 +121,7 @@ class _Walk:
     def _follow_output(self, call: Call, result: Node) -> None:
         """An open module's code, and then its hooks, may go on from where its last node ends."""
         path, step = call.path, self._source(result.name)
-        stages: dict[Origin, Seen] = {"code": call.returned, "hook": call.output}
+        stages: dict[Origin, Seen] = {"code": call.returned or call.output, "hook": call.output}
         for origin, seen in stages.items():
             value = self.outline.shaped_like(result, path, seen.value)
             if value is None or (step and self._holds(step, value)):

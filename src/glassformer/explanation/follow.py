@@ -27,6 +27,7 @@ from glassformer.faster.stand_in import use_faster_equals
 from glassformer.graph.node import Node
 from glassformer.language import Language
 from glassformer.model import Transformer
+from glassformer.model.attention import CORES
 from glassformer.model.lora import LoRALinear
 from glassformer.step.batch import Batch
 
@@ -67,12 +68,13 @@ def _follow(
         switch_cores(model, "fused", changed)  # so that the check covers both cores
     with torch.no_grad(), torch.random.fork_rng(devices=[]):  # the next pass draws the same noise
         logits = model(batch.ids, source=batch.source).cpu()
-    outline, captured = _run(model, is_stock, workload, batch)
+    outline, captured = _run(model, changed, is_stock, workload, batch)
     _require_finite(captured, is_stock)
     costs = costs_by_formula(config, workload) if is_stock else costs_as_measured(captured)
     steps, verdict = steps_of(model, captured, costs), check(model, outline, captured, logits)
-    guesses = likeliest(logits[0].softmax(dim=-1))
-    columns = _likeliest_columns(captured["probabilities"].value[0])
+    probabilities = captured["probabilities"].value[0]
+    guesses = likeliest(probabilities if is_stock else logits[0].softmax(dim=-1))
+    columns = _likeliest_columns(probabilities)
     drawn = _drawn_weights(steps, model.state_dict(), columns)
 
     chapters = Chapters(model, batch, logits, is_stock)
@@ -81,6 +83,9 @@ def _follow(
     notes = [*subject.notes(workload), *maker.notes, *chapters.notes]
     if changed and subject.uncut:
         notes.insert(1, Note("cut_changed"))
+    kernel = None if is_stock else edited_core(model)
+    if kernel and CORES[kernel] not in map(type, model.modules()):
+        notes.insert(0, Note("unused_core", {"core": CORES[kernel].__name__, "kernel": kernel}))
 
     decoded = [decoding.token, decoding.following] if decoding else []
     mentioned = list(
@@ -114,10 +119,11 @@ def _as_batch(example: Example, device: torch.device) -> Batch:
 
 
 def _run(
-    model: Transformer, is_stock: bool, workload: Workload, batch: Batch
+    model: Transformer, changed: Departures, is_stock: bool, workload: Workload, batch: Batch
 ) -> tuple[Outline, dict[str, Captured]]:
     """One forward pass, with the textbook attention wherever the user has not touched the core."""
-    changed = departures_at_depth(model)
+    if changed:
+        changed = departures_at_depth(model)
     switch_cores(model, "explicit", changed)
     if not is_stock:
         use_faster_equals(model, changed)  # it then saves what it would in a training step

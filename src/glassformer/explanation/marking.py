@@ -11,13 +11,12 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from glassformer.edits.formulas import compute, largest_gap, size_of
 from glassformer.edits.watching import in_graph_order
 from glassformer.explanation.matching import Matching, Size
 from glassformer.explanation.outline import Outline
-from glassformer.explanation.recording import Call, first_tensor
+from glassformer.explanation.recording import Call, first_tensor, map_tensors
 from glassformer.explanation.records import STEP_TOLERANCE, Finding, is_rounding
 from glassformer.graph.node import Node
 
@@ -117,7 +116,7 @@ def _run(
 
         return call_sublayer
 
-    args, kwargs = tree_map_only(Tensor, lambda x: x.to(device, copy=True), call.given.value)
+    args, kwargs = map_tensors(lambda x: x.to(device, copy=True), call.given.value)
     if sublayer != path:
         args = [watched(x) if callable(x) else x for x in args]
     with torch.no_grad(), _holding(stand_ins):

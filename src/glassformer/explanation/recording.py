@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from glassformer.edits.departures import is_within
@@ -34,8 +33,8 @@ class Call:
     path: str
     module: nn.Module
     given: Seen  # by the caller
-    received: Seen = field(init=False)  # by `forward`
-    returned: Seen = field(init=False)  # by `forward`
+    received: Seen  # by `forward`
+    returned: Seen | None = None  # by `forward`, if the module has hooks
     output: Seen = field(init=False)  # to the caller
     children: list["Call"] = field(default_factory=list)
 
@@ -47,6 +46,18 @@ def first_tensor(output: Any) -> Tensor | None:
     """A module's result. Some return more after it, as a core does its weights."""
     result = output[0] if isinstance(output, tuple | list) and output else output
     return result if isinstance(result, Tensor) else None
+
+
+def map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
+    """The same arguments or output, with `function` applied to each tensor in them."""
+    if isinstance(value, Tensor):
+        return function(value)
+    if type(value) is dict:
+        return {key: map_tensors(function, item) for key, item in value.items()}
+    if isinstance(value, tuple | list):
+        items = [map_tensors(function, item) for item in value]
+        return getattr(value, "_make", type(value))(items)  # a named tuple has `_make`
+    return value
 
 
 def weights_of(core: Call) -> Tensor | None:
@@ -64,14 +75,20 @@ def measuring(model: nn.Module) -> Iterator[Callable[[], Cost]]:
 
 
 @contextmanager
-def recording(model: nn.Module, spent: Callable[[], Cost] = Cost) -> Iterator[Calls]:
+def recording(
+    model: nn.Module, spent: Callable[[], Cost] = Cost, suffix: str = ""
+) -> Iterator[Calls]:
+    """Of the modules whose paths end in `suffix`."""
     recorder = _Recorder(model, spent)
     with ExitStack() as hooks:
-        for module in model.modules():
+        for module, paths in recorder.paths.items():
+            if not any(path.endswith(suffix) for path in paths):
+                continue
             before, after = module.register_forward_pre_hook, module.register_forward_hook
+            if module._forward_pre_hooks or module._forward_hooks:
+                hooks.enter_context(before(recorder.receive, with_kwargs=True))
+                hooks.enter_context(after(recorder.finish, prepend=True))
             hooks.enter_context(before(recorder.enter, prepend=True, with_kwargs=True))
-            hooks.enter_context(before(recorder.receive, with_kwargs=True))
-            hooks.enter_context(after(recorder.finish, prepend=True))
             hooks.enter_context(after(recorder.leave))
         yield recorder.calls
 
@@ -87,7 +104,8 @@ class _Recorder:
             self.paths[module].append(path)
 
     def enter(self, module: nn.Module, args: Any, kwargs: Any) -> None:
-        call = Call(self._path_of(module), module, self._see((args, kwargs)))
+        given = self._see((args, kwargs))
+        call = Call(self._path_of(module), module, given, received=given)
         self.calls.setdefault(call.path, []).append(call)
         if self.running:
             self.running[-1].children.append(call)
@@ -105,6 +123,8 @@ class _Recorder:
     def _path_of(self, module: nn.Module) -> str:
         """A shared module has several. They take turns, inside the nearest caller that has any."""
         paths = self.paths[module]
+        if len(paths) == 1:
+            return paths[0]
         for caller in reversed(self.running):
             if near := [path for path in paths if is_within(path, caller.path)]:
                 paths = near
@@ -112,11 +132,12 @@ class _Recorder:
         return min(paths, key=lambda path: len(self.calls.get(path, ())))
 
     def _see(self, value: Any) -> Seen:
-        return Seen(tree_map_only(Tensor, self._copy, value), self.spent())
+        return Seen(map_tensors(self._copy, value), self.spent())
 
     def _copy(self, tensor: Tensor) -> Tensor:
         """Many hooks see one tensor. It is copied again only if it has changed."""
         now = tensor.detach().cpu()
-        if tensor not in self.copies or not torch.equal(self.copies[tensor], now):
-            self.copies[tensor] = now.clone()
-        return self.copies[tensor]
+        copy = self.copies.get(tensor)
+        if copy is None or not torch.equal(copy, now):
+            self.copies[tensor] = copy = now.clone()
+        return copy

@@ -40,12 +40,16 @@ def steps_of(
     model: nn.Module, captured: Mapping[str, Captured], costs: Mapping[str, Cost]
 ) -> list[Step]:
     """A shared tensor counts at its first use."""
-    unclaimed = {tensor: name for name, tensor in model.named_parameters()}
+    parameters = dict(model.named_parameters())
+    unclaimed = {tensor: name for name, tensor in parameters.items()}
     claimed: dict[str, list[str]] = {name: [] for name in captured}
     for name, each in captured.items():
         tensors = each.call.module.parameters() if each.call else ()
         claimed[name] += [unclaimed.pop(tensor) for tensor in tensors if tensor in unclaimed]
-    steps = {name: _with_true_asides(model, x.step, claimed[name]) for name, x in captured.items()}
+    steps = {
+        name: _with_true_asides(each, [parameters[tensor] for tensor in claimed[name]])
+        for name, each in captured.items()
+    }
     strays: dict[str, list[str]] = {}
     for tensor_name in unclaimed.values():
         strays.setdefault(_nearest(tensor_name, steps), []).append(tensor_name)
@@ -57,19 +61,20 @@ def steps_of(
         replace(
             step,
             tensors=tuple(claimed[name]),
-            parameters=sum(model.get_parameter(tensor).numel() for tensor in claimed[name]),
+            parameters=sum(parameters[tensor].numel() for tensor in claimed[name]),
             **costs.get(name, Cost())._asdict(),
         )
         for name, step in steps.items()
     ]
 
 
-def _with_true_asides(model: nn.Module, step: Step, claimed: list[str]) -> Step:
+def _with_true_asides(captured: Captured, claimed: list[nn.Parameter]) -> Step:
     """An edit may untie what the config ties, or share what it does not."""
-    if not step.weights:
+    step, call = captured.step, captured.call
+    if not step.weights or call is None:
         return step
-    matrix = model.get_submodule(step.name).weight
-    is_first_use = any(model.get_parameter(name) is matrix for name in claimed)
+    matrix = call.module.weight
+    is_first_use = any(tensor is matrix for tensor in claimed)
     said = {"tied", "shared_table"} & step.asides.keys()
     if is_first_use:
         return replace(step, asides={k: v for k, v in step.asides.items() if k not in said})
