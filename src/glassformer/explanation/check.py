@@ -35,7 +35,7 @@ def check(
         checker.chain_difference(logits),
         size_of(logits),
         findings,
-        tuple(sorted({*gaps, *findings}, key=lambda name: (order.get(name, len(order)), name))),
+        tuple(sorted(gaps | findings, key=lambda name: order.get(name, len(order)))),
     )
 
 

@@ -1,7 +1,6 @@
 """Follow one example through one model: forward, checked, decoded, and then trained on."""
 
 from collections.abc import Mapping
-from contextlib import nullcontext
 
 import torch
 from torch import Tensor
@@ -19,7 +18,7 @@ from glassformer.explanation.check import check
 from glassformer.explanation.example import ExampleMaker
 from glassformer.explanation.outline import Outline, departures_at_depth, depths_of, nodes_of
 from glassformer.explanation.prediction import likeliest
-from glassformer.explanation.recording import Cost, measuring, recording
+from glassformer.explanation.recording import recording
 from glassformer.explanation.records import Array, Example, Note, Step, Trace
 from glassformer.explanation.steps import costs_as_measured, costs_by_formula, steps_of
 from glassformer.explanation.subject import Subject, free_bytes, size_of
@@ -64,7 +63,7 @@ def _follow(
     workload = Workload(seq=len(example.inputs.ids), source_seq=source_seq, attention="explicit")
     _require_room(config, workload, nodes_of(model))
 
-    if is_stock:
+    if is_stock and CORES["explicit"] in map(type, model.modules()):
         switch_cores(model, "fused", changed)  # so that the check covers both cores
     with torch.no_grad(), torch.random.fork_rng(devices=[]):  # the next pass draws the same noise
         logits = model(batch.ids, source=batch.source).cpu()
@@ -127,11 +126,7 @@ def _run(
     switch_cores(model, "explicit", changed)
     if not is_stock:
         use_faster_equals(model, changed)  # it then saves what it would in a training step
-    with (
-        torch.set_grad_enabled(not is_stock),
-        nullcontext(Cost) if is_stock else measuring(model) as spent,
-        recording(model, spent) as calls,
-    ):
+    with torch.set_grad_enabled(not is_stock), recording(model, is_stock) as calls:
         model(batch.ids, source=batch.source)
     outline = Outline(model, changed, workload, calls)
     ids = {"encoder": batch.source, "decoder": batch.ids}

@@ -65,7 +65,7 @@ def decode_once(model: Transformer, batch: Batch, is_stock: bool) -> Decoding | 
     memory = None if batch.source is None else model.encode(batch.source)
     token = model.head(model.decode(ids, memory, cache=cache)[:, -1:]).argmax(dim=-1)
 
-    with _counting(model, is_stock) as cached, recording(model, suffix=".core") as calls:
+    with _counting(model, is_stock) as cached, recording(model, is_stock, ".core") as calls:
         logits = model.head(model.decode(token, memory, cache=cache))
     with _counting(model, is_stock) as uncached:
         again = model.head(model.decode(torch.cat([ids, token], dim=1), memory)[:, -1:])

@@ -22,7 +22,7 @@ class Cost(NamedTuple):
 class Seen(NamedTuple):
     """What one hook saw."""
 
-    value: Any  # with each tensor copied to the CPU, since later code may change it in place
+    value: Any  # with each tensor on the CPU, as it was then
     spent: Cost  # by the pass so far
 
 
@@ -75,12 +75,15 @@ def measuring(model: nn.Module) -> Iterator[Callable[[], Cost]]:
 
 
 @contextmanager
-def recording(
-    model: nn.Module, spent: Callable[[], Cost] = Cost, suffix: str = ""
-) -> Iterator[Calls]:
-    """Of the modules whose paths end in `suffix`."""
-    recorder = _Recorder(model, spent)
+def recording(model: nn.Module, is_stock: bool, suffix: str = "") -> Iterator[Calls]:
+    """Of the modules whose paths end in `suffix`.
+
+    Stock code has formulas for its costs and changes no tensor in place, so it is spared both the
+    measuring and the copying.
+    """
     with ExitStack() as hooks:
+        spent = Cost if is_stock else hooks.enter_context(measuring(model))
+        recorder = _Recorder(model, spent, is_stock)
         for module, paths in recorder.paths.items():
             if not any(path.endswith(suffix) for path in paths):
                 continue
@@ -94,8 +97,8 @@ def recording(
 
 
 class _Recorder:
-    def __init__(self, model: nn.Module, spent: Callable[[], Cost]) -> None:
-        self.spent = spent
+    def __init__(self, model: nn.Module, spent: Callable[[], Cost], is_stock: bool) -> None:
+        self.spent, self.keep = spent, Tensor.cpu if is_stock else self._copy
         self.calls: Calls = {}
         self.running: list[Call] = []
         self.copies = WeakTensorKeyDictionary()
@@ -132,7 +135,7 @@ class _Recorder:
         return min(paths, key=lambda path: len(self.calls.get(path, ())))
 
     def _see(self, value: Any) -> Seen:
-        return Seen(map_tensors(self._copy, value), self.spent())
+        return Seen(map_tensors(self.keep, value), self.spent())
 
     def _copy(self, tensor: Tensor) -> Tensor:
         """Many hooks see one tensor. It is copied again only if it has changed."""
