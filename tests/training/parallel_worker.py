@@ -17,6 +17,7 @@ from glassformer import Transformer, Workload, resume, train
 from glassformer.config.model import ModelConfig
 from glassformer.config.optimizer import Tuning
 from glassformer.config.presets import PRESETS
+from glassformer.edits.apply import apply_edit
 from glassformer.step.batch import Batch
 from glassformer.step.learner import Learner
 from glassformer.step.outline import Outlining
@@ -35,19 +36,19 @@ def stop_halfway(event):
 
 def noting_start(*arguments):
     """The share of the whole model that this process holds at the start."""
-    bundle = starting_point(*arguments)
-    parameters = list(bundle.model.parameters())
+    start = starting_point(*arguments)
+    parameters = list(start.model.parameters())
     total = sum(parameter.nbytes for parameter in parameters)
     kept = bytes_held(x.own_rows if x.is_meta else x for x in parameters)
     held.setdefault(f"{name} starts", []).append(kept / total)
-    return bundle
+    return start
 
 
 def noting_end(*arguments):
-    bundle = end_point(*arguments)
-    storages = [parameter.untyped_storage() for parameter in bundle.model.parameters()]
+    end = end_point(*arguments)
+    storages = [parameter.untyped_storage() for parameter in end.model.parameters()]
     held[f"{name} ends in memory"] = sum(x.nbytes() for x in storages if x.resizable())
-    return bundle
+    return end
 
 
 def on_copies(collective):
@@ -86,6 +87,16 @@ def drift_in_mixed_precision(config):
     return float((ends[1] - ends[0]).norm() / (ends[0] - start).norm())
 
 
+def passes_counted(config):
+    """A buffer, which each process moves in its own way."""
+    apply_edit(model := Transformer(config), Path(__file__).with_name("experts.py"))
+    learner = Learner(model, Workload(), Tuning(), CPU, "ddp")
+    model.decoder.blocks[0].ffn.n_passes += 5 * dist.get_rank()
+    ids = torch.full((1, 4), dist.get_rank())
+    learner.step([Batch(ids, ids)])
+    return int(model.decoder.blocks[0].ffn.n_passes)
+
+
 def peak_of_building(config):
     """As a share of the whole model, from nothing to a sharded one."""
 
@@ -110,7 +121,7 @@ for name, options in jobs.items():
     if os.environ["RANK"] == "0":
         shutil.copytree(root / name, root / f"{name}-stopped")
     dist.barrier()
-    resume(root / name, progress=False)
+    resume(root / name, edit=options.get("edit"), progress=False)
 
 # What this process holds of a model's weights, gradients and optimizer state.
 config = PRESETS["tiny-transformer"].replace(vocab_size=51, d_ff=21)
@@ -124,6 +135,7 @@ for way in ("ddp", "fsdp"):
         "optimizer": [moment for slot in learner.optimizer.slots for moment in slot.moments],
     }
     held[way] = {kind: sum(local(x).nbytes for x in group) for kind, group in tensors.items()}
+held["passes"] = passes_counted(ModelConfig(**steps[0][0]))
 held["drift"] = drift_in_mixed_precision(ModelConfig(**steps[0][0] | {"dropout": 0}))
 held["building"] = peak_of_building(ModelConfig(**steps[0][0] | {"n_layers": 12}))
 dist.all_gather_single = on_copies(dist.all_gather_single)

@@ -17,6 +17,7 @@ from glassformer.costing.job import Job
 from glassformer.costing.states import states_of
 from glassformer.costing.timeline import timeline_of
 
+EXPERTS = Path(__file__).with_name("experts.py")
 WAYS = [(kind, way) for kind in ("text", "pairs") for way in ("ddp", "fsdp")]
 DEEP = {"vocab_size": 65, "d_model": 64, "n_layers": 4, "n_heads": 2, "d_ff": 192, "context": 8}
 MIXED = {"seq": 4, "precision": "bf16-mixed"}
@@ -50,7 +51,8 @@ def jobs(book, table, tmp_path):
     adapted = options_for(tmp_path, "text", "fsdp") | {"base": str(tmp_path / "base"), "lora": 2}
     for size in ("d_model", "d_ff", "n_layers", "vocab_size"):
         del adapted["changes"][size]
-    return jobs | {"lora-fsdp": adapted}
+    routed = options_for(tmp_path, "text", "ddp") | {"edit": str(EXPERTS)}
+    return jobs | {"lora-fsdp": adapted, "experts-ddp": routed}
 
 
 def run_two_processes(folder, jobs):
@@ -76,12 +78,15 @@ def test_two_processes_match_one_resume_on_one_and_hold_what_cost_says(jobs, tmp
     first, second = run_two_processes(tmp_path, jobs)
     for name, options in jobs.items():
         alone = train(out=tmp_path / f"{name}-alone", **options)
-        resume(tmp_path / f"{name}-stopped", progress=False)
+        resume(tmp_path / f"{name}-stopped", edit=options.get("edit"), progress=False)
         expected = load_file(alone.folder / "model.safetensors")
         for folder in (name, f"{name}-stopped"):
-            assert_close(
-                load_file(tmp_path / folder / "model.safetensors"), expected, atol=1e-5, rtol=0
-            )
+            found = load_file(tmp_path / folder / "model.safetensors")
+            assert found.keys() == expected.keys()
+            # How many passes a step takes depends on the processes.
+            for key in (key for key in expected if not key.endswith("n_passes")):
+                assert_close(found[key], expected[key], atol=1e-5, rtol=0)
+    assert first["passes"] == second["passes"] == 1
 
     for name in ("text-fsdp", "pairs-fsdp", "lora-fsdp"):
         new, resumed = first[f"{name} starts"]

@@ -3,12 +3,18 @@
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from glassformer.config.model import ModelConfig
 from glassformer.render.preview import preview_html, preview_text
 from glassformer.render.training import ProgressDisplay
-from glassformer.training.request import Data, File, Files, Request
+from glassformer.training.request import Data, File, Files, Held, Request
 from glassformer.training.shown import Example, Survey
+
+if TYPE_CHECKING:
+    from glassformer.edits.apply import Edit
+    from glassformer.model.transformer import Transformer
+    from glassformer.store.bundle import Bundle
 
 
 @dataclass(frozen=True, repr=False)
@@ -32,8 +38,9 @@ def preview(
     validation: Files = (),
     minutes: float | None = None,
     steps: int | None = None,
-    model: File | None = None,
-    base: File | None = None,
+    model: "File | ModelConfig | Transformer | Bundle | None" = None,
+    base: "File | Bundle | None" = None,
+    edit: "Edit | File | None" = None,
     recipe: File | None = None,
     seq: int | None = None,
     changes: Mapping[str, Any] | None = None,
@@ -50,13 +57,17 @@ def preview(
     started = time.monotonic()
     changes = ({} if seq is None else {"seq": seq}) | dict(changes or {})
     data = Data.of(files, pairs, source, target, columns, field, encoding)
-    request = Request.of(data, validation, minutes, steps, model, base, recipe, changes, device)
+    request = Request.of(
+        data, validation, minutes, steps, model, base, edit, recipe, changes, device
+    )
     from glassformer.training.clock import Clock
+    from glassformer.training.origin import Origin
     from glassformer.training.preview import survey
 
+    origin = Origin(request, Held.of(edit, model, base))
     with ProgressDisplay() as display:
         listen = display if progress else lambda event: None
-        return Preview(**vars(survey(request, Clock(started, request.seconds), listen)))
+        return Preview(**vars(survey(origin, Clock(started, request.seconds), listen)))
 
 
 def _to_dict(example: Example) -> dict[str, Any]:

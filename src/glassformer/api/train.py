@@ -7,9 +7,10 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from glassformer.api.trained import Trained, conclude, recall
+from glassformer.config.model import ModelConfig
 from glassformer.errors import UserError
 from glassformer.render.training import ProgressDisplay
 from glassformer.store.files import require_utf8_name
@@ -17,7 +18,12 @@ from glassformer.training.events import Event, Listener
 from glassformer.training.folder import RunFolder
 from glassformer.training.interrupts import Interrupted, Signals
 from glassformer.training.logs import TensorBoardLog
-from glassformer.training.request import Data, File, Files, Request
+from glassformer.training.request import Data, File, Files, Held, Request
+
+if TYPE_CHECKING:
+    from glassformer.edits.apply import Edit
+    from glassformer.model.transformer import Transformer
+    from glassformer.store.bundle import Bundle
 
 
 def train(
@@ -30,8 +36,9 @@ def train(
     validation: Files = (),
     minutes: float | None = None,
     steps: int | None = None,
-    model: File | None = None,
-    base: File | None = None,
+    model: "File | ModelConfig | Transformer | Bundle | None" = None,
+    base: "File | Bundle | None" = None,
+    edit: "Edit | File | None" = None,
     recipe: File | None = None,
     lora: int | None = None,
     batch: int | None = None,
@@ -52,6 +59,7 @@ def train(
 
     `model` is a shape to train from scratch, and `base` a trained model to go on from. Whatever
     is not given is chosen to suit the data and the time, and `changes` overrides any such choice.
+    A `Transformer` is trained from its own weights, on a copy, and `edit` changes the model first.
     `validation` has the form of the data: files, one table, or a source and a target.
     Under torchrun, only the first process gets a result.
     """
@@ -61,16 +69,18 @@ def train(
     named = {key: value for key, value in named.items() if value is not None}
     changes = {**named, **(changes or {})}
     data = Data.of(files, pairs, source, target, columns, field, encoding)
-    request = Request.of(data, validation, minutes, steps, model, base, recipe, changes, device)
+    request = Request.of(
+        data, validation, minutes, steps, model, base, edit, recipe, changes, device
+    )
     request = replace(request, checkpoint_seconds=checkpoint_seconds, tensorboard=tensorboard)
-    folder = RunFolder(Path(out).expanduser())
+    folder, held = RunFolder(Path(out).expanduser()), Held.of(edit, model, base)
     _check_paths(request, folder.path)
     if not _leads():
-        return _run(request, folder, started, progress=False)
+        return _run(request, held, folder, started, progress=False)
     with folder.locked():
         folder.begin(request, overwrite)
         try:
-            return _run(request, folder, started, progress)
+            return _run(request, held, folder, started, progress)
         except (UserError, OSError, Interrupted) as error:
             if folder.is_beside_old_run:
                 _say_that_the_old_run_stays(error, folder)
@@ -81,24 +91,46 @@ def train(
 
 
 def resume(
-    out: File, *, device: str | None = None, progress: bool | Listener = True
+    out: File,
+    *,
+    model: "ModelConfig | Transformer | Bundle | None" = None,
+    base: "Bundle | None" = None,
+    edit: "Edit | File | None" = None,
+    device: str | None = None,
+    progress: bool | Listener = True,
 ) -> Trained | None:
-    """Go on with the run in `out`, as if it had never stopped. A finished run is left as it is."""
+    """Go on with the run in `out`, as if it had never stopped. A finished run is left as it is.
+
+    A folder holds no code, so give the edit and the model object again, if the run had them.
+    """
     started, folder = time.monotonic(), RunFolder(Path(out).expanduser())
     if folder.is_finished:
-        return recall(folder) if _leads() else None
+        return recall(folder, edit) if _leads() else None
     require_utf8_name(folder.path)
-    request = folder.read_request()
-    request = replace(request, device=device or request.device)
+    request, held = folder.read_request(), Held.of(edit, model, base)
+    given = base if model is None else model
+    is_model_right = held.model is not None if request.holds else given in (None, request.config)
+    if not is_model_right or (edit is None) != (request.edit_in_words is None):
+        raise _other_arguments(request, folder)
+    request = replace(request.with_edit(edit), device=device or request.device)
     with folder.locked() if _leads() else nullcontext():
-        return _run(request, folder, started, progress if _leads() else False)
+        return _run(request, held, folder, started, progress if _leads() else False)
+
+
+def _other_arguments(request: Request, folder: RunFolder) -> UserError:
+    edit = "an edit" if request.edit_in_words else "no edit"
+    model = "a model object" if request.holds else "no model object"
+    return UserError(
+        f"The run in {folder.path} began with {edit} and {model}, and must go on with the same, "
+        f"since a folder holds no code: `{folder.stored_resume_command}`."
+    )
 
 
 def _say_that_the_old_run_stays(error: BaseException, folder: RunFolder) -> None:
     cause = "Stopped." if isinstance(error, Interrupted) else str(error)
     error.args = (
         f"{cause} The new run had not begun, so the old one is untouched: "
-        f"`{folder.resume_command}` goes on with that.",
+        f"`{folder.stored_resume_command}` goes on with that.",
     )
 
 
@@ -116,14 +148,17 @@ def _check_paths(request: Request, out: Path) -> None:
 
 
 def _run(
-    request: Request, folder: RunFolder, started: float, progress: bool | Listener
+    request: Request, held: Held, folder: RunFolder, started: float, progress: bool | Listener
 ) -> Trained | None:
+    folder.request = request
     signals = Signals(folder.resume_command)
     with signals.installed(), _closing_files():
-        from glassformer.training.run import run  # the request is safe before torch is imported
+        # The request is safe on disk before these import torch.
+        from glassformer.training.origin import Origin
+        from glassformer.training.run import run
 
         with _listening(request, folder, progress) as listen:
-            outcome = run(request, folder, started, signals, listen)
+            outcome = run(Origin(request, held), folder, started, signals, listen)
         return conclude(outcome, folder, started) if outcome else None
 
 

@@ -1,12 +1,14 @@
 """The end of a run: its score, a sample of what it writes, and the records that it leaves."""
 
 import time
-from dataclasses import asdict, dataclass, field
-from functools import partial
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field, fields, replace
+from functools import cached_property, partial
 from html import escape
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from glassformer.errors import UserError
 from glassformer.render.curve import loss_curve
 from glassformer.store.files import replacing
 from glassformer.training.folder import RunFolder, read_settings, write_record
@@ -14,6 +16,7 @@ from glassformer.training.logs import metrics_lines
 from glassformer.training.recipe import Recipe
 
 if TYPE_CHECKING:
+    from glassformer.edits.apply import Edit
     from glassformer.store.bundle import Bundle
     from glassformer.training.run import Outcome
 
@@ -38,15 +41,25 @@ class Trained(Summary):
     folder: Path = field(kw_only=True)
     recipe: Recipe = field(kw_only=True)
     was_finished: bool = field(kw_only=True, default=False)  # before the call to `resume`
+    _open: "Callable[[], Bundle]" = field(kw_only=True, compare=False)
+
+    @cached_property
+    def bundle(self) -> "Bundle":
+        """The trained model, on the CPU. Unlike the folder, it needs no edit to be used."""
+        return self._open()
 
     def to_dict(self) -> dict[str, Any]:
-        return asdict(self) | {"folder": str(self.folder)}
+        values = {x.name: getattr(self, x.name) for x in fields(self) if x.name != "_open"}
+        return values | {"folder": str(self.folder), "recipe": asdict(self.recipe)}
 
     def report(self) -> str:
-        lines = ["This run had already finished."] * self.was_finished
-        steps = f"{self.steps:,} step{'s' * (self.steps > 1)}"
-        lines += [f"Trained {self.parameters:,} parameters for {steps} in {self.seconds:,.1f} s."]
-        lines += [f"It ended early: {self.ended_early}."] * bool(self.ended_early)
+        lines = ["This run had already finished."] if self.was_finished else []
+        steps = "1 step" if self.steps == 1 else f"{self.steps:,} steps"
+        lines.append(
+            f"Trained {self.parameters:,} parameters for {steps} in {self.seconds:,.1f} s."
+        )
+        if self.ended_early:
+            lines.append(f"It ended early: {self.ended_early}.")
         before = f" It was {self.starting_loss:.3f} a token before." if self.starting_loss else ""
         lines.append(
             f"Validation loss: {self.validation_loss:.3f} nats a token, "
@@ -58,6 +71,8 @@ class Trained(Summary):
             f"The model is in {self.folder}, with its loss.svg and metrics.jsonl. "
             f"To repeat the run, train with --recipe {self.folder / 'recipe.json'}."
         )
+        if (change := self.recipe.change) and change.edit:
+            where += f" To do that, or to open the folder, give {change.edit} again."
         return "\n".join([*lines, "", self.sample.strip("\n"), "", where])
 
     def __repr__(self) -> str:
@@ -70,7 +85,7 @@ class Trained(Summary):
 
 def conclude(outcome: "Outcome", folder: RunFolder, started: float) -> Trained:
     progress, first = outcome.progress, outcome.progress.validations[0]
-    sample = _sample(outcome)
+    sample = _sample_of_changed(outcome) if outcome.recipe.change else _sample(outcome)
     summary = Summary(
         progress.step,
         sum(parameter.numel() for parameter in outcome.bundle.model.parameters()),
@@ -91,13 +106,34 @@ def conclude(outcome: "Outcome", folder: RunFolder, started: float) -> Trained:
     record = {"recipe": asdict(outcome.recipe), "summary": asdict(summary)}
     write_record(folder.recipe_file, record, editable=True)
     folder.clear_state()
-    return Trained(**asdict(summary), folder=folder.path, recipe=outcome.recipe)
+    itself = partial(replace, outcome.bundle)
+    return Trained(**asdict(summary), folder=folder.path, recipe=outcome.recipe, _open=itself)
 
 
-def recall(folder: RunFolder) -> Trained:
+def recall(folder: RunFolder, edit: "Edit | str | Path | None" = None) -> Trained:
     summary = read_settings(Summary, folder.recipe_file, "summary")
     recipe = read_settings(Recipe, folder.recipe_file, "recipe")
-    return Trained(**asdict(summary), folder=folder.path, recipe=recipe, was_finished=True)
+    reopen = partial(_reopen, folder.path, edit)
+    return Trained(
+        **asdict(summary), folder=folder.path, recipe=recipe, was_finished=True, _open=reopen
+    )
+
+
+def _reopen(folder: Path, edit: "Edit | str | Path | None") -> "Bundle":
+    from glassformer.store.load import load
+
+    return load(folder, "cpu", edit=edit)
+
+
+def _sample_of_changed(outcome: "Outcome") -> str:
+    """The model is saved by now, and one that cannot write must not leave its run unfinished."""
+    from glassformer.edits.apply import blaming
+
+    try:
+        with blaming("The changed model cannot write"):
+            return _sample(outcome)
+    except UserError as error:
+        return f"There is no sample. {error}"
 
 
 def _sample(outcome: "Outcome") -> str:

@@ -8,7 +8,7 @@ import typer
 from glassformer.cli import options
 from glassformer.errors import UserError
 
-_WITH_RESUME = ("resume", "device", "json")
+_WITH_RESUME = ("resume", "edit", "device", "json")
 
 
 def command(
@@ -31,6 +31,7 @@ def command(
     base: Annotated[
         str | None, typer.Option("--from", metavar="MODEL", help="A trained model to fine-tune.")
     ] = None,
+    edit: options.Edit = None,
     lora: Annotated[
         int | None, typer.Option(metavar="RANK", help="Fine-tune with LoRA, and save it merged.")
     ] = None,
@@ -89,6 +90,7 @@ def command(
         "steps": steps,
         "model": model,
         "base": base,
+        "edit": edit,
         "recipe": recipe,
         "seq": seq,
         "changes": options.parse_changes(changes),
@@ -104,7 +106,7 @@ def command(
                     raise UserError(
                         f"--resume takes every setting from the run, so leave out {option.opts[0]}."
                     )
-            result = api.resume(resume, device=device)
+            result = api.resume(resume, edit=edit, device=device)
         elif preview:
             shown = preview_data(files or (), **reading)
             if json:

@@ -1,6 +1,6 @@
 """What to change in a job that does not fit."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import replace
 from itertools import product
 from typing import NamedTuple
@@ -34,17 +34,17 @@ def cheapest_change(
 
     After them comes all that is left, which our trainer may not run. So with None, nothing fits.
     """
-    if change := _first_to_fit(job, _ever_leaner(job), [_length(job)], budget):
+    if change := _first_to_fit(job, ever_leaner(job), [_length(job)], budget):
         return change
-    usual, other = list(_ever_leaner(job)), on_other_stack and on_other_stack(job)
+    usual, other = list(ever_leaner(job)), on_other_stack and on_other_stack(job)
     stacks = [job]
     resorts: list[Job] = []
     if other:
         stacks.append(other)
         if other.is_trainable and other.stack == "glassformer":
-            usual += _ever_leaner(other)
+            usual += ever_leaner(other)
         else:
-            resorts += _ever_leaner(other)
+            resorts += ever_leaner(other)
     resorts += _last_resorts(stacks)
     long, short = _ever_shorter(job)
     return (
@@ -75,7 +75,7 @@ def largest_micro_batch(
 
 def _advice_for_train(job: Job, budget: int) -> str:
     """In the flags of `train`, which has LoRA only for a model that is already trained."""
-    change = _first_to_fit(job, _ever_leaner(job), _ever_shorter(job)[0], budget)
+    change = _first_to_fit(job, ever_leaner(job), _ever_shorter(job)[0], budget)
     seq = largest(job, "seq", budget)
     round_seq = 2 ** seq.bit_length() // 2  # with some room, since free memory varies
     ways = f"--seq {round_seq}, or a smaller model" if seq else "a smaller model"
@@ -130,26 +130,34 @@ def _shortened(job: Job, length: int) -> Job:
     return job.but(seq=min(seq, length), source_seq=source_seq and min(source_seq, length))
 
 
-def _ever_leaner(given: Job) -> Iterator[Job]:
-    """On the job's own stack, and only in ways that the stack and the GPU have."""
-    job = given if given.has_bf16 else given.but(precision="fp32")
+def ever_leaner(given: Job, fixed: Collection[str] = ()) -> Iterator[Job]:
+    """The ways to save memory, cheapest first, which `train` takes and `cost` advises.
+
+    They keep to the job's own stack, to what the GPU has, and to the settings that are `fixed`.
+    """
+
+    def but(job: Job, **changes: object) -> Job:
+        return job.but(**{name: value for name, value in changes.items() if name not in fixed})
+
+    job = given if given.has_bf16 else but(given, precision="fp32")
     if job.is_hypothetical:
         job = _fully_sharded(job)
     yield job
     if job.adam == "foreach" and job.workload.optimizer == "adamw" and not job.workload.lora_rank:
         yield (job := replace(job, adam_kernel="fused"))
     if job.workload.attention == "explicit":
-        yield (job := job.but(attention="fused"))
-    for sharded in _ever_more_sharded(job):
-        yield (job := sharded)
-    narrow = job.but(precision="bf16") if job.has_bf16 else job
+        yield (job := but(job, attention="fused"))
+    if "sharding" not in fixed:
+        for sharded in _ever_more_sharded(job):
+            yield (job := sharded)
+    narrow = but(job, precision="bf16") if job.has_bf16 else job
     if narrow.is_hypothetical:
         narrow = replace(narrow, sharding="ddp")
-    yield from (job.but(recompute=True), narrow, narrow.but(recompute=True))
+    yield from (but(job, recompute=True), narrow, but(narrow, recompute=True))
     if not 0 < (job.workload.lora_rank or 0) <= LORA_RANK:
         # Adapters are so small that AdamW's kernel hardly matters.
-        for each in (job, narrow, narrow.but(recompute=True), job.but(recompute=True)):
-            yield replace(each.but(lora_rank=LORA_RANK), adam_kernel=given.adam_kernel)
+        for each in (job, narrow, but(narrow, recompute=True), but(job, recompute=True)):
+            yield replace(but(each, lora_rank=LORA_RANK), adam_kernel=given.adam_kernel)
 
 
 def _ever_more_sharded(job: Job) -> list[Job]:

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from hashlib import sha256
 from importlib.machinery import SourceFileLoader
 from importlib.util import module_from_spec, spec_from_loader
+from inspect import unwrap
 from pathlib import Path
 from types import CodeType
 from typing import NamedTuple
@@ -78,7 +79,8 @@ def digest_of(edit: Edit) -> str:
             return value.co_names, [parts(constant) for constant in value.co_consts]
         return sorted(map(repr, value)) if isinstance(value, frozenset) else value
 
-    code = getattr(edit, "__code__", type(edit).__name__)
+    function = unwrap(edit)  # a decorator has the same code, whatever it wraps
+    code = getattr(function, "__code__", type(function).__name__)
     return sha256(repr(parts(code)).encode()).hexdigest()[:16]
 
 

@@ -1,51 +1,104 @@
 """The quickest way to run a step that fits into the machine's memory."""
 
 import math
-from collections.abc import Iterator
+from bisect import bisect_right
 from dataclasses import replace
 
-from glassformer.config.fields import convert
 from glassformer.config.model import ModelConfig
 from glassformer.config.workload import Parallelism, Workload
-from glassformer.costing.advice import largest_micro_batch
-from glassformer.costing.job import Sharding
+from glassformer.costing.advice import ever_leaner, largest_micro_batch
+from glassformer.costing.fit import largest_share, split
+from glassformer.costing.job import Job
+from glassformer.edits.cores import switch_cores
+from glassformer.edits.departures import departures
 from glassformer.errors import UserError
+from glassformer.model.transformer import Transformer
+from glassformer.training import trials
+from glassformer.training.events import Listener, Note
 from glassformer.training.machine import Machine
-from glassformer.training.recipe import Recipe, Wishes
+from glassformer.training.recipe import Wishes
+
+# For a rough estimate: a weight's own bytes, its gradient's and two moments', with room for a
+# copy, and the multiple of what autograd saves that the backward pass is allowed.
+_BYTES_PER_WEIGHT, _HEADROOM = 20, 2
 
 
 def fit_step(
-    config: ModelConfig, whole: Workload, machine: Machine, wishes: Wishes
+    config: ModelConfig, whole: Workload, machine: Machine, wishes: Wishes, may_shard: bool = True
 ) -> tuple[Workload, Parallelism]:
     """`whole` is one process's part of a step. It comes back as micro-batches that fit."""
-    *ways, last = _ever_leaner(whole, machine, wishes)
-    for workload, parallelism in ways:
-        try:
-            return _split(config, workload, parallelism, machine), parallelism
-        except UserError:
-            continue
-    return _split(config, *last, machine), last[1]
+    budget = machine.memory_bytes
+    for job in _ways(config, whole, machine, wishes, may_shard):
+        if rows := largest_share(job, budget):
+            break
+    else:  # this refuses, and says what to change
+        rows = largest_micro_batch(
+            config, job.workload, budget, job.gpus, job.sharding, job.has_bf16
+        )
+    return _in_parts(job, rows, whole), "fsdp" if job.sharding == "zero3" else "ddp"
 
 
-def _ever_leaner(
-    whole: Workload, machine: Machine, wishes: Wishes
-) -> Iterator[tuple[Workload, Parallelism]]:
-    choices: list[Parallelism] = ["ddp", "fsdp"] if machine.processes > 1 else ["ddp"]
-    if "parallelism" in wishes:
-        choices = [convert("parallelism", wishes.of(Recipe)["parallelism"], Parallelism)]
-    for parallelism in choices:
-        if parallelism == "fsdp" and whole.precision == "bf16":
-            whole = replace(whole, precision="bf16-mixed")
-        yield wishes.applied_to(whole), parallelism
-        yield wishes.applied_to(replace(whole, attention="fused", recompute=True)), parallelism
-
-
-def _split(
-    config: ModelConfig, whole: Workload, parallelism: Parallelism, machine: Machine
+def fit_changed_step(
+    model: Transformer, whole: Workload, machine: Machine, wishes: Wishes, listen: Listener
 ) -> Workload:
-    asked = replace(whole, batch=math.ceil(whole.batch / whole.accumulation))
-    sharding: Sharding = "zero3" if parallelism == "fsdp" else "ddp"
-    rows = largest_micro_batch(
-        config, asked, machine.memory_bytes, machine.processes, sharding, machine.has_bf16
+    """No formula describes this model. It is traced, unless a rough estimate leaves no doubt."""
+    ways, budget = _ways(model.config, whole, machine, wishes, False), machine.memory_bytes
+    first, changed = ways[0], departures(model)
+    switch_cores(model, first.workload.attention, changed)
+    room = budget - _BYTES_PER_WEIGHT * sum(p.numel() for p in model.parameters())
+    roughly = room // max(1, _HEADROOM * trials.saved_bytes(model, whole.seq))
+    if roughly >= first.workload.batch:
+        return _in_parts(first, first.workload.batch, whole)
+    for job in ways:
+        if job.workload.recompute and not whole.recompute and not trials.can_recompute(model):
+            continue
+        if (least := _traced_peak(model, job, 1)) is None:
+            listen(
+                Note(
+                    f"Memory is only estimated, since the model cannot be traced: {changed}. "
+                    "If it runs out, raise --set accumulation, or give --recompute."
+                )
+            )
+            return _in_parts(first, max(1, roughly), whole)
+        if least <= budget:
+            return _in_parts(job, _largest_traced_share(model, job, budget), whole)
+    raise UserError(
+        f"By a trace of the changed model, even one sequence at a time needs "
+        f"{(least or 0) / 1e9:,.2f} GB, and {budget / 1e9:,.2f} GB is free. "
+        "Try a shorter --seq, or a smaller model."
     )
-    return replace(whole, batch=rows, accumulation=math.ceil(whole.batch / rows))
+
+
+def _ways(
+    config: ModelConfig, whole: Workload, machine: Machine, wishes: Wishes, may_shard: bool
+) -> list[Job]:
+    """The steps of `cost`'s advice that keep to the user's choices, and to what is learned."""
+    fixed = {"precision", "lora_rank", *wishes.of(Workload)}
+    if not may_shard or wishes.parallelism or ("precision" in wishes and whole.precision == "bf16"):
+        fixed.add("sharding")
+    job = Job(
+        config,
+        replace(whole, batch=math.ceil(whole.batch / whole.accumulation)),
+        gpus=machine.processes,
+        sharding="zero3" if wishes.parallelism == "fsdp" else "ddp",
+        has_bf16=machine.has_bf16,
+    )
+    return list(dict.fromkeys(ever_leaner(job, fixed)))
+
+
+def _in_parts(job: Job, rows: int, whole: Workload) -> Workload:
+    return replace(job.workload, batch=rows, accumulation=math.ceil(whole.batch / rows))
+
+
+def _traced_peak(model: Transformer, job: Job, rows: int) -> int | None:
+    from glassformer.verify.trace import peak_bytes  # slow to import, and few runs need it
+
+    return peak_bytes(model, split(job, rows).workload, job.gpus, job.has_bf16)
+
+
+def _largest_traced_share(model: Transformer, job: Job, budget: int) -> int:
+    def peak(rows: int) -> int:
+        return _traced_peak(model, job, rows) or budget + 1
+
+    most = job.workload.batch
+    return most if peak(most) <= budget else 1 + bisect_right(range(2, most), budget, key=peak)

@@ -5,13 +5,13 @@ A run that replaces a stopped one gets ready beside it, and moves in once it has
 
 import json
 import os
+import shlex
 import shutil
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from pathlib import Path
-from shlex import quote
 from subprocess import list2cmdline
 from typing import Any
 
@@ -47,6 +47,7 @@ class RunFolder:
         self.path, self._home, self._beside = path, path / "checkpoint", path / ".checkpoint.new"
         self._discarded = path / ".checkpoint.discarded"
         self.state = self._home
+        self.request: Request | None = None  # of the run that this process is training
         self.recipe_file, self.metrics_file = path / "recipe.json", path / "metrics.jsonl"
         self.curve_file = path / "loss.svg"
 
@@ -68,11 +69,32 @@ class RunFolder:
 
     @property
     def resume_command(self) -> str:
-        processes = os.environ.get("LOCAL_WORLD_SIZE")
-        launcher = f"torchrun --nproc-per-node {processes} -m " if processes else ""
-        # Windows' cmd takes single quotes as part of the name.
-        name = list2cmdline([self.path]) if os.name == "nt" else quote(str(self.path))
-        return f"{launcher}glassformer train --resume {name}"
+        """Of the run that this process is training."""
+        return self._command_for(self.request)
+
+    @property
+    def stored_resume_command(self) -> str:
+        """Of the run that the folder would resume, which may be an older one."""
+        try:
+            return self._command_for(self.read_request())
+        except UserError:
+            return self._command_for(None)
+
+    def _command_for(self, request: Request | None) -> str:
+        if request and (request.holds or request.edit_function):
+            arguments = [repr(str(self.path))]
+            if request.holds:
+                arguments.append(f"{request.holds}=...")
+            if request.edit_in_words:
+                arguments.append(f"edit={request.edit_function or repr(request.edit_file)}")
+            return f"glassformer.resume({', '.join(arguments)})"
+        words = ["glassformer", "train", "--resume", str(self.path)]
+        if request and request.edit_file:
+            words += ["--edit", request.edit_file]
+        if processes := os.environ.get("LOCAL_WORLD_SIZE"):
+            words = ["torchrun", "--nproc-per-node", processes, "-m", *words]
+        # Windows' cmd takes single quotes as part of a name.
+        return list2cmdline(words) if os.name == "nt" else shlex.join(words)
 
     @property
     def is_finished(self) -> bool:
@@ -128,7 +150,7 @@ class RunFolder:
         if self.checkpoints and not overwrite:
             raise UserError(
                 f"{self.path} holds a run that has not finished. Go on with "
-                f"`{self.resume_command}`, or start afresh with --overwrite."
+                f"`{self.stored_resume_command}`, or start afresh with --overwrite."
             )
         if self.state.exists() and not self.request_file.exists() and not is_unused(self.state):
             raise UserError(f"{self.state} is in the way, and is not ours. Use another --out.")

@@ -15,7 +15,6 @@ from glassformer.text.bpe import MIN_VOCAB_SIZE
 from glassformer.training import sizing
 from glassformer.training.batches import Table
 from glassformer.training.examples import SPLITS
-from glassformer.training.fitting import fit_step
 from glassformer.training.machine import Machine
 from glassformer.training.recipe import Feed, Recipe, Wishes
 from glassformer.training.schedule import Schedule
@@ -43,16 +42,23 @@ class Planner:
     steps: int | None  # if the user gave them
     given: ModelConfig | None  # if the user named a model
     is_fine_tuning: bool
+    is_built: bool = False  # the model is an object, so nothing in its config can change
 
     def shape(self) -> ModelConfig:
         """The model, as far as it can be known before the data is tokenized."""
         changes = self.wishes.of(ModelConfig)
+        if self.is_built and changes:
+            raise UserError(
+                f"The model that was passed in has its own {min(changes)}. Leave it out."
+            )
         if self.given and self.is_fine_tuning:
             if fixed := sorted(changes.keys() - {"dropout", "attention_dropout"}):
                 raise UserError(f"The weights of --from decide {fixed[0]}, so it cannot be set.")
             return self.given.replace(**changes)
         if "lora_rank" in self.wishes:
             raise UserError("--lora adapts a trained model. Name one with --from.")
+        if self.given and self.is_built:
+            return self.given
         vocab_size = sizing.vocabulary_size(self.scale)
         config = sizing.shape(self.scale, vocab_size)
         if self.given:
@@ -84,7 +90,10 @@ class Planner:
         return min(1.0, float(f"{generous_bytes / self.scale.n_bytes:.2g}"))
 
     def recipe(self, config: ModelConfig, shelf: Shelf, data_share: float) -> tuple[Recipe, int]:
-        """The recipe, and the most steps that are worth taking however much time is left."""
+        """The recipe, and the most steps that are worth taking however much time is left.
+
+        Its workload is one process's whole part of a step, which is yet to be fitted to memory.
+        """
         config, extent = self.fit_to_data(config, shelf)
         most_tokens = sizing.most_tokens(extent.n_tokens, self.is_fine_tuning)
         run_tokens = min(most_tokens, self._affordable_tokens(config, round(extent.mean_length)))
@@ -93,11 +102,9 @@ class Planner:
         step_tokens = batch * extent.mean_length
         steps = self.steps or math.ceil(run_tokens / step_tokens)
         course = sizing.Course(self.scale.kind, steps, steps * step_tokens / extent.n_tokens)
-        if not self.is_fine_tuning:
+        if not (self.is_fine_tuning or self.is_built):
             config = self._regularized(config, course, extent.n_tokens)
-        workload, parallelism = fit_step(
-            config, self._workload(batch, extent), self.machine, self.wishes
-        )
+        workload = self._workload(batch, extent)
         if self.is_fine_tuning:
             tuning = sizing.fine_tuning(config, workload.optimizer, lora=bool(workload.lora_rank))
         else:
@@ -110,8 +117,7 @@ class Planner:
             workload,
             self.wishes.applied_to(tuning),
             self.wishes.applied_to(Schedule(((0, steps),), warmup=round(steps * warmup))),
-            parallelism,
-            self._repays_compiling(config, workload, steps * batch),
+            compile=self._repays_compiling(config, workload, steps * batch),
         )
         return self.wishes.applied_to(recipe), self.steps or math.ceil(most_tokens / step_tokens)
 
@@ -161,12 +167,14 @@ class Planner:
         asked = self.wishes.applied_to(Feed(1, 1)).seq if "seq" in self.wishes else None
         if asked and asked > config.context:
             raise UserError(f"--seq is {asked}, but the model's context is {config.context}.")
-        is_free = not (self.is_fine_tuning or "context" in self.wishes)
+        is_free = not (self.is_fine_tuning or self.is_built or "context" in self.wishes)
         if self.scale.kind == "text":
             n_tokens = len(shelf.read("training.tokens"))
             if n_tokens < _MIN_TOKENS:
                 raise UserError(f"The text makes only {n_tokens} tokens. Give it more text.")
             usual = min(config.context, 512) if self.is_fine_tuning else config.context
+            if self.is_built:
+                usual = min(usual, MAX_SEQ)
             seq = min(asked or usual, n_tokens // 4)
             extent = Extent(seq, seq, n_tokens, len(shelf.read("validation.tokens")))
             return config.replace(context=seq) if is_free else config, extent
@@ -183,14 +191,16 @@ class Planner:
     def _workload(self, batch: int, extent: Extent) -> Workload:
         machine = self.machine
         rows = math.ceil(batch * extent.mean_length / extent.seq / machine.processes)
-        return Workload(
+        is_narrow_and_sharded = machine.precision == "bf16" and self.wishes.parallelism == "fsdp"
+        workload = Workload(
             rows + (self.scale.kind != "text"),  # a batch by length may run a little over
             extent.seq,
-            precision=machine.precision,
+            precision="bf16-mixed" if is_narrow_and_sharded else machine.precision,
             optimizer="adamw" if self.is_fine_tuning else "muon",
             attention="explicit" if machine.prefers_explicit and extent.seq <= MAX_SEQ else "fused",
             device=machine.device,
         )
+        return self.wishes.applied_to(workload)
 
     def _repays_compiling(self, config: ModelConfig, workload: Workload, n_rows: int) -> bool:
         """Batches by length change shape all the time, so only running text is compiled."""

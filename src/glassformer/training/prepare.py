@@ -3,7 +3,6 @@
 import json
 import re
 import shutil
-import zlib
 from collections import Counter
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -15,25 +14,25 @@ import torch
 from glassformer.config.fields import normalize
 from glassformer.config.model import ModelConfig
 from glassformer.config.workload import Workload
+from glassformer.edits.departures import departures
 from glassformer.errors import UserError
-from glassformer.store.load import load_companions, locate_trained
-from glassformer.store.locate import read_config
-from glassformer.store.tensors import open_weights
 from glassformer.text.bpe import MIN_VOCAB_SIZE, train_tokenizer, wrap_backend
 from glassformer.text.chat import for_training
 from glassformer.text.tokenizer import Tokenizer
-from glassformer.training import sizing
+from glassformer.training import changed, sizing
 from glassformer.training.batches import require_scored
 from glassformer.training.checkpoint import checksums
 from glassformer.training.clock import Clock
 from glassformer.training.corpus import Corpus
 from glassformer.training.earlier import has_changed
 from glassformer.training.events import Listener, Note
+from glassformer.training.fitting import fit_step
 from glassformer.training.folder import RunFolder, read_settings, write_record
 from glassformer.training.machine import measure_machine
 from glassformer.training.material import Material, read_material, report
+from glassformer.training.origin import Origin
 from glassformer.training.planning import Planner
-from glassformer.training.recipe import Recipe, Wishes
+from glassformer.training.recipe import Recipe
 from glassformer.training.request import Request
 from glassformer.training.shelf import Shelf
 from glassformer.training.source_lengths import record_source_lengths, with_source_lengths
@@ -55,20 +54,21 @@ class Plan:
         normalize(self)
 
 
-def prepare(
-    request: Request, folder: RunFolder, team: Team, clock: Clock, listen: Listener
-) -> None:
+def prepare(origin: Origin, folder: RunFolder, team: Team, clock: Clock, listen: Listener) -> None:
     """Leave a plan and tokenized data in the folder, or check those that a stopped run left."""
+    request = origin.request
     stored = read_plan(folder) if folder.plan_file.exists() else None
     recipe = stored.recipe if stored else read_recipe(request.recipe)
-    given, tokenizer = named_model(request, recipe)
+    given, tokenizer = named_model(origin, recipe)
+    if recipe:
+        recipe = _with_same_model(origin, recipe, folder if stored else None)
     has_encoder, shelf = given.has_encoder if given else None, Shelf(folder.data)
     is_intact = stored and stored.shelf_checksums == json.dumps(checksums(folder.data))
     if stored and is_intact and stored.reading < _READING:
-        _check_earlier_run(request, stored, folder, listen)
+        _check_earlier_run(origin, stored, folder, listen)
         return
     material = read_material(request, has_encoder, tokenizer, folder.state, listen)
-    digest = material.digest + _fingerprint(request.base)
+    digest = material.digest + origin.fingerprint()
     if stored and stored.data_digest != digest:
         if stored.reading < _READING:
             raise UserError(
@@ -80,33 +80,71 @@ def prepare(
         return
     if recipe:
         require_kind(recipe, material.kind)
-        _shelve(request, material, tokenizer, recipe.model, recipe.feed.data_share, shelf, listen)
+        _shelve(origin, material, tokenizer, recipe.model, recipe.feed.data_share, shelf, listen)
         most_steps = stored.most_steps if stored else recipe.schedule.steps
     else:
-        planner = make_planner(request, material, given, team.device, team.size, clock)
+        planner = make_planner(origin, material, given, team.device, team.size, clock)
         config = planner.shape()
         share = planner.data_share(config)
         if share < 1:
             listen(Note(describe_share(share)))
-        config = _shelve(request, material, tokenizer, config, share, shelf, listen)
+        config = _shelve(origin, material, tokenizer, config, share, shelf, listen)
         recipe, most_steps = planner.recipe(config, shelf, share)
-    recipe, shelved = replace(recipe, base=request.base), json.dumps(checksums(folder.data))
+        recipe = _fitted(origin, recipe, planner, team.device, listen)
+    base = "MODEL" if origin.bundle else request.base  # an object has no name
+    recipe, shelved = replace(recipe, base=base), json.dumps(checksums(folder.data))
     write_record(
         folder.plan_file, {"plan": asdict(Plan(recipe, most_steps, digest, shelved, _READING))}
     )
 
 
+def _fitted(
+    origin: Origin, recipe: Recipe, planner: Planner, device: torch.device, listen: Listener
+) -> Recipe:
+    """With a way to run its step that suits the model and fits the machine."""
+    machine, wishes, start = planner.machine, planner.wishes, changed.trial_model(origin, recipe)
+    if start:
+        recipe = replace(recipe, change=changed.change_of(origin, start))
+    if start and departures(start.model):
+        changed.require_recomputable(recipe, start.model)
+        return changed.adapt(recipe, start.model, machine, device, wishes, listen)
+    workload, parallelism = fit_step(recipe.model, recipe.workload, machine, wishes, not start)
+    return replace(recipe, workload=workload, parallelism=parallelism)
+
+
+def _with_same_model(origin: Origin, recipe: Recipe, resumed: RunFolder | None) -> Recipe:
+    """A stock model's recipe may be tried on a changed model. Nothing else may differ."""
+    run = f"The run in {resumed.path}" if resumed else "The recipe"
+    if origin.model is not None and origin.model.config != recipe.model:
+        raise UserError(f"{run} is for a model with another config. Give the one that it had.")
+    start = changed.trial_model(origin, recipe)
+    found = changed.change_of(origin, start) if start else None
+    if recipe.change:
+        remedy = "start afresh with --overwrite" if resumed else 'remove "change" from its file'
+        changed.require_same_change(
+            recipe.change, found, run, f"Give the one that it had, or {remedy}."
+        )
+    elif found and resumed:
+        raise UserError(
+            f"{run} began with the stock model, but here {found.departures}. Undo that to resume."
+        )
+    if start:
+        changed.require_recomputable(recipe, start.model)
+    return replace(recipe, change=found)
+
+
 def named_model(
-    request: Request, recipe: Recipe | None
+    origin: Origin, recipe: Recipe | None
 ) -> tuple[ModelConfig | None, Tokenizer | None]:
     """The shape that the user or the recipe names, and the tokenizer of a base model."""
-    if recipe and bool(recipe.base) != bool(request.base):
-        remedy = f"Add --from {recipe.base}" if recipe.base else "Leave out --from"
-        raise UserError(f"The recipe is{' not' * (not recipe.base)} for fine-tuning. {remedy}.")
+    if recipe and recipe.base and not origin.request.is_fine_tuning:
+        raise UserError(f"The recipe is for fine-tuning. Add --from {recipe.base}.")
+    if recipe and not recipe.base and origin.request.is_fine_tuning:
+        raise UserError("The recipe is not for fine-tuning. Leave out --from.")
+    changed.refuse_sharding(origin, (recipe or origin.request.wishes).parallelism)
     # This comes first, since it settles which commit of a Hub model the config comes from.
-    tokenizer = _base_companions(request.base)[0] if request.base else None
-    named = request.base or request.shape
-    return recipe.model if recipe else read_config(named) if named else None, tokenizer
+    companions = origin.companions()
+    return recipe.model if recipe else origin.config(), companions[0] if companions else None
 
 
 def require_kind(recipe: Recipe, kind: str) -> None:
@@ -126,14 +164,14 @@ def read_recipe(path: str | None) -> Recipe | None:
     return read_settings(Recipe, Path(path), "recipe") if path else None
 
 
-def open_companions(request: Request, kind: str, shelf: Shelf) -> tuple[Tokenizer, dict[str, Any]]:
+def open_companions(origin: Origin, kind: str, shelf: Shelf) -> tuple[Tokenizer, dict[str, Any]]:
     """The run's tokenizer, and the decoding defaults that come with a base model."""
-    if request.base:
-        tokenizer, generation = _base_companions(request.base)
+    if inherited := origin.companions():
+        tokenizer, generation = inherited
     else:
         backend = tokenizers.Tokenizer.from_file(str(shelf.folder / _TOKENIZER))
         tokenizer, generation = wrap_backend(backend), {}
-    tokenizer = with_source_lengths(tokenizer, shelf.folder, kind == "pairs" and not request.base)
+    tokenizer = with_source_lengths(tokenizer, shelf.folder, kind == "pairs" and not inherited)
     return for_kind(tokenizer, kind), generation
 
 
@@ -141,44 +179,33 @@ def for_kind(tokenizer: Tokenizer, kind: str) -> Tokenizer:
     return for_training(tokenizer) if kind == "conversations" else tokenizer
 
 
-def _base_companions(base: str) -> tuple[Tokenizer, dict[str, Any]]:
-    location = locate_trained(base)
-    return load_companions(location, location.config())
-
-
-def _check_earlier_run(request: Request, plan: Plan, folder: RunFolder, listen: Listener) -> None:
-    fingerprint, shelf = _fingerprint(request.base), Shelf(folder.data)
+def _check_earlier_run(origin: Origin, plan: Plan, folder: RunFolder, listen: Listener) -> None:
+    request, fingerprint, shelf = origin.request, origin.fingerprint(), Shelf(folder.data)
     digest = plan.data_digest.removesuffix(fingerprint)
     if digest == plan.data_digest:
         raise _changed(request, folder)
-    tokenizer, _ = open_companions(request, plan.recipe.kind, shelf)
+    tokenizer, _ = open_companions(origin, plan.recipe.kind, shelf)
     if has_changed(request, plan.recipe, digest, tokenizer, shelf, folder.state, listen):
         raise _changed(request, folder)
 
 
 def _changed(request: Request, folder: RunFolder) -> UserError:
+    what = "The data or the base model" if request.is_fine_tuning else "The data"
     return UserError(
-        f"The data{' or the base model' * bool(request.base)} has changed since the run in "
+        f"{what} has changed since the run in "
         f"{folder.path} began. Put the old files back, or start afresh with --overwrite."
     )
 
 
-def _fingerprint(base: str | None) -> str:
-    """Of the first values of each tensor, which any further training would have changed."""
-    files = open_weights(locate_trained(base)) if base else {}
-    starts = (files[name].take(name).flatten()[:256].float().numpy() for name in sorted(files))
-    return f"{zlib.crc32(b''.join(start.tobytes() for start in starts)):08x}"
-
-
 def make_planner(
-    request: Request,
+    origin: Origin,
     material: Material,
     given: ModelConfig | None,
     device: torch.device,
     n_processes: int,
     clock: Clock,
 ) -> Planner:
-    wishes = Wishes(json.loads(request.changes))
+    request, wishes = origin.request, origin.request.wishes
     precision = wishes.applied_to(Workload()).precision if "precision" in wishes else None
     machine = measure_machine(device, n_processes, precision, timed=clock.seconds is not None)
     if clock.seconds and machine.flops_per_second:
@@ -186,7 +213,8 @@ def make_planner(
     else:
         flops = sizing.flops_for_steps(request.steps or 1)
     scale = sizing.Scale(material.kind, flops, material.n_bytes, _count_wide_characters(material))
-    return Planner(scale, machine, wishes, request.steps, given, request.base is not None)
+    is_built = origin.model is not None
+    return Planner(scale, machine, wishes, request.steps, given, request.is_fine_tuning, is_built)
 
 
 def _count_wide_characters(material: Material) -> int:
@@ -195,16 +223,20 @@ def _count_wide_characters(material: Material) -> int:
     return sum(count >= 3 for count in counts.values())
 
 
-def new_tokenizer(material: Material, config: ModelConfig, share: float) -> Tokenizer:
+def new_tokenizer(
+    material: Material, config: ModelConfig, share: float, is_built: bool
+) -> Tokenizer:
     # The sample does not depend on the vocabulary's size, which may come out smaller than
     # was asked: a recipe then still gives the same tokenizer.
     sample = material.sample(round(min(2**25, max(2**21, share * material.n_bytes / 4))))
-    size = max(MIN_VOCAB_SIZE, config.vocab_size)
+    size = max(
+        MIN_VOCAB_SIZE, sizing.smallest_vocabulary(config) if is_built else config.vocab_size
+    )
     return train_tokenizer(sample, size, end_sources=material.kind == "pairs")
 
 
 def _shelve(
-    request: Request,
+    origin: Origin,
     material: Material,
     base_tokenizer: Tokenizer | None,
     config: ModelConfig,
@@ -218,18 +250,18 @@ def _shelve(
     if base_tokenizer:
         tokenizer = for_kind(base_tokenizer, material.kind)
     else:
-        backend = new_tokenizer(material, config, share).backend
+        backend = new_tokenizer(material, config, share, origin.model is not None).backend
         (shelf.folder / _TOKENIZER).write_text(backend.to_str(), encoding="utf-8")
         size = backend.get_vocab_size()
-        config = replace(
-            config, vocab_size=size, source_vocab_size=config.source_vocab_size and size
-        )
-        tokenizer, _ = open_companions(request, material.kind, shelf)
+        if origin.model is None:  # an object keeps its rows, even if some are left over
+            source_size = config.source_vocab_size and size
+            config = replace(config, vocab_size=size, source_vocab_size=source_size)
+        tokenizer, _ = open_companions(origin, material.kind, shelf)
     if isinstance(material, Corpus):
         material.encode(tokenizer, shelf, share)
         return config
     report(material.encode(tokenizer, shelf, share), listen)
     require_scored(shelf)
-    if material.kind == "pairs" or not request.data.files:
+    if material.kind == "pairs" or not origin.request.data.files:
         record_source_lengths(material.pairs(), tokenizer, shelf.folder)
     return config

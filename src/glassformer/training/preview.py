@@ -26,6 +26,7 @@ from glassformer.training.material import (
     read_validation_text,
     split,
 )
+from glassformer.training.origin import Origin
 from glassformer.training.prepare import (
     describe_share,
     for_kind,
@@ -36,7 +37,6 @@ from glassformer.training.prepare import (
     require_kind,
 )
 from glassformer.training.recipe import Recipe
-from glassformer.training.request import Request
 from glassformer.training.shelf import Ints, Shelf
 from glassformer.training.shown import Example, Survey
 
@@ -55,9 +55,12 @@ class _ShelfInMemory(Shelf):
         return self._arrays[name]
 
 
-def survey(request: Request, clock: Clock, listen: Listener) -> Survey:
-    recipe, account = read_recipe(request.recipe), Account()
-    config, tokenizer = named_model(request, recipe)
+def survey(origin: Origin, clock: Clock, listen: Listener) -> Survey:
+    request, account = origin.request, Account()
+    recipe = read_recipe(request.recipe)
+    if origin.edit:
+        account.note("The edit changes nothing here. It is first applied when training starts.")
+    config, tokenizer = named_model(origin, recipe)
     has_encoder = config.has_encoder if config else None
     found = read_contents(request.data, has_encoder, tokenizer, account)
     if isinstance(found, Iterator):
@@ -83,7 +86,7 @@ def survey(request: Request, clock: Clock, listen: Listener) -> Survey:
         )
         examples = _split(found, validation, has_encoder, account)
         tokenizer, seq, widths = _measure(
-            request, examples, recipe, config, tokenizer, clock, account
+            origin, examples, recipe, config, tokenizer, clock, account
         )
         kept = widths[: 1 if validation else 2]
         n_kept = sum(int((each <= seq).sum()) for each in kept)
@@ -128,7 +131,7 @@ def _split(
 
 
 def _measure(
-    request: Request,
+    origin: Origin,
     examples: Examples,
     recipe: Recipe | None,
     config: ModelConfig | None,
@@ -141,12 +144,14 @@ def _measure(
         require_kind(recipe, examples.kind)
         planner, config, share = None, recipe.model, recipe.feed.data_share
     else:
-        planner = make_planner(request, examples, config, pick_device(request.device), 1, clock)
+        device = pick_device(origin.request.device)
+        planner = make_planner(origin, examples, config, device, 1, clock)
         config = planner.shape()
         share = planner.data_share(config)
     if share < 1:
         account.note(f"{describe_share(share)} The counts here are of all of it.")
-    tokenizer = for_kind(tokenizer or new_tokenizer(examples, config, share), examples.kind)
+    tokenizer = tokenizer or new_tokenizer(examples, config, share, origin.model is not None)
+    tokenizer = for_kind(tokenizer, examples.kind)
     shelf = _ShelfInMemory()
     account.add(examples.encode(tokenizer, shelf, share=1))
     widths = [Table(shelf, name).widths for name in SPLITS]

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
 from typing import Annotated, Any, Literal
 
-from glassformer.config.fields import Range, Share, Size, normalize
+from glassformer.config.fields import Range, Share, Size, convert, normalize
 from glassformer.config.model import ModelConfig
 from glassformer.config.optimizer import Tuning
 from glassformer.config.workload import Parallelism, Workload
@@ -32,6 +32,20 @@ class Feed:
 
 
 @dataclass(frozen=True)
+class Change:
+    """How to know a user's own model again. A recipe holds no code, so it cannot make one."""
+
+    edit: str | None  # as it was given
+    departures: str  # in words
+    digest: str | None  # of the edit's code
+    structure: str
+    logits: tuple[float, ...]
+
+    def __post_init__(self) -> None:
+        normalize(self)
+
+
+@dataclass(frozen=True)
 class Recipe:
     kind: Kind
     model: ModelConfig
@@ -42,6 +56,7 @@ class Recipe:
     parallelism: Parallelism = "ddp"  # if there are several processes
     compile: bool = False
     base: str | None = None  # the model that is fine-tuned
+    change: Change | None = None
 
     def __post_init__(self) -> None:
         normalize(self)
@@ -75,6 +90,10 @@ class Wishes:
 
     def __contains__(self, key: str) -> bool:
         return key in self._changes
+
+    @property
+    def parallelism(self) -> Parallelism | None:
+        return convert("parallelism", self._changes.get("parallelism"), Parallelism | None)
 
     def of(self, kind: type) -> dict[str, Any]:
         return {key: value for key, value in self._changes.items() if key in _OWNERS[kind]}

@@ -5,11 +5,15 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple
 
 from glassformer.config.fields import NonNegative, Range, normalize
+from glassformer.config.model import ModelConfig
 from glassformer.errors import UserError
 from glassformer.training.recipe import Wishes
+
+if TYPE_CHECKING:
+    from glassformer.edits.apply import Edit
 
 DEFAULT_MINUTES = 2.0
 
@@ -86,6 +90,21 @@ class Data:
         raise UserError("For pairs, give --validation once (a table) or twice (source, target).")
 
 
+class Held(NamedTuple):
+    """What a user hands over that no folder can store, so that a resumed run needs it again."""
+
+    edit: "Edit | File | None" = None
+    model: object = None  # a Transformer or a Bundle
+
+    @classmethod
+    def of(cls, edit: "Edit | File | None", model: object, base: object) -> "Held":
+        return cls(edit, base if _is_object(base) else model if _is_object(model) else None)
+
+
+def _is_object(model: object) -> bool:
+    return model is not None and not isinstance(model, File | ModelConfig)
+
+
 @dataclass(frozen=True)
 class Request:
     data: Data
@@ -99,14 +118,17 @@ class Request:
     device: str | None = None
     checkpoint_seconds: NonNegative | None = None  # unset, a minute, or more if saving is slow
     tensorboard: bool = False
+    config: ModelConfig | None = None  # a shape that has no name
+    holds: Literal["model", "base"] | None = None  # the argument that was given an object
+    # These two only name the edit, for messages. A run's folder never makes code run.
+    edit_file: str | None = None
+    edit_function: str | None = None
 
     def __post_init__(self) -> None:
         normalize(self)
         if sum(given is not None for given in (self.minutes, self.steps, self.recipe)) > 1:
             raise UserError("Give one of --minutes, --steps and --recipe: each sets the length.")
-        if self.shape and self.base:
-            raise UserError("Give --model to train from scratch or --from to fine-tune, not both.")
-        if self.recipe and (self.shape or self.changes != "{}"):
+        if self.recipe and (self.shape or self.config or self.changes != "{}"):
             raise UserError("A recipe holds every choice. Edit its file to change one.")
 
     @classmethod
@@ -116,24 +138,54 @@ class Request:
         validation: Files,
         minutes: float | None,
         steps: int | None,
-        model: File | None,
-        base: File | None,
+        model: object,
+        base: object,
+        edit: "Edit | File | None",
         recipe: File | None,
         changes: Mapping[str, Any],
         device: str | None,
     ) -> "Request":
         Wishes(changes)  # refuses an unknown key before anything is read or written
-        return cls(
+        if model is not None and base is not None:
+            raise UserError("Give --model to train from scratch or --from to fine-tune, not both.")
+        if isinstance(base, ModelConfig):
+            raise UserError("A config has no weights to fine-tune. Pass it as model=.")
+        request = cls(
             data,
             data.with_files(validation) if validation else None,
             minutes,
             steps,
-            shape=anchored(model),
-            base=anchored(base),
+            shape=anchored(model) if isinstance(model, File) else None,
+            base=anchored(base) if isinstance(base, File) else None,
             recipe=anchored(recipe),
             changes=json.dumps(changes, default=str),
             device=device and str(device),
+            config=model if isinstance(model, ModelConfig) else None,
+            holds="base" if _is_object(base) else "model" if _is_object(model) else None,
         )
+        return request.with_edit(edit)
+
+    def with_edit(self, edit: "Edit | File | None") -> "Request":
+        if edit is None or isinstance(edit, File):
+            return replace(self, edit_file=anchored(edit), edit_function=None)
+        if not callable(edit):
+            raise UserError(f"edit= takes a function or a file, not a {type(edit).__name__}.")
+        name = getattr(edit, "__name__", "")
+        return replace(self, edit_file=None, edit_function=name if name.isidentifier() else "...")
+
+    @property
+    def edit_in_words(self) -> str | None:
+        if self.edit_file:
+            return f"--edit {self.edit_file}"
+        return self.edit_function and f"edit={self.edit_function}"
+
+    @property
+    def wishes(self) -> Wishes:
+        return Wishes(json.loads(self.changes))
+
+    @property
+    def is_fine_tuning(self) -> bool:
+        return self.base is not None or self.holds == "base"
 
     @property
     def seconds(self) -> float | None:

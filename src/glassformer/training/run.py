@@ -1,5 +1,6 @@
 """One run, from its stored request to its saved model."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import torch
@@ -8,6 +9,7 @@ from glassformer.costing.fit import train_step_flops
 from glassformer.costing.hardware import peak_flops
 from glassformer.model.devices import device_type, has_fast_bf16, limited_threads, own_random_state
 from glassformer.step.batch import Batch
+from glassformer.step.learner import Learner
 from glassformer.store.bundle import Bundle
 from glassformer.store.folder import save_folder
 from glassformer.training.batches import Buckets
@@ -17,7 +19,8 @@ from glassformer.training.examples import too_long
 from glassformer.training.folder import RunFolder
 from glassformer.training.interrupts import Signals
 from glassformer.training.loop import Limits, Loop, Progress
-from glassformer.training.prepare import Plan, prepare, read_plan
+from glassformer.training.origin import Origin
+from glassformer.training.prepare import Plan, open_companions, prepare, read_plan
 from glassformer.training.recipe import Recipe
 from glassformer.training.request import Request
 from glassformer.training.shelf import Shelf
@@ -37,18 +40,19 @@ class Outcome:
 
 
 def run(
-    request: Request, folder: RunFolder, started: float, signals: Signals, listen: Listener
+    origin: Origin, folder: RunFolder, started: float, signals: Signals, listen: Listener
 ) -> Outcome | None:
     """Train, and save the model. Only the leading process has an outcome."""
+    request = origin.request
     clock = Clock(started, request.seconds)
     with assemble_team(request.device) as team, own_random_state(team.device), limited_threads():
         if team.leads:
-            prepare(request, folder, team, clock, listen)
+            prepare(origin, folder, team, clock, listen)
         folder.state = folder.path / team.follow(folder.state.name)  # the others wait here
         plan = read_plan(folder)
-        loop = _set_up(request, plan, folder, team, clock, listen)
+        loop = _set_up(origin, plan, folder, team, clock, listen)
         loop.restore()
-        if request.base and not loop.progress.validations:
+        if request.is_fine_tuning and not loop.progress.validations:
             loop.validate()  # the score to improve on
         loop.run(signals)
         weights = loop.trainer.best_weights(folder.path)
@@ -57,14 +61,15 @@ def run(
         progress, held_out = loop.progress, loop.trainer.validation
         recipe = replace(loop.trainer.recipe, schedule=progress.schedule)
         del loop  # its model may be narrowed, sharded or adapted, so a plain one gets the weights
-        bundle = end_point(request, recipe, Shelf(folder.data), team, weights)
+        end = end_point(origin, recipe, team.shards(recipe.parallelism), weights)
+    bundle = Bundle(end.model, *open_companions(origin, recipe.kind, Shelf(folder.data)), end.edit)
     save_folder(bundle, folder.path)
     reason = _why_early(request, plan, progress, clock)
     return Outcome(bundle, recipe, progress, held_out, reason, started - clock.started)
 
 
 def _set_up(
-    request: Request, plan: Plan, folder: RunFolder, team: Team, clock: Clock, listen: Listener
+    origin: Origin, plan: Plan, folder: RunFolder, team: Team, clock: Clock, listen: Listener
 ) -> Loop:
     workload = replace(plan.recipe.workload, device=device_type(team.device))
     recipe, shelf = replace(plan.recipe, workload=workload), Shelf(folder.data)
@@ -74,22 +79,39 @@ def _set_up(
         listen(
             Note(f"Getting ready took {clock.elapsed:.0f} s. Give more --minutes to train well.")
         )
-    bundle = starting_point(request, recipe, shelf, team)
-    n_parameters = sum(parameter.numel() for parameter in bundle.model.parameters())
-    trainer = Trainer(bundle, recipe, shelf, team)
+    start = starting_point(origin, recipe, team.shards(recipe.parallelism))
+    n_parameters = sum(parameter.numel() for parameter in start.model.parameters())
+    trainer = Trainer(start, open_companions(origin, recipe.kind, shelf)[0], recipe, shelf, team)
+    for text in _notes_on_changes(trainer.learner):
+        listen(Note(text))
     batches = trainer.batches
     if isinstance(batches, Buckets) and batches.n_left_out:
         listen(Note(f"Left out, {too_long(recipe.feed.seq)}: {batches.n_left_out:,}."))
     epochs = recipe.schedule.steps / batches.steps_per_epoch
     listen(Planned(recipe, n_parameters, epochs, team.size, is_timed=clock.seconds is not None))
-    return Loop(trainer, folder, clock, _limits(request, plan, n_parameters, team), listen)
+    return Loop(trainer, folder, clock, _limits(origin.request, plan, n_parameters, team), listen)
+
+
+def _notes_on_changes(learner: Learner) -> Iterator[str]:
+    if learner.departures:
+        yield f"The model is changed, and its own code runs: {learner.departures}."
+    if reason := learner.objective.needs_logits:
+        yield f"The loss calls the model's own forward pass and holds all logits, since {reason}."
+    if skipped := learner.adapted.left_alone:
+        yield (
+            f"Linear layers that get no adapter, being changed, shared or frozen: "
+            f"{len(skipped):,}, such as {skipped[0]}."
+        )
 
 
 def _limits(request: Request, plan: Plan, n_parameters: int, team: Team) -> Limits:
     recipe, share_of_peak = plan.recipe, None
     workload = recipe.workload
-    if team.device.type == "cuda" and (
-        peak := peak_flops(torch.cuda.get_device_name(team.device), workload.precision)
+    has_formulas = not recipe.change
+    if (
+        has_formulas
+        and team.device.type == "cuda"
+        and (peak := peak_flops(torch.cuda.get_device_name(team.device), workload.precision))
     ):
         plain = replace(workload, recompute=False, optimizer="sgd", accumulation=1)
         flops_per_token = train_step_flops(recipe.model, plain) / (workload.batch * workload.seq)

@@ -46,6 +46,11 @@ def vocabulary_size(scale: Scale) -> int:
     return max(MIN_VOCAB_SIZE, _multiple(size, 128))
 
 
+def smallest_vocabulary(config: ModelConfig) -> int:
+    """One tokenizer serves both sides."""
+    return min(config.vocab_size, config.source_vocab_size or config.vocab_size)
+
+
 def shape(scale: Scale, vocab_size: int) -> ModelConfig:
     """A decoder with Qwen3's switches, or an encoder-decoder of the same blocks."""
     size = min(4.7e5 * scale.compute**0.5, 1.2e6 * (scale.n_bytes / 1e6) ** 0.55)  # of the blocks

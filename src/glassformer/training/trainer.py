@@ -3,19 +3,21 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
+from glassformer.edits.apply import blaming
 from glassformer.errors import UserError
 from glassformer.model.devices import seed_device
 from glassformer.model.lora import merge_lora
 from glassformer.step.batch import Batch
 from glassformer.step.learner import Learner
 from glassformer.step.shards import whole
-from glassformer.store.bundle import Bundle
-from glassformer.store.layout import named_tensors
+from glassformer.store.layout import named_tensors, saved_buffers
+from glassformer.text.tokenizer import Tokenizer
 from glassformer.training.augment import Augmenter
 from glassformer.training.batches import open_batches
 from glassformer.training.events import Validated
@@ -23,25 +25,30 @@ from glassformer.training.likelihood import scored_bytes
 from glassformer.training.recipe import Recipe
 from glassformer.training.shelf import Shelf
 from glassformer.training.spill import spilled
+from glassformer.training.start import Start
 from glassformer.training.team import Team
 
 
 class Trainer:
-    def __init__(self, bundle: Bundle, recipe: Recipe, shelf: Shelf, team: Team) -> None:
+    def __init__(
+        self, start: Start, tokenizer: Tokenizer, recipe: Recipe, shelf: Shelf, team: Team
+    ) -> None:
         self.recipe, self.team = recipe, team
-        self._tokenizer = bundle.tokenizer
+        self._tokenizer = tokenizer
         self.open_data(shelf)
-        self._augment = Augmenter(recipe, bundle.tokenizer)
+        self._augment = Augmenter(recipe, tokenizer)
         parallelism = recipe.parallelism if team.size > 1 else None
         self.learner = Learner(
-            bundle.model, recipe.workload, recipe.tuning, team.device, parallelism
+            start.model, recipe.workload, recipe.tuning, team.device, parallelism, new=start.new
         )
         if recipe.compile:
             self.learner.compile()
         self.validation = list(self.batches.validation())
         self.n_validation_tokens = sum(batch.ids.numel() for batch in self.validation)
-        self._n_validation_bytes = scored_bytes(self.validation, bundle.tokenizer)
+        self._n_validation_bytes = scored_bytes(self.validation, tokenizer)
         self._slots = list(self.learner.optimizer.slots)
+        self._new = start.new
+        self._shapes = {name: tensor.shape for name, tensor in self._untrained().items()}
         self.best: dict[str, Tensor] = {}
 
     def open_data(self, shelf: Shelf) -> None:
@@ -58,15 +65,40 @@ class Trainer:
         batch = self._augment(self.batches.batch(step), rate)
         if self.team.rank:  # every process drops out differently
             seed_device(self.team.device, hash((feed.seed, step, self.team.rank)))
-        n_scored = max(1, batch.n_scored) / self.team.size
-        try:
+        n_scored = max(1, self.learner.objective.count(batch)) / self.team.size
+        with self._explaining_errors():
             loss = self.learner.step(self._micro_batches(batch), rate, n_scored)
-        except (torch.OutOfMemoryError, MemoryError) as error:
-            raise UserError(
-                f"{self.team.device} ran out of memory. Free some and resume, or train again with "
-                f"--set accumulation={2 * self.recipe.workload.accumulation} or --recompute."
-            ) from error
+        self._require_same_buffers()
         return self.team.total(loss) / self.team.size, batch.ids.numel()
+
+    @contextmanager
+    def _explaining_errors(self) -> Iterator[None]:
+        with blaming("The changed model failed") if self.learner.departures else nullcontext():
+            try:
+                yield
+            except (torch.OutOfMemoryError, MemoryError) as error:
+                more = 2 * self.recipe.workload.accumulation
+                raise UserError(
+                    f"{self.team.device} ran out of memory. Free some and resume, or train again "
+                    f"with --set accumulation={more} or --recompute."
+                ) from error
+
+    def _untrained(self) -> dict[str, Tensor]:
+        """A changed model's buffers, which a step may move, and a user's frozen parameters."""
+        model = self.learner.model
+        if not self.learner.departures or self.team.shards(self.recipe.parallelism):
+            return {}
+        own = {name: p for name, p in model.named_parameters() if p in self._new}
+        frozen = {name: parameter for name, parameter in own.items() if not parameter.requires_grad}
+        return {name: x.detach() for name, x in (saved_buffers(model) | frozen).items()}
+
+    def _require_same_buffers(self) -> None:
+        for name, tensor in self._untrained().items():
+            if self._shapes.get(name) != tensor.shape:
+                raise UserError(
+                    f"Training changes the shape of the buffer {name}, so it could not be read "
+                    "back. Give it one shape, or if it is a cache, make it with persistent=False."
+                )
 
     def _micro_batches(self, batch: Batch) -> list[Batch]:
         """This process's share, in parts that each fit into memory."""
@@ -79,17 +111,22 @@ class Trainer:
     def validate(self, step: int) -> Validated:
         self.learner.objective.eval()
         parts = [part for batch in self.validation for part in self._micro_batches(batch)]
-        nats = self.team.total(torch.stack([self.learner.loss(part) for part in parts]).sum())
+        with self._explaining_errors():
+            losses = [self.learner.loss(part) for part in parts]
+        nats = self.team.total(torch.stack(losses).sum())
         self.learner.objective.train()
-        n_scored = sum(batch.n_scored for batch in self.validation)
+        self.learner.share_buffers()
+        n_scored = sum(map(self.learner.objective.count, self.validation))
         return Validated(step, nats / max(1, n_scored), nats / max(1, self._n_validation_bytes))
 
     def remember_best(self) -> None:
-        self.best = {slot.name: slot.master.to("cpu", copy=True) for slot in self._slots}
+        tensors = {slot.name: slot.master for slot in self._slots} | self._untrained()
+        self.best = {name: tensor.to("cpu", copy=True) for name, tensor in tensors.items()}
 
     def state(self) -> dict[str, Tensor]:
         """All that changes during a run. The tensors are the live ones, not copies."""
         tensors = {f"best/{name}": tensor for name, tensor in self.best.items()}
+        tensors |= {f"untrained/{name}": tensor for name, tensor in self._untrained().items()}
         for slot in self._slots:
             tensors[f"weights/{slot.name}"] = slot.master
             tensors |= {f"moment{i}/{slot.name}": moment for i, moment in enumerate(slot.moments)}

@@ -1,0 +1,108 @@
+"""Plan a run for a model that a user has changed, and know that model again when it resumes."""
+
+from dataclasses import replace
+
+import torch
+
+from glassformer.config.workload import Parallelism
+from glassformer.edits.cores import use_edited_core
+from glassformer.edits.departures import departures
+from glassformer.errors import UserError
+from glassformer.model.blank import blank_model
+from glassformer.model.transformer import Transformer
+from glassformer.store.load import locate_trained
+from glassformer.training import trials
+from glassformer.training.events import Listener, Note
+from glassformer.training.fitting import fit_changed_step
+from glassformer.training.machine import Machine
+from glassformer.training.origin import Origin
+from glassformer.training.recipe import Change, Recipe, Wishes
+from glassformer.training.start import Start, starting_point
+
+_TOLERANCE = 1e-3  # of the largest logit. Another processor rounds otherwise.
+
+
+def refuse_sharding(origin: Origin, parallelism: Parallelism | None) -> None:
+    if origin.is_users_own and parallelism == "fsdp":
+        raise UserError(
+            "Under FSDP the model is never held whole, so it can be neither edited nor passed in. "
+            "Use --set parallelism=ddp."
+        )
+
+
+def trial_model(origin: Origin, recipe: Recipe) -> Start | None:
+    """The model that the run would start from, unless its config says all that there is to say."""
+    base = origin.request.base
+    if not origin.is_users_own and not (base and locate_trained(base).departures):
+        use_edited_core(blank := blank_model(recipe.model))
+        if recipe.parallelism == "fsdp" or not departures(blank):
+            return None
+    return starting_point(origin, recipe)
+
+
+def adapt(
+    recipe: Recipe,
+    model: Transformer,
+    machine: Machine,
+    device: torch.device,
+    wishes: Wishes,
+    listen: Listener,
+) -> Recipe:
+    """Of the ways to save time or memory, keep those that are shown to suit this model."""
+    changed, whole = departures(model), recipe.workload
+    if whole.precision != "fp32" and "precision" not in wishes:
+        # Plain bf16 would narrow a user's buffers too, and a count in bf16 stops at 256.
+        whole = replace(whole, precision="bf16-mixed")
+        if not trials.runs_in_mixed_precision(model, device):
+            whole = replace(whole, precision="fp32")
+            listen(Note(f"The run uses fp32, since the model fails in bf16: {changed}."))
+    if recipe.compile and "compile" not in wishes:
+        listen(Note(f"The run is not compiled, since {changed}. To try: --set compile=true."))
+        recipe = replace(recipe, compile=False)
+    return replace(recipe, workload=fit_changed_step(model, whole, machine, wishes, listen))
+
+
+def require_recomputable(recipe: Recipe, model: Transformer) -> None:
+    if recipe.workload.recompute and not trials.can_recompute(model):
+        raise UserError(
+            "Recomputation runs each block twice, and in this model a second run changes what is "
+            f"learned: {departures(model)}. Leave out --recompute."
+        )
+
+
+def change_of(origin: Origin, start: Start) -> Change:
+    return Change(
+        origin.request.edit_in_words,
+        str(departures(start.model)),
+        start.edit.digest if origin.edit and start.edit else None,
+        trials.structure_of(start.model),
+        trials.sample_logits(start.model),
+    )
+
+
+def require_same_change(saved: Change, found: Change | None, run: str, remedy: str) -> None:
+    """`run` names the run or the recipe that `saved` is from."""
+    if found is None or (saved.edit and not found.edit):
+        raise UserError(
+            f"{run} is of a model that its config alone does not give ({saved.departures}). "
+            f"It holds no code, so give {saved.edit or 'that model'} again."
+        )
+    if saved.structure != found.structure and saved.departures != found.departures:
+        difference = f"there {saved.departures}, and here {found.departures}"
+    elif saved.structure != found.structure:
+        difference = "this one has other modules or tensors"
+    elif not _are_close(saved.logits, found.logits):
+        difference = "with the same weights, this one gives other logits"
+    elif saved.digest != found.digest:
+        difference = "the function edit has other code"
+    else:
+        return
+    raise UserError(
+        f"{run} is of another {'edit' if found.edit else 'model'}: {difference}. {remedy}"
+    )
+
+
+def _are_close(saved: tuple[float, ...], found: tuple[float, ...]) -> bool:
+    room = _TOLERANCE * max(map(abs, saved), default=0)
+    gaps = (abs(a - b) for a, b in zip(saved, found, strict=True))
+    return len(saved) == len(found) and all(gap <= room for gap in gaps)
