@@ -1,41 +1,44 @@
-"""`cost`: parameters, FLOPs and memory from formulas, and on request, from a real run."""
+"""`cost`: parameters, FLOPs and memory, from formulas or a trace, and checked on request."""
 
+import sys
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from glassformer.config.fields import convert
 from glassformer.config.model import ModelConfig
 from glassformer.config.workload import Workload
 from glassformer.costing.hardware import find_gpu
-from glassformer.costing.job import Stack
+from glassformer.costing.job import Job, Stack
+from glassformer.costing.plan import on_gpu
 from glassformer.costing.report import Comparison, Report
 from glassformer.costing.subject import Subject
+from glassformer.costing.traced import TracedReport
 from glassformer.errors import UserError
 from glassformer.families.registry import find_family
 from glassformer.language import Language, as_language
 from glassformer.render.cost.wording import Wording
-from glassformer.store.locate import locate
+from glassformer.store.locate import Location, locate
+
+if TYPE_CHECKING:
+    from glassformer.edits.apply import Edit
+    from glassformer.model.transformer import Transformer
+    from glassformer.store.bundle import Bundle
 
 USUAL_SEQ = 1024
 _MULTIPLES = {"k": 10**3, "m": 10**6, "b": 10**9, "t": 10**12}
 
 
-@dataclass(frozen=True, repr=False)
-class Cost(Report):
+class _Displayed:
     """A report that displays itself."""
 
-    lang: Language = "en"
-    working: bool = False
+    lang: Language
+    working: bool
 
-    def to_dict(self) -> dict[str, Any]:
-        from glassformer.render.cost.document import caveats
-
-        return super().to_dict() | {"notes": caveats(self, Wording(self.lang))}
-
-    def html(self) -> str:
+    def html(self: Any) -> str:
         from glassformer.render.cost.page import page
 
         return page(self, self.lang)
@@ -47,15 +50,39 @@ class Cost(Report):
 
         return write_page(path, self.html(), SIGNATURE)
 
-    def _repr_html_(self) -> str:
+    def _repr_html_(self: Any) -> str:
         from glassformer.render.cost.page import fragment
 
         return fragment(self, self.lang)
 
-    def __repr__(self) -> str:
+    def __repr__(self: Any) -> str:
         from glassformer.render.cost.terminal import as_text
 
         return as_text(self, self.lang, self.working).plain
+
+
+@dataclass(frozen=True, repr=False)
+class Cost(_Displayed, Report):
+    lang: Language = "en"
+    working: bool = False
+
+    def to_dict(self) -> dict[str, Any]:
+        from glassformer.render.cost.document import caveats
+
+        return super().to_dict() | {"notes": caveats(self, Wording(self.lang))}
+
+
+@dataclass(frozen=True, repr=False)
+class TracedCost(_Displayed, TracedReport):
+    lang: Language = "en"
+    working: bool = False
+
+    def to_dict(self) -> dict[str, Any]:
+        from glassformer.render.cost.document import caveats
+        from glassformer.render.cost.traced import changes
+
+        say = Wording(self.lang)
+        return super().to_dict() | {"notes": [*changes(self, say).blocks, *caveats(self, say)]}
 
 
 @dataclass(frozen=True)
@@ -68,11 +95,12 @@ class Count:
 
     def to_dict(self) -> dict[str, Any]:
         counted = {"parameters": self.parameters}
-        return {"model": self.name, "family": self.family, **counted, "measured": counted}
+        named = {"model": self.name, "family": self.family, "method": "trace"}
+        return {**named, **counted, "measured": counted}
 
 
 def cost(
-    model: str | Path | ModelConfig,
+    model: "str | Path | ModelConfig | Transformer | Bundle",
     *,
     batch: int = 1,
     seq: int | None = None,
@@ -93,10 +121,14 @@ def cost(
     utilization: float = 0.4,
     verify: bool = False,
     changes: Mapping[str, Any] | None = None,
+    edit: "Edit | str | Path | None" = None,
     lang: str = "en",
     working: bool = False,
-) -> Cost:
-    """What a model costs to train and to run. Without `verify`, torch is never imported.
+) -> Cost | TracedCost:
+    """What a model costs to train and to run.
+
+    A stock model gets the formulas, which import no torch. One that `edit` changes, or that was
+    changed before, is traced, and is left as it was.
 
     `batch` is for each device. `seq` is by default the model's context, up to 1,024. `stack` is by
     default "glassformer", or "transformers" for a family that our blocks cannot run. `gpu` is a
@@ -106,8 +138,15 @@ def cost(
     if not 0.001 <= utilization <= 1:
         raise UserError(f"utilization is a share of the peak, as in 0.4, not {utilization}.")
     _refuse_options_among(changes or {})
-    subject = given = _read(model).with_changes(changes or {})
+    name, subject, held, location = _read(model)
+    if held and changes:
+        raise UserError("changes= cannot alter a model that is built. Pass its config instead.")
+    subject = given = subject.with_changes(changes or {})
     chosen = convert("stack", stack, Stack | None) or _usual_stack(subject)
+    needs_edit = location is not None and bool(location.departures)
+    if chosen == "transformers" and (edit or needs_edit):
+        reason = "Leave out --stack" if subject.runnable else "They cannot run this family"
+        raise UserError(f"An edit changes glassformer's blocks, not transformers'. {reason}.")
     subject = subject.for_transformers() if chosen == "transformers" else subject.for_glassformer()
     context = subject.config.context
     workload = Workload(
@@ -128,15 +167,45 @@ def cost(
     setup = {"gpus": gpus, "sharding": sharding, "adam_kernel": adam_kernel}
     job = subject.job(workload, chosen, has_bf16=not card or card.has_bf16, **setup)
     caveats = {"other_stack": stack is None and chosen == "transformers", "long": longest > context}
-    plan = (card, _count_of(tokens), utilization)
+    notes = tuple(key for key, holds in caveats.items() if holds)
+    asked = (card, _count_of(tokens), utilization)
+    # Only where torch is loaded can the blocks have been patched, or their source be put to a test.
+    if (
+        held
+        or edit
+        or needs_edit
+        or (chosen == "glassformer" and (verify or "torch" in sys.modules))
+    ):
+        from glassformer.api.changed_model import find_changes
+
+        changed = find_changes(held or job.config, edit, location, has_shapes=not changes)
+        if changed:
+            from glassformer.api.tracing import trace_job
+
+            gpu_job = on_gpu(job, card) if card or tokens else None
+            verify_on = (device or workload.device) if verify else None
+            found = trace_job(changed, job, gpu_job, verify_on)
+            notes += _traced_caveats(job, gpu_job)
+            return TracedCost(name, job, *asked, notes, lang=language, working=working, **found)
+        if changed is not None and changed.config != (held or job).config:  # the edit's own
+            given = subject = Subject.of(changed.config)
+            job = replace(job, config=changed.config)
     comparisons: tuple[Comparison, ...] = ()
     if verify:
         from glassformer.api.verification import compare
 
         comparisons = compare(subject, job, device)
-    name = "ModelConfig" if isinstance(model, ModelConfig) else str(model)
-    notes = (*(key for key, holds in caveats.items() if holds), *job.caveats)
-    return Cost(name, job, *plan, notes, comparisons, given, language, working)
+    return Cost(name, job, *asked, notes + job.caveats, comparisons, given, language, working)
+
+
+def _traced_caveats(job: Job, gpu_job: Job | None) -> tuple[str, ...]:
+    holds = {
+        "traced": True,
+        "traced_cuda": gpu_job is not None or job.workload.device == "cuda",
+        "traced_ddp": job.gpus > 1,
+    }
+    kept = [key for key in job.caveats if not key.startswith(("cuda", "sharded"))]
+    return (*(key for key in holds if holds[key]), *kept)
 
 
 def count_without_formula(
@@ -161,15 +230,21 @@ def _refuse_options_among(changes: Mapping[str, Any]) -> None:
             raise UserError(f"--set changes the model. For the step's {key}, use --{key}.")
 
 
-def _read(model: str | Path | ModelConfig) -> Subject:
+def _read(model: Any) -> tuple[str, Subject, "Transformer | None", Location | None]:
+    """Its name and its config, and the model itself or its files."""
     if isinstance(model, ModelConfig):
-        return Subject.of(model)
-    location = locate(model)
+        return "ModelConfig", Subject.of(model), None, None
+    if not isinstance(model, str | PathLike):
+        from glassformer.api.changed_model import model_in
+
+        held = model_in(model)
+        return type(held).__name__, Subject.of(held.config), held, None
+    location = locate(model)  # type: ignore[arg-type]
     if not location.is_hugging_face:
-        return Subject.of(location.config())
+        return str(model), Subject.of(location.config()), None, location
     if "model_type" in location.values and (refusal := _refusal(location.values)):
         raise UserError(f"{refusal} With transformers installed, --verify counts its parameters.")
-    return Subject.of(location.values)
+    return str(model), Subject.of(location.values), None, location
 
 
 def _refusal(values: Mapping[str, Any]) -> UserError | None:

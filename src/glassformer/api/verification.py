@@ -8,7 +8,7 @@ import torch
 
 from glassformer.costing.figures import predict
 from glassformer.costing.job import Job
-from glassformer.costing.report import Comparison
+from glassformer.costing.report import Comparison, Figures
 from glassformer.costing.subject import Subject
 from glassformer.errors import UserError
 from glassformer.families.describe import text_model
@@ -23,22 +23,22 @@ _EMULATED_BF16 = 100  # times slower
 
 def compare(subject: Subject, job: Job, device_name: str | None) -> tuple[Comparison, ...]:
     """The job as it is. If that cannot be run here: its shapes alone, and then a job that can."""
-    device = _present(device_name or job.workload.device)
+    device = present(device_name or job.workload.device)
     with torch.random.fork_rng(devices=[]):
-        if device and job.gpus == 1 and _can_run(job, device):
+        if device and job.gpus == 1 and can_run(predict(job), job, device):
             return (Comparison(job, _measure(subject, job, device)),)
         shapes = Comparison(job, _measure_shapes(subject, job), on_meta=True)
         moved: dict[str, int | str] = {"gpus": 1} if job.gpus > 1 else {}
         if device is None:
             device, job, moved["device"] = torch.device("cpu"), job.but(device="cpu"), "cpu"
-        for cuts, smaller, lighter in _ever_smaller(subject, replace(job, gpus=1)):
-            if _can_run(lighter, device):
+        for cuts, smaller, lighter in ever_smaller(subject, replace(job, gpus=1)):
+            if can_run(predict(lighter), lighter, device):
                 measured = _measure(smaller, lighter, device)
                 return shapes, Comparison(lighter, measured, reduced=moved | cuts)
         return (shapes,)
 
 
-def _present(name: str) -> torch.device | None:
+def present(name: str) -> torch.device | None:
     """None for a device that is absent, or whose allocator cannot be followed."""
     with suppress(UserError):
         device = pick_device(name)
@@ -46,8 +46,9 @@ def _present(name: str) -> torch.device | None:
     return None
 
 
-def _can_run(job: Job, device: torch.device) -> bool:
-    figures, workload = predict(job), job.workload
+def can_run(figures: Figures, job: Job, device: torch.device) -> bool:
+    """Whether a job with these figures fits here, and is over soon."""
+    workload = job.workload
     logits = 4 * workload.batch * workload.seq * job.config.vocab_size
     needed = max(figures["memory.peak_bytes"], 16 * figures["parameters"] // 3 + 2 * logits)
     on_cuda = device.type == "cuda"
@@ -57,7 +58,7 @@ def _can_run(job: Job, device: torch.device) -> bool:
     return is_quick and 1.2 * needed <= free
 
 
-def _ever_smaller(subject: Subject, job: Job) -> Iterator[tuple[dict[str, int], Subject, Job]]:
+def ever_smaller(subject: Subject, job: Job) -> Iterator[tuple[dict[str, int], Subject, Job]]:
     config, workload = job.config, job.workload
     sizes = vars(config) | vars(workload)
     made: dict[str, int] = {}

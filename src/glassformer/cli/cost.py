@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from glassformer.cli.options import Changes, Json, Model, parse_changes, print_json
+from glassformer.cli.options import Changes, Edit, Json, Model, parse_changes, print_json
 from glassformer.errors import UserError
 
 _STEP, _PLAN, _REPORT = "The training step", "The plan", "The report"
@@ -18,6 +18,7 @@ def _option(text: str, panel: str, *names: str, metavar: str | None = None) -> o
 def command(
     model: Model,
     changes: Changes = None,
+    edit: Edit = None,
     batch: Annotated[int, _option("Sequences in one pass, on each device.", _STEP)] = 1,
     seq: Annotated[
         int | None, _option("Tokens in each. By default the context, up to 1,024.", _STEP)
@@ -56,7 +57,7 @@ def command(
     """Count parameters, FLOPs and memory, and say where training fits."""
     from glassformer.api.cost import cost, count_without_formula
 
-    if verify and (count := count_without_formula(model, parse_changes(changes))):
+    if verify and not edit and (count := count_without_formula(model, parse_changes(changes))):
         from glassformer.render.cost.terminal import show_count
 
         if html:
@@ -83,6 +84,7 @@ def command(
         utilization=utilization,
         verify=verify,
         changes=parse_changes(changes),
+        edit=edit,
         lang=lang,
     )
     if html:

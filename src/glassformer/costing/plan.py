@@ -1,6 +1,6 @@
 """Where a job fits, what would make it fit, and how long it would take."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from itertools import groupby
 from typing import NamedTuple, get_args
@@ -18,13 +18,21 @@ _USUAL_GPU = next(gpu for gpu in GPUS if gpu.name == "RTX-4090")
 class Fit(NamedTuple):
     gpu: GPU
     fits: bool
-    largest_batch: int  # at the job's context; zero if even one sequence is too much
-    largest_context: int  # at the job's batch
+    # A trace knows one size alone, so it leaves these two unknown.
+    largest_batch: int | None  # at the job's context; zero if even one sequence is too much
+    largest_context: int | None  # at the job's batch
     seconds: float | None  # for the tokens asked about, if the GPU's speed is known
 
 
+def on_gpu(job: Job, gpu: GPU | None) -> Job:
+    return replace(job.but(device="cuda"), has_bf16=(gpu or _USUAL_GPU).has_bf16)
+
+
 class Plan:
-    """It assumes CUDA's kernels, whichever device the rest of the report is for."""
+    """It assumes CUDA's kernels, whichever device the rest of the report is for.
+
+    With the `traced` figures of the job `on_gpu`, it uses no formula and so gives no advice.
+    """
 
     def __init__(
         self,
@@ -33,21 +41,23 @@ class Plan:
         tokens: int | None,
         utilization: float,
         subject: Subject | None = None,
+        traced: Mapping[str, int] | None = None,
     ) -> None:
         # With no GPU named, advice is for a common one that the job does not fit.
         self.target = gpu or _USUAL_GPU
-        self.job = job = replace(job.but(device="cuda"), has_bf16=self.target.has_bf16)
-        self.tokens, self.utilization = tokens, utilization
-        self.tensor_bytes = timeline_of(job).peak
+        self.job = job = on_gpu(job, gpu)
+        self.tokens, self.utilization, self.is_traced = tokens, utilization, bool(traced)
+        self.tensor_bytes = traced["memory.peak_bytes"] if traced else timeline_of(job).peak
+        step_flops = traced["flops.train_step"] if traced else timeline_of(job).flops
         self.allocator_bytes = allocator_allowance(self.tensor_bytes)
         self.context_bytes = CONTEXT_BYTES
         self.needed_bytes = self.tensor_bytes + self.allocator_bytes + self.context_bytes
-        self.flops = tokens and timeline_of(job).flops * tokens // job.workload.step_tokens
+        self.flops = tokens and step_flops * tokens // job.workload.step_tokens
         runs = groupby([gpu] if gpu else GPUS, self._job_on)
         self.fits = [fit for alike, gpus in runs for fit in self._fits(alike, list(gpus))]
         self.fits_target = self.tensor_bytes <= self.target.tensor_budget
         self.change: Change | None = None
-        if not self.fits_target:
+        if not (self.fits_target or traced):
             other = subject.on_other_stack if subject else None
             self.change = cheapest_change(job, self.target.tensor_budget, other)
 
@@ -63,11 +73,19 @@ class Plan:
         return replace(self.job, has_bf16=gpu.has_bf16) if uses_bf16 else self.job
 
     def _fits(self, job: Job, gpus: list[GPU]) -> Iterator[Fit]:
+        if self.is_traced:
+            for gpu in gpus if job == self.job else ():  # the others would run other kernels
+                fits = self.tensor_bytes <= gpu.tensor_budget
+                yield Fit(gpu, fits, None, None, self._seconds(gpu))
+            return
         budgets = [gpu.tensor_budget for gpu in gpus]
         batches, contexts = (largest_for_each(job, axis, budgets) for axis in get_args(Axis))
         for gpu, budget in zip(gpus, budgets, strict=True):
-            rate, seconds = gpu.peak_flops(job.workload.precision), None
-            if self.flops and rate:
-                seconds = self.flops / (job.gpus * rate * self.utilization)
             fits = timeline_of(job).peak <= budget
-            yield Fit(gpu, fits, batches[budget], contexts[budget], seconds)
+            yield Fit(gpu, fits, batches[budget], contexts[budget], self._seconds(gpu))
+
+    def _seconds(self, gpu: GPU) -> float | None:
+        rate = gpu.peak_flops(self.job.workload.precision)
+        if not (self.flops and rate):
+            return None
+        return self.flops / (self.job.gpus * rate * self.utilization)

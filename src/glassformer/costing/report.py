@@ -16,6 +16,11 @@ from glassformer.costing.subject import Subject
 from glassformer.costing.timeline import Timeline, timeline_of
 
 Figures = Mapping[str, int]  # under the JSON's keys, such as "memory.peak_bytes"
+KEYS = (
+    *("parameters", "flops.forward", "flops.train_step", "memory.weights_bytes"),
+    *("memory.gradients_bytes", "memory.optimizer_bytes", "memory.saved_activation_bytes"),
+    *("memory.peak_bytes", "memory.kv_cache_bytes"),
+)
 _SMALL_PEAK = 50_000_000  # below this, a step's many tiny tensors are worth more than 1%
 
 
@@ -26,16 +31,22 @@ class Comparison(NamedTuple):
     measured: Figures
     on_meta: bool = False
     reduced: Mapping[str, int | str] = {}  # what was changed, so that the machine could run it
+    traced: Figures | None = None  # in place of the formulas'
+    varies: bool = False  # shapes depend on values, so that no two steps need be alike
+
+    @property
+    def predicted(self) -> Figures:
+        return predict(self.job) if self.traced is None else self.traced
 
     def rows(self) -> list[tuple[str, int, int, bool]]:
         """Each key, its predicted and measured values, and whether they agree as promised."""
-        return [
-            (key, value, self.measured[key], abs(value - self.measured[key]) <= self._slack(key))
-            for key, value in predict(self.job).items()
-            if key in self.measured
-        ]
+        predicted, measured = self.predicted, self.measured
+        both = [(key, predicted[key], measured[key]) for key in KEYS if key in measured]
+        return [(key, a, b, abs(a - b) <= self._slack(key)) for key, a, b in both]
 
     def _slack(self, key: str) -> float:
+        if self.varies and key.endswith(("forward", "step", "activation_bytes", "peak_bytes")):
+            return 0.05 * self.measured[key]
         is_ours, on_cpu = self.job.stack == "glassformer", self.job.workload.device == "cpu"
         inexact = ("peak",) if is_ours and on_cpu else ("peak", "saved", "weights")
         if not any(word in key for word in inexact):
@@ -45,7 +56,9 @@ class Comparison(NamedTuple):
 
 
 @dataclass(frozen=True, repr=False)
-class Report:
+class BaseReport:
+    """What was asked, whether the formulas answer it or a trace does."""
+
     name: str
     job: Job
     gpu: GPU | None = None
@@ -53,6 +66,54 @@ class Report:
     utilization: float = 0.4
     caveats: tuple[str, ...] = ()  # keys of the wording's notes
     comparisons: tuple[Comparison, ...] = ()
+
+    @property
+    def parameters(self) -> int:
+        raise NotImplementedError
+
+    @property
+    def agrees(self) -> bool | None:
+        """Whether every measured figure is as predicted. None if nothing was measured."""
+        verdicts = [agrees for each in self.comparisons for *_, agrees in each.rows()]
+        return all(verdicts) if verdicts else None
+
+    def weights_by_bits(self) -> dict[int, int]:
+        return {bits: -(-self.parameters * bits // 8) for bits in WEIGHT_BITS}
+
+    def _record(
+        self, method: str, record: dict[str, Any], plan: Plan | None, fits: bool | None
+    ) -> dict[str, Any]:
+        job, by_bits = self.job, self.weights_by_bits().items()
+        setup = {"stack": job.stack, "gpus": job.gpus, "sharding": job.sharding, "adam": job.adam}
+        record["memory"]["weights_by_bits_bytes"] = {str(bits): size for bits, size in by_bits}
+        return {
+            "model": self.name,
+            "family": job.family,
+            "method": method,
+            "workload": vars(job.workload) | setup,
+            **record,
+            **({"fits": fits} if self.gpu else {}),
+            "plan": plan and _plan_record(plan),
+            **(self._verification() if self.comparisons else {}),
+        }
+
+    def _verification(self) -> dict[str, Any]:
+        """A figure that could not be measured on the job as given is null."""
+        first, *smaller = self.comparisons
+        device = "meta" if first.on_meta else self.job.workload.device
+        record = {
+            "measured": nested(dict.fromkeys(KEYS) | dict(first.measured)),
+            "measured_on": device if first.measured else None,
+            "agrees": self.agrees,
+        }
+        for each in smaller:
+            both = {"predicted": nested(each.predicted), "measured": nested(each.measured)}
+            record["reduced"] = {"changes": dict(each.reduced), **both}
+        return record
+
+
+@dataclass(frozen=True, repr=False)
+class Report(BaseReport):
     subject: Subject | None = field(default=None, compare=False)  # for advice on another stack
 
     @cached_property
@@ -91,10 +152,9 @@ class Report:
         return self.timeline.peak
 
     @property
-    def agrees(self) -> bool | None:
-        """Whether every measured figure is as predicted. None if nothing was measured."""
-        verdicts = [agrees for each in self.comparisons for *_, agrees in each.rows()]
-        return all(verdicts) if verdicts else None
+    def fits(self) -> bool | None:
+        """On the GPU that was named, if one was."""
+        return self.plan.fits_target if self.gpu else None
 
     def other_flops(self) -> dict[str, int]:
         job, totals, workload = self.job, self.totals, self.job.workload
@@ -109,46 +169,23 @@ class Report:
             "palm": int(per_token * workload.step_tokens),
         }
 
-    def weights_by_bits(self) -> dict[int, int]:
-        return {bits: -(-self.parameters * bits // 8) for bits in WEIGHT_BITS}
-
     def to_dict(self) -> dict[str, Any]:
         job, totals, timeline = self.job, self.totals, self.timeline
-        record, span = _nested(self.figures), timeline.spans[timeline.peak_index]
+        record, span = nested(self.figures), timeline.spans[timeline.peak_index]
         record["flops"] |= self.other_flops() | {"forward_by_component": dict(+totals.flops)}
         record["memory"] |= {
             "peak_at": {"phase": span.phase, "module": timeline.peak_module},
             "at_peak_bytes": dict(+timeline.bytes_by_kind(timeline.alive_at_peak())),
             "saved_by_kind_bytes": dict(timeline.bytes_by_kind(timeline.saved())),
             "kv_cache_by_layer_bytes": [layer.bytes for layer in kv_cache(job)],
-            "weights_by_bits_bytes": {str(k): v for k, v in self.weights_by_bits().items()},
         }
-        setup = {"stack": job.stack, "gpus": job.gpus, "sharding": job.sharding, "adam": job.adam}
-        return {
-            "model": self.name,
-            "family": job.family,
-            "workload": vars(job.workload) | setup,
-            **record,
+        record |= {
             "active_parameters": totals.active,
             "adapter_parameters": totals.adapters,
             "parameters_by_component": dict(+totals.parameters),
             "parameters_by_layer": totals.by_layer,
-            "plan": _plan_record(self.plan),
-            **(self._verification() if self.comparisons else {}),
         }
-
-    def _verification(self) -> dict[str, Any]:
-        """A figure that could not be measured on the job as given is null."""
-        first, *smaller = self.comparisons
-        record = {
-            "measured": _nested(dict.fromkeys(self.figures) | dict(first.measured)),
-            "measured_on": "meta" if first.on_meta else self.job.workload.device,
-            "agrees": self.agrees,
-        }
-        for each in smaller:
-            both = {"predicted": _nested(predict(each.job)), "measured": _nested(each.measured)}
-            record["reduced"] = {"changes": dict(each.reduced), **both}
-        return record
+        return self._record("formula", record, self.plan, self.fits)
 
 
 def _plan_record(plan: Plan) -> dict[str, Any]:
@@ -171,7 +208,7 @@ def _fit_record(fit: Fit) -> dict[str, Any]:
     return answers.pop("gpu")._asdict() | answers
 
 
-def _nested(figures: Mapping[str, int | None]) -> dict[str, Any]:
+def nested(figures: Mapping[str, int | None]) -> dict[str, Any]:
     """{"flops.forward": 1} -> {"flops": {"forward": 1}}."""
     record: dict[str, Any] = {}
     for key, value in figures.items():

@@ -11,7 +11,7 @@ from glassformer.config.fields import build, normalize
 from glassformer.config.model import ModelConfig
 from glassformer.edits.apply import Applied, Edit, apply_edit, evaluating, require_runs
 from glassformer.edits.cores import use_edited_core
-from glassformer.edits.departures import departures
+from glassformer.edits.departures import Departures, departures
 from glassformer.edits.probe import apart
 from glassformer.errors import UserError
 from glassformer.model.transformer import Transformer
@@ -69,14 +69,8 @@ def open_changed(
     with apart():
         model = Transformer(config).eval()
     use_edited_core(model)
-    if edit is None and not departures(model):  # edited source needs no function
-        raise location.needs_edit()
     applied = apply_edit(model, edit, record.seed) if edit else None
-    found = departures(model)
-    if lacking := set(record.modules) - {each.path for each in found}:
-        raise _another_edit(location, f"this one leaves {min(lacking) or 'the model'} as it was")
-    if extra := [each for each in found if each.path not in record.modules]:
-        raise _another_edit(location, f"with this one, {extra[0]} as well")
+    require_same_edit(location, departures(model), has_edit=edit is not None)
     _fill(model, location)
     require_runs(model)
     if record.logits and not _is_same(torch.tensor(record.logits), _sample(model), record):
@@ -86,6 +80,17 @@ def open_changed(
             '"logits" from its config.json',
         )
     return model, applied
+
+
+def require_same_edit(location: Location, found: Departures, has_edit: bool) -> None:
+    """The modules that are changed must be those that were changed in the saved model."""
+    modules = read_edit_record(location).modules
+    if not (has_edit or found):  # edited source needs no function
+        raise location.needs_edit()
+    if lacking := set(modules) - {each.path for each in found}:
+        raise _another_edit(location, f"this one leaves {min(lacking) or 'the model'} as it was")
+    if extra := [each for each in found if each.path not in modules]:
+        raise _another_edit(location, f"with this one, {extra[0]} as well")
 
 
 @torch.no_grad()

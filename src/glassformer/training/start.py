@@ -1,21 +1,19 @@
 """The model that a run starts from, a new one or one to fine-tune, and the one that it ends as."""
 
 from contextlib import nullcontext
-from functools import wraps
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from glassformer.config.model import ModelConfig
+from glassformer.edits.added import added_parameters, noting_added
 from glassformer.edits.apply import Applied, Edit, apply_edit, require_runs
 from glassformer.edits.copying import copy_of
 from glassformer.edits.cores import use_edited_core
 from glassformer.edits.departures import departures
-from glassformer.model.blank import blank_model
 from glassformer.model.initialize import start_quietly
 from glassformer.model.lora import merge_lora
-from glassformer.model.roles import roles
 from glassformer.model.transformer import Transformer
 from glassformer.step.outline import Outlining, outline_of
 from glassformer.store.layout import named_tensors, names_of_each
@@ -37,7 +35,8 @@ def starting_point(origin: Origin, recipe: Recipe, is_sharded: bool = False) -> 
     """The same weights in every process, in fp32 on the CPU. If sharded, each has its own rows."""
     config, seed, base = recipe.model, recipe.feed.seed, origin.request.base
     torch.default_generator.manual_seed(seed)
-    edit, inherited = _noting_what_was_there(origin.edit)
+    added: set[str] = set()
+    edit = origin.edit and noting_added(origin.edit, added)
     if origin.model is not None:
         model = copy_of(origin.model).to(_CPU, torch.float32)
         model.zero_grad()
@@ -53,9 +52,8 @@ def starting_point(origin: Origin, recipe: Recipe, is_sharded: bool = False) -> 
         model, applied = _new_model(config, edit, seed, is_sharded)
     if not edit and not departures(model):
         return Start(model, applied)
-    return Start(
-        model, applied, frozenset(model.parameters()) - (inherited or _stock_parameters(model))
-    )
+    names = added if edit else added_parameters(model)
+    return Start(model, applied, frozenset(map(model.get_parameter, names)))
 
 
 def end_point(
@@ -96,26 +94,3 @@ def _new_model(
         if not outputs and not learns_from_zeros(model):
             return _new_model(config, edit, seed, is_sharded, outputs=0.5)
     return model, applied
-
-
-def _noting_what_was_there(edit: Edit | None) -> tuple[Edit | None, set[Tensor]]:
-    """The same edit, and a set that it fills with the stock parameters that it finds."""
-    found: set[Tensor] = set()
-    if edit is None:
-        return None, found
-
-    @wraps(edit)
-    def noting(model: Transformer) -> object:
-        found.update(_stock_parameters(model))
-        return edit(model)
-
-    return noting, found
-
-
-def _stock_parameters(model: Transformer) -> set[Tensor]:
-    names, role_of = dict(blank_model(model.config).named_parameters()), roles(model)
-    return {
-        parameter
-        for name, parameter in model.named_parameters()
-        if name in names and role_of[parameter] not in ("own", "own_linear")
-    }

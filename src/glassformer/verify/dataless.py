@@ -7,6 +7,7 @@ masks stay real, so that code which looks at them takes the branch that it would
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import cache
 from typing import Any
 from weakref import WeakSet
 
@@ -16,6 +17,7 @@ from torch._subclasses import fake_tensor
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from glassformer.errors import UserError
 from glassformer.verify.instruments import tensors_in
 
 LARGEST_REAL = 2**24  # bytes
@@ -25,17 +27,42 @@ _READS_VALUES = (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOu
 
 
 class _Fakes(FakeTensorMode):
+    is_allowed = False
+
     def dispatch(self, *args: Any, **kwargs: Any) -> Any:
+        if not self.is_allowed:
+            raise UserError(
+                "This tensor has no data: the model's code kept it, as a cache does, while its "
+                "cost was traced. Clear that cache, or keep the tensor on a module."
+            )
         try:
             return super().dispatch(*args, **kwargs)
         finally:  # `Module.to` refuses a fake parameter while this holds a weak reference to it
             self.fake_tensor_converter.tensor_memo.clear()
 
 
+@cache
+def _fakes() -> _Fakes:
+    """One for all traces, since tensors of two cannot meet."""
+    return _Fakes(allow_non_fake_inputs=True, allow_fallback_kernels=False)
+
+
+@contextmanager
+def allowing_fakes() -> Iterator[None]:
+    """Outside this, a tensor without data refuses to be used, and so never passes for a result."""
+    fakes, log = _fakes(), logging.getLogger(fake_tensor.__name__)
+    before = fakes.is_allowed, log.disabled
+    fakes.is_allowed = log.disabled = True  # it logs a traceback for each error that it raises
+    try:
+        yield
+    finally:
+        fakes.is_allowed, log.disabled = before
+
+
 class WithoutData(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
-        self._fakes = _Fakes(allow_non_fake_inputs=True, allow_fallback_kernels=False)
+        self._fakes = _fakes()
         # Real tensors into which one without data was written. Their values are out of date.
         self._stale: WeakSet[torch.UntypedStorage] = WeakSet()
         self._largest = LARGEST_REAL
@@ -102,14 +129,3 @@ def needs_values(error: BaseException | None) -> bool:
     is_known = isinstance(error, (*_READS_VALUES, fake_tensor.UnsupportedOperatorException))
     is_about_fakes = any(word in str(error) for word in ("FakeTensor", "tensor subclasses"))
     return is_known or is_about_fakes or needs_values(error.__cause__)
-
-
-@contextmanager
-def quietly() -> Iterator[None]:
-    """PyTorch logs a traceback for each error in such a tensor's kernel, besides raising it."""
-    log = logging.getLogger(fake_tensor.__name__)
-    before, log.disabled = log.disabled, True
-    try:
-        yield
-    finally:
-        log.disabled = before

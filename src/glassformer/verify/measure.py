@@ -1,6 +1,7 @@
 """Put a rig through the instruments. The keys are those of the report's JSON."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from itertools import chain
 from typing import Any
 
@@ -9,6 +10,7 @@ from torch import nn
 
 from glassformer.config.workload import Workload
 from glassformer.model.devices import onednn_stays_exact
+from glassformer.model.transformer import Transformer
 from glassformer.verify.instruments import FlopCounter, SavedTensors, bytes_held, watch_allocator
 from glassformer.verify.rigs import Rig, their_model
 
@@ -35,11 +37,25 @@ def parameter_sizes(model: nn.Module) -> dict[str, int]:
     }
 
 
-@torch.no_grad()
+@contextmanager
+def serving(model: nn.Module, workload: Workload) -> Iterator[None]:
+    """Either kind of bf16 is served with bf16 weights.
+
+    Code that has only ever run under autocast may mix its types, so it keeps autocast.
+    """
+    model.eval().to(torch.float32 if workload.precision == "fp32" else torch.bfloat16)
+    device, mixed = next(model.parameters()).device.type, workload.precision == "bf16-mixed"
+    needs_autocast = mixed and isinstance(model, Transformer) and device != "meta"
+    with (
+        torch.no_grad(),
+        torch.autocast(device, torch.bfloat16) if needs_autocast else nullcontext(),
+    ):
+        yield
+
+
 def measure_inference(rig: Rig, workload: Workload) -> Figures:
-    """It works on the meta device too. Either kind of bf16 is served with bf16 weights."""
-    rig.model.eval().to(torch.float32 if workload.precision == "fp32" else torch.bfloat16)
-    with FlopCounter() as counter:
+    """It works on the meta device too."""
+    with serving(rig.model, workload), FlopCounter() as counter:
         cache_bytes = sum(tensor.nbytes for tensor in rig.read_prompt())
     return {"flops.forward": counter.total, "memory.kv_cache_bytes": cache_bytes}
 

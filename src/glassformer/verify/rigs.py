@@ -1,7 +1,7 @@
 """A real model with random weights, ready to step: our own, or transformers'."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any, Protocol
 
 import torch
@@ -25,20 +25,29 @@ class Rig(Protocol):
 
     def optimizer_state(self) -> Iterator[Tensor]: ...
 
+    def forward(self) -> None:
+        """One forward pass, with logits at every position."""
+
     def read_prompt(self) -> Iterator[Tensor]:
-        """One forward pass, with logits at every position. Yields the cache's keys and values."""
+        """The same with a cache, whose keys and values it yields."""
 
 
 class OwnRig:
-    """A model that is handed in becomes the rig's own, and is trained."""
+    """A model that is handed in is trained. `new` names the parameters that a user has added."""
 
     def __init__(
-        self, model: ModelConfig | Transformer, workload: Workload, device: torch.device
+        self,
+        model: ModelConfig | Transformer,
+        workload: Workload,
+        device: torch.device,
+        new: Collection[str] = (),
     ) -> None:
         with device:
             self.model: Any = Transformer(model) if isinstance(model, ModelConfig) else model
             config = self.model.config
-            self.learner = Learner(self.model, workload, Tuning(rate=1e-5, muon_rate=1e-5))
+            added = [x for name, x in self.model.named_parameters() if name in new]
+            tuning = Tuning(rate=1e-5, muon_rate=1e-5)
+            self.learner = Learner(self.model, workload, tuning, new=added)
             self.batches = [_random_batch(config, workload) for _ in range(workload.accumulation)]
         self.batch = [part for batch in self.batches for part in batch if part is not None]
 
@@ -51,9 +60,14 @@ class OwnRig:
             if slot.master.dtype != slot.parameter.dtype:
                 yield slot.master
 
-    def read_prompt(self) -> Iterator[Tensor]:
+    def forward(self, **options: Any) -> None:
         ids, _, source, _ = self.batches[0]
-        self.model(ids, source=source, cache=(cache := KVCache(self.model.config)))
+        self.model(ids, **options, **({} if source is None else {"source": source}))
+
+    def read_prompt(self) -> Iterator[Tensor]:
+        config = self.model.config
+        n_layers = max(config.n_layers, len(self.model.decoder.blocks))  # an edit may add some
+        self.forward(cache=(cache := KVCache(config.replace(n_layers=n_layers))))
         for layer in cache.own + cache.cross:
             yield from (x for x in (layer.keys, layer.values) if x is not None)
 
@@ -106,10 +120,13 @@ class TransformersRig:
         for state in self.optimizer.state.values():
             yield from (tensor for name, tensor in state.items() if name != "step")
 
-    def read_prompt(self) -> Iterator[Tensor]:
+    def forward(self, use_cache: bool = False) -> Any:
         target, *source = self.batches[0]
         inputs = {"decoder_input_ids": target} if source else {}
-        output = self.model(input_ids=self.batches[0][-1], use_cache=True, **inputs)
+        return self.model(input_ids=self.batches[0][-1], use_cache=use_cache, **inputs)
+
+    def read_prompt(self) -> Iterator[Tensor]:
+        output, source = self.forward(use_cache=True), self.model.config.is_encoder_decoder
         cache = getattr(output, "cache", None) or output.past_key_values
         parts = [cache.self_attention_cache, cache.cross_attention_cache] if source else [cache]
         for layer in (layer for part in parts for layer in part.layers):

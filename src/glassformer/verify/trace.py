@@ -1,7 +1,6 @@
 """What any model's step costs, found by running it. With no data, that takes no memory."""
 
-from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from itertools import chain
@@ -11,15 +10,17 @@ import torch
 from torch import Tensor, nn
 
 from glassformer.config.workload import Workload
+from glassformer.edits.added import added_parameters
 from glassformer.edits.apply import blaming
 from glassformer.edits.copying import copy_of
+from glassformer.edits.probe import ONE_AT_A_TIME
 from glassformer.errors import UserError
 from glassformer.model.devices import onednn_stays_exact
 from glassformer.model.transformer import Transformer
 from glassformer.verify.cuda import CudaKernels, cuda_workspace
-from glassformer.verify.dataless import LARGEST_REAL, WithoutData, needs_values, quietly
+from glassformer.verify.dataless import LARGEST_REAL, WithoutData, allowing_fakes, needs_values
 from glassformer.verify.instruments import bytes_held
-from glassformer.verify.measure import Figures
+from glassformer.verify.measure import Figures, serving
 from glassformer.verify.recorder import Level, Recorder
 from glassformer.verify.rigs import OwnRig, Rig
 
@@ -30,8 +31,8 @@ class StepTrace(NamedTuple):
 
 
 class PromptTrace(NamedTuple):
-    flops_by_module: Counter[str]
-    cache_bytes: int
+    figures: Figures
+    flops_by_module: dict[str, int]
 
 
 def peak_bytes(
@@ -43,8 +44,8 @@ def peak_bytes(
     """
     try:
         with undisturbed(), blaming("The changed model does not run"):
-            mode = WithoutData()
-            rig = rig_for(copy_without_data(model, mode), workload)
+            mode, new = WithoutData(), added_parameters(model)
+            rig = rig_for(copy_without_data(model, mode), workload, new)
             with mode:
                 trace = trace_step(rig, workload, processes, has_bf16)
     except UserError as error:
@@ -59,7 +60,8 @@ def undisturbed() -> Iterator[None]:
     """The caller's modes and random numbers do not touch a trace, nor it them."""
     onednn_stays_exact()  # or the first step would ask, and the probe's products be counted
     with (
-        quietly(),
+        ONE_AT_A_TIME,
+        allowing_fakes(),
         torch.inference_mode(False),
         torch.enable_grad(),
         torch.random.fork_rng(devices=[]),
@@ -79,7 +81,7 @@ def copy_without_data(model: Transformer, mode: WithoutData) -> Transformer:
     return copy_of(model, convert)
 
 
-def rig_for(model: Transformer, workload: Workload) -> OwnRig:
+def rig_for(model: Transformer, workload: Workload, new: Collection[str] = ()) -> OwnRig:
     """On the CPU, whichever device is meant. All passes after the second are like it."""
     if workload.batch * max(workload.seq, workload.source_seq or 0) > LARGEST_REAL:
         raise UserError(
@@ -87,7 +89,7 @@ def rig_for(model: Transformer, workload: Workload) -> OwnRig:
             "Lower --batch, and raise --accumulation."
         )
     brief = replace(workload, device="cpu", accumulation=min(2, workload.accumulation))
-    return OwnRig(model, brief, torch.device("cpu"))
+    return OwnRig(model, brief, torch.device("cpu"), new)
 
 
 def trace_step(
@@ -138,11 +140,15 @@ def trace_step(
     return StepTrace(figures, levels)
 
 
-@torch.no_grad()
-def trace_prompt(rig: Rig, limit: int | None = None) -> PromptTrace:
-    """One forward pass, in the type that the weights have."""
-    recorder = Recorder(limit)
-    with recorder.watching(rig.model.eval()):
-        cache_bytes = sum(tensor.nbytes for tensor in rig.read_prompt())
-    flops = Counter({moment.module: count for moment, count in recorder.flops.items() if count})
-    return PromptTrace(flops, cache_bytes)
+def trace_prompt(rig: Rig, workload: Workload, limit: int | None = None) -> PromptTrace:
+    """One forward pass. A model whose code cannot fill a cache gets no figure for one."""
+    figures: Figures = {}
+    with serving(rig.model, workload):
+        try:
+            with (recorder := Recorder(limit)).watching(rig.model):
+                figures["memory.kv_cache_bytes"] = sum(x.nbytes for x in rig.read_prompt())
+        except (TypeError, AttributeError, IndexError, NotImplementedError):
+            with (recorder := Recorder(limit)).watching(rig.model):
+                rig.forward()
+    flops = {moment.module: count for moment, count in recorder.flops.items() if count}
+    return PromptTrace(figures | {"flops.forward": recorder.flops.total()}, flops)

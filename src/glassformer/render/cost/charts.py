@@ -1,6 +1,7 @@
 """The page's two pictures, as SVG: the step's timeline, and memory against context."""
 
 import math
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from html import escape
 from itertools import accumulate, groupby
@@ -24,8 +25,9 @@ _VARIANTS = {  # each with the colour of a kind of memory
 Point = tuple[float, float]
 
 
-def timeline_chart(report: Report, say: Wording) -> str:
-    levels, peak = report.timeline.levels(), report.peak_bytes
+def timeline_chart(levels: Sequence[tuple[str, Counter[str]]], say: Wording) -> str:
+    """Each level is a phase of the step, and the bytes of each kind that are alive then."""
+    peak = max(alive.total() for _, alive in levels)
     spacing = int(round_step(max(1, peak / 4)))
     top = spacing * math.ceil(peak / spacing)
     xs = [_between(_LEFT, _RIGHT, index / (len(levels) - 1)) for index in range(len(levels))]
@@ -37,7 +39,7 @@ def timeline_chart(report: Report, say: Wording) -> str:
         points = _points([(_LEFT, _BOTTOM), *edge, (_RIGHT, _BOTTOM)])
         marks.append(f'<polygon class="{kind}" points="{points}"/>')
     marks += [_rule(_y(size / top), in_bytes(size)) for size in range(0, top + 1, spacing)]
-    for phase, run in groupby(range(1, len(levels)), lambda index: levels[index][0].phase):
+    for phase, run in groupby(range(1, len(levels)), lambda index: levels[index][0]):
         indices = list(run)
         start, end = xs[indices[0] - 1], xs[indices[-1]]
         marks.append(f'<path class="edge" d="M{start:.1f} {_TOP}V{_BOTTOM + 6}"/>')

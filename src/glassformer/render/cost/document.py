@@ -1,14 +1,14 @@
 """A report as sections of rows and sentences, in one language, for any medium."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import groupby
 from typing import NamedTuple, get_args
 
 from glassformer.costing import working
 from glassformer.costing.inference import kv_cache
 from glassformer.costing.parts import Component
-from glassformer.costing.report import Report
+from glassformer.costing.report import BaseReport, Report
 from glassformer.costing.states import states_of
 from glassformer.costing.timeline import Tally, tally_of
 from glassformer.costing.walk.ledger import Kind
@@ -31,7 +31,7 @@ class Section(NamedTuple):
     blocks: Sequence[Table | str]
 
 
-def summary(report: Report, say: Wording) -> str:
+def summary(report: BaseReport, say: Wording) -> str:
     job, workload = report.job, report.job.workload
     switches = (
         workload.source_seq and say("setup.source", n=workload.source_seq),
@@ -50,11 +50,16 @@ def summary(report: Report, say: Wording) -> str:
     return say("setup.comma").join([size, *(each for each in switches if isinstance(each, str))])
 
 
-def headline(report: Report, say: Wording) -> Table:
+def headline(figures: Mapping[str, int], say: Wording) -> Table:
+    shown: dict[str, Callable[[int], str]] = {
+        "parameters": "{:,}".format,
+        "flops.train_step": in_flops,
+        "memory.peak_bytes": in_bytes,
+    }
     return [
-        Row((say("figures.parameters"), f"{report.parameters:,}")),
-        Row((say("figures.flops_train_step"), in_flops(report.timeline.flops))),
-        Row((say("figures.memory_peak_bytes"), in_bytes(report.peak_bytes))),
+        Row((say(f"figures.{key.replace('.', '_')}"), show(figures[key])))
+        for key, show in shown.items()
+        if key in figures
     ]
 
 
@@ -78,11 +83,14 @@ def parameters(report: Report, say: Wording) -> Section:
     if totals.adapters:
         steps = working.of_component(totals, "adapters", "parameters")
         rows.append(Row((say("parameters.adapters"), f"{totals.adapters:,}"), steps=steps))
-    for (stack, count), run in groupby(totals.by_layer, lambda p: (p[:7], totals.by_layer[p])):
+    return Section("parameters", [[*rows, *layers(totals.by_layer, say)]])
+
+
+def layers(parameters: Mapping[str, int], say: Wording) -> Iterator[Row]:
+    for (stack, count), run in groupby(parameters, lambda path: (path[:7], parameters[path])):
         first, *rest = (path.rpartition(".")[2] for path in run)
-        layers = f"{first}–{rest[-1]}" if rest else first
-        rows.append(Row((say(f"parameters.{stack}", layers=layers), f"{count:,}")))
-    return Section("parameters", [rows])
+        span = f"{first}–{rest[-1]}" if rest else first
+        yield Row((say(f"parameters.{stack}", layers=span), f"{count:,}"))
 
 
 def compute(report: Report, say: Wording) -> Section:
@@ -129,18 +137,20 @@ def _kinds(report: Report, tally: Tally, say: Wording) -> Iterator[Row]:
             yield Row(cells, totals[kind] / report.peak_bytes, kind, steps)
 
 
+def weights(report: BaseReport, say: Wording, shows_working: bool = True) -> Table:
+    rows = []
+    for bits, size in report.weights_by_bits().items():
+        steps = [Step("", f"Nt·{bits}/8", f"{report.parameters}·{bits}/8", size)]
+        cells = say("inference.weights", bits=bits), in_bytes(size)
+        rows.append(Row(cells, steps=steps if shows_working else ()))
+    return rows
+
+
 def inference(report: Report, say: Wording) -> Section:
-    rows = [
-        Row(
-            (say("inference.weights", bits=bits), in_bytes(size)),
-            steps=[Step("", f"Nt·{bits}/8", f"{report.parameters}·{bits}/8", size)],
-        )
-        for bits, size in report.weights_by_bits().items()
-    ]
-    layers = Counter(kv_cache(report.job))
+    rows = weights(report, say)
     total = report.figures["memory.kv_cache_bytes"]
     rows.append(Row((say("figures.memory_kv_cache_bytes"), in_bytes(total)), tone="total"))
-    for layer, count in layers.items():
+    for layer, count in Counter(kv_cache(report.job)).items():
         kind = "window" if layer.window else "latent" if report.job.config.latent else "full"
         label = say(f"inference.{kind}", n=count, window=layer.window)
         steps = [working.step(report.totals.sizes, layer.formula)]
@@ -148,11 +158,11 @@ def inference(report: Report, say: Wording) -> Section:
     return Section("inference", [rows])
 
 
-def notes(report: Report, say: Wording) -> Section:
+def notes(report: BaseReport, say: Wording) -> Section:
     return Section("notes", [*caveats(report, say), say("notes.units")])
 
 
-def caveats(report: Report, say: Wording) -> list[str]:
+def caveats(report: BaseReport, say: Wording) -> list[str]:
     keys = f"{', '.join(report.job.ignored):.200}"
     return [say(f"notes.{key}", keys=keys) for key in report.caveats]
 

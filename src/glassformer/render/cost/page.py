@@ -1,10 +1,13 @@
 """The report as one page that needs no script and no network. Each line opens to its working."""
 
+from collections import Counter
 from html import escape
 from pathlib import Path
+from typing import Any
 
 from glassformer.costing.report import Report
-from glassformer.render.cost import document, verdicts
+from glassformer.costing.traced import TracedReport
+from glassformer.render.cost import document, traced, verdicts
 from glassformer.render.cost.charts import context_chart, timeline_chart
 from glassformer.render.cost.document import Row, Section, Table
 from glassformer.render.cost.wording import Wording
@@ -12,7 +15,7 @@ from glassformer.render.cost.wording import Wording
 SIGNATURE = '<meta name="generator" content="glassformer cost">'
 
 
-def page(report: Report, lang: str) -> str:
+def page(report: Report | TracedReport, lang: str) -> str:
     return (
         f'<!doctype html>\n<html lang="{Wording(lang).lang}">'
         f'<head><meta charset="utf-8">{SIGNATURE}'
@@ -22,23 +25,32 @@ def page(report: Report, lang: str) -> str:
     )
 
 
-def fragment(report: Report, lang: str) -> str:
+def fragment(report: Report | TracedReport, lang: str) -> str:
     """Its styles reach only its own elements, so that a notebook can show it as it is."""
     say, style = Wording(lang), Path(__file__).with_name("page.css").read_text("utf-8")
     cards = "".join(
         f"<p><b>{escape(figure)}</b>{escape(label)}</p>"
-        for label, figure in (row.cells for row in document.headline(report, say))
+        for label, figure in (row.cells for row in document.headline(report.figures, say))
     )
-    pictures = {"training": timeline_chart(report, say)}
+    levels: list[tuple[str, Counter[Any]]]
+    if isinstance(report, TracedReport):
+        sections, hint, growth = traced.sections(report, say), "", ""
+        levels = [(phase, alive) for phase, _, alive in report.levels]
+    else:
+        sections = verdicts.sections(report, say, working=True)
+        hint = f"<p class=hint>{escape(say('charts.hint'))}</p>"
+        growth = context_chart(report, say)
+        levels = [(span.phase, alive) for span, alive in report.timeline.levels()]
     parts = [
-        _section(section, say, pictures.get(section.key, ""))
-        + (context_chart(report, say) if section.key == "training" else "")
-        for section in verdicts.sections(report, say, working=True)
+        _section(section, say, timeline_chart(levels, say)) + growth
+        if section.key == "training"
+        else _section(section, say, "")
+        for section in sections
     ]
     return (
         f'<div class="glassformer-cost"><style>{style}</style><main><h1>{escape(report.name)}</h1>'
         f"<p>{escape(document.summary(report, say))}</p><div class=cards>{cards}</div>"
-        f"<p class=hint>{escape(say('charts.hint'))}</p>\n{chr(10).join(parts)}</main></div>"
+        f"{hint}\n{chr(10).join(parts)}</main></div>"
     )
 
 

@@ -7,7 +7,8 @@ from rich.cells import cell_len
 from rich.text import Text
 
 from glassformer.costing.report import Report
-from glassformer.render.cost import document, verdicts
+from glassformer.costing.traced import TracedReport
+from glassformer.render.cost import document, traced, verdicts
 from glassformer.render.cost.document import Section, Table
 from glassformer.render.cost.wording import Wording
 from glassformer.render.terminal import printable, results
@@ -26,7 +27,9 @@ _BAR_STYLES = {
 }
 
 
-def show(report: Report, lang: str = "en", working: bool = False, brief: bool = False) -> None:
+def show(
+    report: Report | TracedReport, lang: str = "en", working: bool = False, brief: bool = False
+) -> None:
     """With `brief`, only the headline figures, or if they were checked, the check."""
     results.print(as_text(report, lang, working, brief), soft_wrap=True)
 
@@ -35,16 +38,20 @@ def show_count(count: Mapping[str, Any], lang: str) -> None:
     results.print(printable(Wording(lang)("check.counted", **count)))
 
 
-def as_text(report: Report, lang: str, working: bool = False, brief: bool = False) -> Text:
+def as_text(
+    report: Report | TracedReport, lang: str, working: bool = False, brief: bool = False
+) -> Text:
     say = Wording(lang)
     text = Text.assemble((printable(report.name), "bold"), "\n")
     text += _paragraph(document.summary(report, say), indent="")
-    if not brief:
+    if not brief and isinstance(report, TracedReport):
+        sections = traced.sections(report, say)
+    elif not brief and isinstance(report, Report):
         sections = verdicts.sections(report, say, working)
     elif report.comparisons:
         sections = [verdicts.verification(report, say)]
     else:
-        sections = [Section("headline", [document.headline(report, say)])]
+        sections = [Section("headline", [document.headline(report.figures, say)])]
     for section in sections:
         text.append(f"\n{say(f'titles.{section.key}')}\n", "bold underline")
         for index, block in enumerate(section.blocks):

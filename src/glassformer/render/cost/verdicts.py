@@ -3,7 +3,8 @@
 from glassformer.costing.advice import Change
 from glassformer.costing.hardware import ALLOCATOR_PERCENT
 from glassformer.costing.plan import Fit, Plan
-from glassformer.costing.report import Comparison, Report
+from glassformer.costing.report import BaseReport, Comparison, Report
+from glassformer.costing.traced import TracedReport
 from glassformer.costing.working import Step
 from glassformer.render.cost import document
 from glassformer.render.cost.document import Row, Section, Table
@@ -19,8 +20,12 @@ def sections(report: Report, say: Wording, working: bool) -> list[Section]:
     return [*found, document.notes(report, say)]
 
 
-def plan(report: Report, say: Wording) -> Section:
+def plan(report: Report | TracedReport, say: Wording) -> Section:
     made = report.plan
+    if made is None:
+        is_asked = report.gpu or report.tokens
+        key = "too_large" if report.fits is False else "no_verdict" if is_asked else "name_a_gpu"
+        return Section("plan", [say(f"trace.{key}")])
     share = f"{made.tensor_bytes}·{ALLOCATOR_PERCENT}/100"
     needs = [
         Row((say("plan.tensors"), in_bytes(made.tensor_bytes))),
@@ -32,7 +37,11 @@ def plan(report: Report, say: Wording) -> Section:
         Row((say("plan.needed"), in_bytes(made.needed_bytes)), tone="total"),
         Row((say("plan.in_gib"), in_gib(made.needed_bytes))),
     ]
-    columns = ("gpu", "memory", "fits", "batch", "seq", *["time"] * bool(made.tokens))
+    columns = ["gpu", "memory", "fits"]
+    if not made.is_traced:
+        columns += ["batch", "seq"]
+    if made.tokens:
+        columns.append("time")
     table = [Row([say(f"plan.{column}") for column in columns], tone="heading")]
     table += [_fit(fit, made, say) for fit in made.fits]
     return Section("plan", [needs, table, *_advice(made, say)])
@@ -44,8 +53,9 @@ def _fit(fit: Fit, made: Plan, say: Wording) -> Row:
         fit.gpu.name,
         in_gib(fit.gpu.bytes),
         say("plan.emulated", verdict=verdict) if fit.gpu in made.without_bf16 else verdict,
-        *(f"{size:,}" if size else "–" for size in (fit.largest_batch, fit.largest_context)),
     ]
+    if not made.is_traced:
+        cells += [f"{n:,}" if n else "–" for n in (fit.largest_batch, fit.largest_context)]
     steps = []
     if made.tokens:
         cells.append(say.duration(fit.seconds) if fit.seconds else "–")
@@ -61,7 +71,9 @@ def _advice(made: Plan, say: Wording) -> list[str]:
     if made.without_bf16:
         names = say("setup.comma").join(each.name for each in made.without_bf16)
         lines.append(say("plan.no_bf16", gpus=names))
-    if made.change:
+    if made.is_traced:
+        lines.append(say("trace.no_advice"))
+    elif made.change:
         lines.append(_change(made.change, made, say))
     elif not made.fits_target:
         lines.append(say("plan.hopeless" if gpu.has_bf16 else "plan.hopeless_fp32", gpu=gpu.name))
@@ -96,18 +108,24 @@ def _timing(made: Plan, say: Wording) -> list[str]:
     return lines
 
 
-def verification(report: Report, say: Wording) -> Section:
+def verification(report: BaseReport, say: Wording) -> Section:
     blocks: list[Table | str] = []
     for each in report.comparisons:
+        if not each.measured:
+            blocks.append(say("check.unmeasured"))
+            continue
         changes = ", ".join(f"{key}={value}" for key, value in each.reduced.items())
         scope = "meta" if each.on_meta else "reduced" if each.reduced else "whole"
         blocks += [say(f"check.{scope}", device=each.job.workload.device, changes=changes)]
         blocks += [_compared(each, say)]
         if held := each.measured.get("memory.allocator_peak_bytes"):
             blocks.append(say(f"check.allocator_{each.job.workload.device}", size=in_bytes(held)))
-    is_whole = not report.comparisons[0].on_meta
+    first = report.comparisons[0]
+    is_whole = first.measured and not first.on_meta
     verdict = "differs" if not report.agrees else "agrees" if is_whole else "agrees_in_part"
-    return Section("check", [*blocks, say(f"check.{verdict}")])
+    if report.agrees is not None:
+        blocks.append(say(f"{'check' if first.traced is None else 'trace'}.{verdict}"))
+    return Section("check", blocks)
 
 
 def _compared(comparison: Comparison, say: Wording) -> Table:

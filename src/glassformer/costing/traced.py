@@ -1,0 +1,96 @@
+"""What `cost` found by tracing a changed model. Nothing here comes from the formulas."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from glassformer.costing.plan import Plan
+from glassformer.costing.report import KEYS, BaseReport, Figures, nested
+
+Level = tuple[str, str, Counter[str]]  # a phase, a module, and the bytes alive by category
+
+
+@dataclass(frozen=True, repr=False, kw_only=True)
+class TracedReport(BaseReport):
+    """A figure that could not be traced is absent from `figures`, and null in the JSON."""
+
+    departures: Sequence[tuple[str, str, str]]  # a module's path, how it is changed, and a detail
+    figures: Figures
+    gpu_figures: Figures  # of the plan's job
+    parameters_by_name: Mapping[str, int] = field(compare=False)
+    flops_by_module: Mapping[str, int] = field(compare=False)
+    levels: Sequence[Level] = field(compare=False)
+    obstacle: str | None  # why tensors without data would not do
+
+    @property
+    def parameters(self) -> int:
+        return self.figures["parameters"]
+
+    @property
+    def peak_bytes(self) -> int | None:
+        return self.figures.get("memory.peak_bytes")
+
+    @property
+    def at_peak(self) -> Level:
+        return max(self.levels, key=lambda level: level[2].total())
+
+    @cached_property
+    def plan(self) -> Plan | None:
+        """It takes a trace of its own, so there is one only if a GPU or a time was asked about."""
+        if not (self.gpu or self.tokens) or "memory.peak_bytes" not in self.gpu_figures:
+            return None
+        return Plan(self.job, self.gpu, self.tokens, self.utilization, traced=self.gpu_figures)
+
+    @property
+    def fits(self) -> bool | None:
+        """On the GPU that was named. With no trace, the weights alone may still rule it out."""
+        if self.gpu and self.plan:
+            return self.plan.fits_target
+        width = 2 if self.job.workload.precision == "bf16" else 4
+        return False if self.gpu and width * self.parameters > self.gpu.tensor_budget else None
+
+    def to_dict(self) -> dict[str, Any]:
+        record = nested(dict.fromkeys(KEYS) | dict(self.figures))
+        if self.levels:
+            phase, module, alive = self.at_peak
+            record["flops"]["forward_by_component"] = dict(by_component(self.flops_by_module))
+            record["memory"] |= {
+                "peak_at": {"phase": phase, "module": module},
+                "at_peak_bytes": dict(+alive),
+            }
+        record |= {
+            "parameters_by_component": dict(by_component(self.parameters_by_name)),
+            "parameters_by_layer": dict(by_layer(self.parameters_by_name)),
+            "departures": [{"module": path, "kind": kind} for path, kind, _ in self.departures],
+        }
+        return self._record("trace", record, self.plan, self.fits)
+
+
+def by_component(counts: Mapping[str, int]) -> Counter[str]:
+    """What stands in a stock module's place counts as that, whatever it is made of."""
+    totals: Counter[str] = Counter()
+    for path, count in counts.items():
+        totals[_component_of(path.split("."))] += count
+    return +totals
+
+
+def by_layer(counts: Mapping[str, int]) -> Counter[str]:
+    totals: Counter[str] = Counter()
+    for name, count in counts.items():
+        if name.startswith(("encoder.blocks.", "decoder.blocks.")):
+            totals[".".join(name.split(".")[:3])] += count
+    return totals
+
+
+def _component_of(names: list[str]) -> str:
+    if names[0] == "head":
+        return "head"
+    if "ffn" in names:
+        return "ffn"
+    if {"norm", "q_norm", "k_norm"} & {*names}:
+        return "norm"
+    if {"attention", "cross"} & {*names}:
+        return "scores" if "core" in names else "attention"
+    return "embedding" if "embedding" in names else "other"
