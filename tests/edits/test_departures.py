@@ -211,6 +211,13 @@ def test_a_copy_takes_hooks_and_patched_methods_along(model):
     assert all(parameter.grad is not None for parameter in twin.parameters())
 
 
+def test_a_model_that_keeps_a_value_of_its_last_pass_is_copied(model):
+    ffn, ids = model.decoder.blocks[0].ffn, torch.tensor([[1, 2, 3]])
+    ffn.register_forward_hook(lambda module, _, y: setattr(module, "last", [y]))
+    logits = model(ids)
+    assert_close(copy_of(model)(ids), logits)
+
+
 def test_a_copy_that_would_train_the_original_is_refused(model):
     hidden = {"gain": model.decoder.norm.weight}
     model.decoder.register_forward_hook(lambda _, __, y: y * hidden["gain"])

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 from glassformer.edits.apply import blaming, evaluating
 from glassformer.errors import UserError
@@ -25,6 +26,9 @@ def copy_of(model: Transformer, convert: Callable[[Tensor], Tensor] | None = Non
     """
     tensors = (*model.parameters(), *model.buffers())
     copies: Copies = {id(tensor): convert(tensor) for tensor in tensors} if convert else {}
+    # `deepcopy` refuses a value from an earlier pass, such as attention weights that a core keeps.
+    kept = tree_leaves([[*vars(module).values()] for module in model.modules()])
+    copies |= {id(x): x.detach().clone() for x in kept if torch.is_tensor(x) and not x.is_leaf}
     with blaming("The model cannot be copied"):
         twin = copy.deepcopy(model, copies)
     parts = (*model.modules(), *tensors)
