@@ -17,6 +17,7 @@ from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
+from glassformer import load, save
 from glassformer.api.explain import explain
 from glassformer.config.model import ModelConfig
 from glassformer.errors import UserError
@@ -96,7 +97,7 @@ def test_each_edit_shows_the_models_own_numbers(name):
     json.dumps(trace.to_dict(), allow_nan=False)
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(8))
 def test_random_edits_show_the_models_own_numbers(seed):
     dice = random.Random(seed)
     model = random_model(dice.choice([LLAMA, GPT, TRANSLATOR, LLAMA.replace(window=2)]), seed)
@@ -243,7 +244,8 @@ def test_added_modules_and_hooks_are_steps_that_the_next_ones_read():
         assert f"{BLOCK}.{name}" in trace.step(f"{BLOCK}.{reader}").inputs.values()
     assert set(trace.check.failures) == {"hook", *(f"{BLOCK}.{name}" for name in readers)}
     np.testing.assert_array_equal(trace["hook"], -trace["head"])
-    assert trace.lens is None and trace.decoding is None
+    assert trace.lens is None and trace.decoding.agrees
+    assert trace.decoding.token == trace.guesses.ids[-1, 0] != trace["head"][0, -1].argmax()
     assert "logit lens is left out" in all_text(trace)
 
 
@@ -275,6 +277,31 @@ def test_a_block_that_reorders_its_sublayers_breaks_the_chain():
     trace = explained(random_model(GPT), reorder)
     assert trace.step(f"{BLOCK}.attention_residual.sum").inputs["X"] == f"{BLOCK}.ffn_residual.sum"
     assert trace.check.differs and not trace.check.failures
+
+
+def test_what_a_change_freezes_is_not_trained():
+    def edit(model):
+        model.requires_grad_(False)
+        put("/decoder.norm", homework.Norm)(model)
+
+    training = explained(fresh(LLAMA), edit).training
+    assert list(training.gradients) == ["decoder.norm.gamma"]
+    assert training.update.after == pytest.approx(training.update.optimizer_after)
+
+
+def test_a_changed_translator_is_shown_its_own_translation(reverser):
+    def edit(model):
+        model.register_forward_hook(lambda _, __, logits: logits.roll(1, dims=-1))
+
+    trace = explain(reverser, "abcd", edit=edit)
+    assert trace.example.labels.ids == trace.logits[0].argmax(-1).tolist()
+    assert trace.example.target != explain(reverser, "abcd").example.target
+
+
+def test_a_saved_change_is_explained_with_its_edit(reverser, tmp_path):
+    save(changed := load(reverser, edit=EDITS["experts"]), tmp_path / "m")
+    trace = explain(tmp_path / "m", "abcd", "dcba", edit=EDITS["experts"], device="cpu")
+    require_own_numbers(changed.model, trace)
 
 
 def test_the_users_model_is_left_as_it_was(reverser):

@@ -21,10 +21,10 @@ from glassformer.step.learner import Learner
 def train_once(model: Transformer, batch: Batch) -> Training:
     tuning = Tuning(rate=_gentle_rate(sum(tensor.numel() for tensor in model.parameters())))
     workload = Workload(seq=batch.ids.shape[1], device=batch.ids.device.type)  # type: ignore[arg-type]
-    learner = Learner(model.requires_grad_(), workload, tuning, batch.ids.device)
+    learner = Learner(model, workload, tuning)
     model.eval()  # without dropout, this is the forward pass that the trace shows
 
-    steepest = _watch_matrices(model)
+    steepest = _watch_steepest(model)
     gradients = _watch_weights(model)
     streams = {stack: stream_paths(model, stack) for stack in depths_of(model)}
     flow = {stack: _watch_stream(model, paths) for stack, paths in streams.items()}
@@ -34,15 +34,15 @@ def train_once(model: Transformer, batch: Batch) -> Training:
     with torch.no_grad():
         loss_after = float(learner.loss(batch)) / batch.n_scored
 
-    name, (row, column), old, gradient = next((x for x in steepest if x[-1]), steepest[0])
-    new = model.get_parameter(name)[row, column].item()
+    name, at, old, gradient = next((x for x in steepest if x[-1]), steepest[0])
+    new = model.get_parameter(name)[at].item()
     return Training(
         tuning,
         loss_before,
         loss_after,
         gradients,
         {stack: np.stack(rows) for stack, rows in flow.items()},
-        _adam_by_hand(f"{name}[{row}, {column}]", old, gradient, new, tuning),
+        _adam_by_hand(f"{name}{list(at)}", old, gradient, new, tuning),
     )
 
 
@@ -51,21 +51,25 @@ def _gentle_rate(n_parameters: int) -> float:
     return min(1e-3, 10.0 ** round(math.log10(0.1 / math.sqrt(n_parameters))))
 
 
-def _watch_matrices(model: Transformer) -> list[tuple[str, tuple[int, int], float, float]]:
-    """Fills with the place, value and gradient of the steepest weight in the last block's output
-    matrix. A model without that one has all of its matrices watched, from the last to the first.
+def _watch_steepest(model: Transformer) -> list[tuple[str, tuple[int, ...], float, float]]:
+    """Fills with the name, place, value and gradient of the steepest weight in one matrix.
+
+    That is the last block's `down`. Without one, every tensor is watched, from last to first.
     """
-    found = []
-    matrices = {name: x for name, x in model.named_parameters() if x.ndim == 2}
+    found, tensors = [], _trained(model)
     usual = f"decoder.blocks.{depths_of(model)['decoder'] - 1}.ffn.down.weight"
 
     def measure(name: str, gradient: Tensor) -> None:
-        at = divmod(int(gradient.abs().argmax()), gradient.shape[1])
-        found.append((name, at, matrices[name][at].item(), gradient[at].item()))
+        at = tuple(map(int, np.unravel_index(int(gradient.abs().argmax()), gradient.shape)))
+        found.append((name, at, tensors[name][at].item(), gradient[at].item()))
 
-    for name in [usual] if usual in matrices else matrices:
-        matrices[name].register_hook(partial(measure, name))
+    for name in [usual] if usual in tensors else tensors:
+        tensors[name].register_hook(partial(measure, name))
     return found
+
+
+def _trained(model: nn.Module) -> dict[str, nn.Parameter]:
+    return {name: tensor for name, tensor in model.named_parameters() if tensor.requires_grad}
 
 
 def _watch_weights(model: nn.Module) -> dict[str, float]:
@@ -76,7 +80,7 @@ def _watch_weights(model: nn.Module) -> dict[str, float]:
         # Summed in 64 bits on the CPU, since Apple's GPUs have no such type.
         norms[name] = float(gradient.norm(dim=-1).cpu().double().norm())
 
-    for name, parameter in model.named_parameters():
+    for name, parameter in _trained(model).items():
         parameter.register_hook(partial(measure, name))
     return norms
 

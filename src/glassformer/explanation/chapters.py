@@ -5,6 +5,7 @@ Each must run the user's model. One that cannot is left out, with a note that sa
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import TypeVar
 
 import torch.nn.functional as F
@@ -13,7 +14,7 @@ from torch import Tensor
 from glassformer.edits.apply import blaming
 from glassformer.errors import UserError
 from glassformer.explanation.backward import train_once
-from glassformer.explanation.prediction import decode_once, decodes_in_parts, logit_lens
+from glassformer.explanation.prediction import decode_once, logit_lens
 from glassformer.explanation.recording import Calls
 from glassformer.explanation.records import Decoding, Guesses, Note, Training
 from glassformer.explanation.subject import TRAINING_BYTES
@@ -37,12 +38,7 @@ class Chapters:
         return self._attempt("lens_fails", look)
 
     def decoding(self) -> Decoding | None:
-        def decode() -> Decoding | None:
-            if not self.is_stock and not decodes_in_parts(self.model, self.batch, self.logits):
-                self._note("no_decoding")
-                return None
-            return decode_once(self.model, self.batch, self.is_stock)
-
+        decode = partial(decode_once, self.model, self.batch, self.logits, self.is_stock)
         decoding = self._attempt("cache_fails", decode)
         if decoding and not decoding.agrees:
             self._note("cache_differs", difference=decoding.difference)

@@ -3,8 +3,11 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 
+import torch
+
 from glassformer.decode.beam import beam_search
-from glassformer.decode.eager import EagerEngine
+from glassformer.decode.direct import WholeRows
+from glassformer.decode.eager import EagerState
 from glassformer.decode.translate import Choices, Translator
 from glassformer.errors import UserError
 from glassformer.explanation.narration import wording
@@ -26,7 +29,8 @@ Namer = Callable[[Sequence[int]], list[str]]
 class ExampleMaker:
     """Encodes with the model's tokenizer, or with words taken from the text if it has none."""
 
-    def __init__(self, subject: Subject, language: Language) -> None:
+    def __init__(self, subject: Subject, language: Language, is_stock: bool) -> None:
+        self.is_stock = is_stock
         self.config, self.bundle = subject.model.config, subject.bundle
         self.language, self.samples = language, wording(language)["samples"]
         self.notes: list[Note] = []
@@ -99,8 +103,10 @@ class ExampleMaker:
     def _translate(self, bundle: Bundle, source: list[int]) -> list[int]:
         """What `translate --beam 1` writes."""
         search = Translator(bundle, Choices(beam=1), note=lambda message: None).search
-        state = EagerEngine(bundle.model).start(1, [source])
-        (found,) = beam_search(state, [[bundle.tokenizer.start_id]], [self.limit], search)
+        # A changed model may be wrong with a cache, so it reads each row whole.
+        state = (EagerState if self.is_stock else WholeRows)(bundle.model, 1, [source])
+        with torch.no_grad():
+            (found,) = beam_search(state, [[bundle.tokenizer.start_id]], [self.limit], search)
         labels = found[0].tokens
         self.notes.append(Note("own_target"))
         if len(labels) == self.limit:

@@ -27,6 +27,7 @@ from glassformer.graph.node import Node
 from glassformer.language import Language
 from glassformer.model import Transformer
 from glassformer.model.attention import CORES
+from glassformer.model.devices import own_random_state
 from glassformer.model.lora import LoRALinear
 from glassformer.step.batch import Batch
 
@@ -36,15 +37,19 @@ MAX_COLUMNS = 64  # tokens of the vocabulary, each of which needs room for its n
 
 def follow(subject: Subject, text: str | None, target: str | None, language: Language) -> Trace:
     """The subject's model is used up: the last thing that it does is a training step."""
-    model = subject.model.eval().requires_grad_()
+    model = subject.model.eval()
     model.use_recompute(False)
     changed = departures(model)
     has_adapters = any(isinstance(module, LoRALinear) for module in model.modules())
-    if not (changed or has_adapters or edited_core(model)):
-        return _follow(subject, changed, True, text, target, language)
+    is_stock = not (changed or has_adapters or edited_core(model))
+    # What a change freezes stays frozen, unless that leaves nothing to show a training step on.
+    if is_stock or not any(tensor.requires_grad for tensor in model.parameters()):
+        model.requires_grad_()
+    if is_stock:
+        return _follow(subject, changed, is_stock, text, target, language)
     require_runs(model)
     with blaming("The changed model cannot be explained"):
-        return _follow(subject, changed, False, text, target, language)
+        return _follow(subject, changed, is_stock, text, target, language)
 
 
 def _follow(
@@ -56,7 +61,7 @@ def _follow(
     language: Language,
 ) -> Trace:
     model, config = subject.model, subject.model.config
-    maker = ExampleMaker(subject, language)
+    maker = ExampleMaker(subject, language, is_stock)
     example = maker.make(text, target)
     batch = _as_batch(example, next(model.parameters()).device)
     source_seq = len(example.source.ids) if example.source else None
@@ -65,7 +70,7 @@ def _follow(
 
     if is_stock and CORES["explicit"] in map(type, model.modules()):
         switch_cores(model, "fused", changed)  # so that the check covers both cores
-    with torch.no_grad(), torch.random.fork_rng(devices=[]):  # the next pass draws the same noise
+    with torch.no_grad(), own_random_state(batch.ids.device):  # the next pass draws the same noise
         logits = model(batch.ids, source=batch.source).cpu()
     outline, captured = _run(model, changed, is_stock, workload, batch)
     _require_finite(captured, is_stock)

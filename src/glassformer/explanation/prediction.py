@@ -47,14 +47,9 @@ def logit_lens(model: Transformer, calls: Calls, logits: Tensor) -> Guesses | No
 
 
 @torch.no_grad()
-def decodes_in_parts(model: Transformer, batch: Batch, logits: Tensor) -> bool:
-    """Whether `encode`, `decode` and `head` are all that the model's `forward` does."""
-    memory = None if batch.source is None else model.encode(batch.source)
-    return _agree(logits, model.head(model.decode(batch.ids, memory)))
-
-
-@torch.no_grad()
-def decode_once(model: Transformer, batch: Batch, is_stock: bool) -> Decoding | None:
+def decode_once(
+    model: Transformer, batch: Batch, logits: Tensor, is_stock: bool
+) -> Decoding | None:
     """Cache the input, read its likeliest next token, and compare with reading it all again."""
     config, cache = model.config, KVCache(deepened(model))
     length = batch.ids.shape[1]
@@ -62,29 +57,38 @@ def decode_once(model: Transformer, batch: Batch, is_stock: bool) -> Decoding | 
     ids = batch.ids[:, : min(max(1, length - config.has_encoder), config.context - 1)]
     if not ids.numel():
         return None
-    memory = None if batch.source is None else model.encode(batch.source)
-    token = model.head(model.decode(ids, memory, cache=cache)[:, -1:]).argmax(dim=-1)
-
+    read = _reader(model, batch, logits, is_stock)
+    token = read(ids, cache).argmax(dim=-1)
     with _counting(model, is_stock) as cached, recording(model, is_stock, ".core") as calls:
-        logits = model.head(model.decode(token, memory, cache=cache))
+        following = read(token, cache)
     with _counting(model, is_stock) as uncached:
-        again = model.head(model.decode(torch.cat([ids, token], dim=1), memory)[:, -1:])
+        again = read(torch.cat([ids, token], dim=1), None)
 
     held = [layer.keys for layer in cache.own + cache.cross if layer.keys is not None]
     attention = _attention(calls, range(depths_of(model)["decoder"]), ids.shape[1] + 1)
     return Decoding(
         n_cached=ids.shape[1],
         token=int(token),
-        following=int(logits.argmax()),
+        following=int(following.argmax()),
         attention=np.array([*attention.values()], np.float32),
         layers=list(attention),
         cache_shape=tuple(held[0].shape) if held else (),
         cache_bytes=2 * sum(keys.nbytes for keys in held),
         flops=cached(),
         uncached_flops=uncached(),
-        difference=largest_gap(again, logits),
-        agrees=_agree(again, logits),
+        difference=largest_gap(again, following),
+        agrees=_agree(again, following),
     )
+
+
+def _reader(
+    model: Transformer, batch: Batch, logits: Tensor, is_stock: bool
+) -> Callable[[Tensor, KVCache | None], Tensor]:
+    """Ids -> the last position's logits. The source is encoded once, if that gives `logits`."""
+    memory = None if batch.source is None else model.encode(batch.source)
+    if is_stock or _agree(logits, model.head(model.decode(batch.ids, memory))):
+        return lambda ids, cache: model.head(model.decode(ids, memory, cache=cache)[:, -1:])
+    return lambda ids, cache: model(ids, source=batch.source, cache=cache)[:, -1:]
 
 
 def _attention(calls: Calls, layers: Sequence[int], n_positions: int) -> dict[int, list[float]]:
