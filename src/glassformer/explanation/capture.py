@@ -16,8 +16,8 @@ from glassformer.config.model import ModelConfig
 from glassformer.edits.departures import is_within
 from glassformer.edits.watching import in_graph_order
 from glassformer.explanation.outline import Outline, parents_of
-from glassformer.explanation.recording import Call, Cost, Seen, weights_of
-from glassformer.explanation.records import Origin, Step
+from glassformer.explanation.recording import ModuleCall, Seen, StepCost, weights_of
+from glassformer.explanation.records import Step, StepOrigin
 from glassformer.graph.node import Node, Shape
 
 _LAYER = re.compile(r"(?:en|de)coder\.blocks\.(\d+)")
@@ -27,8 +27,8 @@ _LAYER = re.compile(r"(?:en|de)coder\.blocks\.(\d+)")
 class Captured:
     step: Step  # without its costs
     value: Tensor
-    spent: Cost  # by the pass, up to here
-    call: Call | None = None  # of the module whose result it is
+    spent: StepCost  # by the pass, up to here
+    call: ModuleCall | None = None  # of the module whose result it is
     owner: str | None = None  # the path of a closed module, if it is a value from inside that
     reads: Mapping[str, str] = field(default_factory=dict)  # a node -> the step in its place
 
@@ -52,7 +52,7 @@ class _Walk:
             if node.site and node.site.argument is not None and not outline.is_covered(node.name):
                 self.read_at[node.site.module].append(node)
 
-    def visit(self, call: Call, caller: str) -> None:
+    def visit(self, call: ModuleCall, caller: str) -> None:
         outline, path = self.outline, call.path
         for node in self.read_at.pop(path, ()):
             if (value := outline.value_of(node)) is not None:
@@ -72,7 +72,9 @@ class _Walk:
                 self.add_node(result, value, call.output.spent, call)
         self.current |= outside
 
-    def add_node(self, node: Node, value: Tensor, spent: Cost, call: Call | None = None) -> None:
+    def add_node(
+        self, node: Node, value: Tensor, spent: StepCost, call: ModuleCall | None = None
+    ) -> None:
         reads = self._sources(node.inputs.values())
         step = Step(
             node.name,
@@ -89,7 +91,7 @@ class _Walk:
         )
         self.current[node.name] = self._add(Captured(step, value, spent, call, reads=reads))
 
-    def _bind_arguments(self, call: Call, caller: str) -> dict[str, str]:
+    def _bind_arguments(self, call: ModuleCall, caller: str) -> dict[str, str]:
         """Inside a module, its nodes read its real arguments. Returns what they read outside."""
         outline, path, outside = self.outline, call.path, {}
         if outline.is_tap(path) or not path:
@@ -112,16 +114,18 @@ class _Walk:
                 self.current[name] = step
         return outside
 
-    def _add_input(self, call: Call, caller: str, value: Tensor, axes: Shape, source: str) -> str:
+    def _add_input(
+        self, call: ModuleCall, caller: str, value: Tensor, axes: Shape, source: str
+    ) -> str:
         owner = caller if caller in self.outline.closed else None
-        origin: Origin = "code" if owner is None else "handed"
+        origin: StepOrigin = "code" if owner is None else "handed"
         step = self._own_step(f"{call.path}.input", call.path, origin, axes, {"X": source}, caller)
         return self._add(Captured(step, value, call.given.spent, owner=owner))
 
-    def _follow_output(self, call: Call, result: Node) -> None:
+    def _follow_output(self, call: ModuleCall, result: Node) -> None:
         """An open module's code, and then its hooks, may go on from where its last node ends."""
         path, step = call.path, self._source(result.name)
-        stages: dict[Origin, Seen] = {"code": call.returned or call.output, "hook": call.output}
+        stages: dict[StepOrigin, Seen] = {"code": call.returned or call.output, "hook": call.output}
         for origin, seen in stages.items():
             value = self.outline.shaped_like(result, path, seen.value)
             if value is None or (step and self._holds(step, value)):
@@ -136,7 +140,7 @@ class _Walk:
         if step:
             self.current[result.name] = step
 
-    def _visit_closed(self, call: Call, result: Node) -> None:
+    def _visit_closed(self, call: ModuleCall, result: Node) -> None:
         outline, path = self.outline, call.path
         self._visit_sublayers(call, path)
         symbols = outline.reads(path)
@@ -149,7 +153,7 @@ class _Walk:
             step = replace(step, operation=node.operation, topic=node.topic)
             self._add(Captured(step, weights, call.output.spent, owner=path))
         is_replaced = any(x.path == path and x.kind == "replaced" for x in outline.changed)
-        origin: Origin = "replaced" if is_replaced else "whole"
+        origin: StepOrigin = "replaced" if is_replaced else "whole"
         step = self._own_step(path or "head", path, origin, result.axes, inputs)
         if len(nodes := outline.inside[path]) <= 4:
             formulas = ";  ".join(node.formula.replace("\n", ";  ") for node in nodes)
@@ -159,7 +163,7 @@ class _Walk:
         captured = Captured(step, value, call.output.spent, call, reads=reads)
         self.current[result.name] = self._add(captured)
 
-    def _visit_sublayers(self, call: Call, closed: str) -> None:
+    def _visit_sublayers(self, call: ModuleCall, closed: str) -> None:
         """A residual connection calls a sublayer that is no part of it, and keeps its own steps."""
         for child in call.children:
             if is_within(child.path, closed):
@@ -167,7 +171,7 @@ class _Walk:
             else:
                 self.visit(child, closed)
 
-    def _visit_added(self, call: Call, caller: str) -> None:
+    def _visit_added(self, call: ModuleCall, caller: str) -> None:
         """A module that no node describes is a step, unless it does nothing, as dropout does."""
         path, given = call.path, _tensors(call.path, call.given)
         if not isinstance(value := call.output.value, Tensor) or self.outline.is_covered(path):
@@ -195,7 +199,7 @@ class _Walk:
         self,
         name: str,
         path: str,
-        origin: Origin,
+        origin: StepOrigin,
         axes: Shape,
         inputs: Mapping[str, str],
         author: str | None = None,
@@ -246,7 +250,7 @@ class _Walk:
         while name not in self.current:
             node = self.outline.nodes[name]
             if node.operation == "ids":
-                self.add_node(node, self.ids[node.stack], Cost())
+                self.add_node(node, self.ids[node.stack], StepCost())
             elif node.inputs:
                 name = next(iter(node.inputs.values()))
             else:

@@ -16,7 +16,7 @@ from glassformer.errors import UserError
 from glassformer.explanation.backward import train_once
 from glassformer.explanation.prediction import decode_once, logit_lens
 from glassformer.explanation.recording import Calls
-from glassformer.explanation.records import Decoding, Guesses, Note, Training
+from glassformer.explanation.records import Decoding, Guesses, LessonNote, Training
 from glassformer.explanation.subject import TRAINING_BYTES
 from glassformer.model import Transformer
 from glassformer.step.batch import IGNORE, Batch
@@ -27,7 +27,7 @@ Chapter = TypeVar("Chapter")
 class Chapters:
     def __init__(self, model: Transformer, batch: Batch, logits: Tensor, is_stock: bool) -> None:
         self.model, self.batch, self.logits, self.is_stock = model, batch, logits, is_stock
-        self.notes: list[Note] = []
+        self.notes: list[LessonNote] = []
 
     def lens(self, calls: Calls) -> Guesses | None:
         def look() -> Guesses | None:
@@ -74,4 +74,4 @@ class Chapters:
             return None
 
     def _note(self, note: str, **facts: object) -> None:
-        self.notes.append(Note(note, facts))
+        self.notes.append(LessonNote(note, facts))

@@ -11,8 +11,8 @@ from glassformer.decode.eager import EagerState
 from glassformer.decode.translate import Choices, Translator
 from glassformer.errors import UserError
 from glassformer.explanation.narration import wording
-from glassformer.explanation.records import Example, Note, Tokens
-from glassformer.explanation.subject import Subject
+from glassformer.explanation.records import Example, LessonNote, Tokens
+from glassformer.explanation.subject import LessonModel
 from glassformer.explanation.vocabulary import END, START, Words, lone_names, running_names
 from glassformer.language import LANGUAGES, Language
 from glassformer.step.batch import IGNORE
@@ -29,11 +29,11 @@ Namer = Callable[[Sequence[int]], list[str]]
 class ExampleMaker:
     """Encodes with the model's tokenizer, or with words taken from the text if it has none."""
 
-    def __init__(self, subject: Subject, language: Language, is_stock: bool) -> None:
+    def __init__(self, subject: LessonModel, language: Language, is_stock: bool) -> None:
         self.is_stock = is_stock
         self.config, self.bundle = subject.model.config, subject.bundle
         self.language, self.samples = language, wording(language)["samples"]
-        self.notes: list[Note] = []
+        self.notes: list[LessonNote] = []
         self.limit = min(MAX_TOKENS, self.config.context)
         if self.bundle:
             self.name_each: Namer = partial(lone_names, self.bundle.tokenizer)
@@ -53,8 +53,8 @@ class ExampleMaker:
             return self._lesson()
         if text is None:
             text = self.samples["source"] if self.config.has_encoder else self._sample_text()
-            self.notes.append(Note("default_text"))
-        self.notes.append(Note("token_marks" if self.bundle else "made_vocabulary"))
+            self.notes.append(LessonNote("default_text"))
+        self.notes.append(LessonNote("token_marks" if self.bundle else "made_vocabulary"))
         return self._pair(text, target) if self.config.has_encoder else self._prose(text, target)
 
     def _sample_text(self) -> str:
@@ -76,14 +76,14 @@ class ExampleMaker:
         text, target = self.samples["source"], self.samples["target"]
         self.source_words.assign(text, LESSON_SOURCE)
         self.words.assign(target, LESSON_TARGET)
-        self.notes.append(Note("named_ids"))
+        self.notes.append(LessonNote("named_ids"))
         return self._shifted(text, target, LESSON_SOURCE, [START, *LESSON_TARGET, END])
 
     def _pair(self, text: str, target: str | None) -> Example:
         if not self.bundle:
             if target is None:
                 target = text
-                self.notes.append(Note("copied_target"))
+                self.notes.append(LessonNote("copied_target"))
             source = self._cut("cut_text", *self.source_words.encode(text))
             ids, total = self.words.encode(target)
             labels = self._cut("cut_target", ids + [END] * (len(ids) == total), total + 1)
@@ -108,9 +108,9 @@ class ExampleMaker:
         with torch.no_grad():
             (found,) = beam_search(state, [[bundle.tokenizer.start_id]], [self.limit], search)
         labels = found[0].tokens
-        self.notes.append(Note("own_target"))
+        self.notes.append(LessonNote("own_target"))
         if len(labels) == self.limit:
-            self.notes.append(Note("cut_translation", {"kept": self.limit}))
+            self.notes.append(LessonNote("cut_translation", {"kept": self.limit}))
         return list(labels)
 
     def _shifted(self, text: str, target: str, source: list[int], ids: list[int]) -> Example:
@@ -140,7 +140,7 @@ class ExampleMaker:
     def _cut(self, note: str, ids: list[int], total: int | None = None) -> list[int]:
         kept, total = ids[: self.limit], total or len(ids)
         if len(kept) < total:
-            self.notes.append(Note(note, {"kept": len(kept), "total": total}))
+            self.notes.append(LessonNote(note, {"kept": len(kept), "total": total}))
         return kept
 
 

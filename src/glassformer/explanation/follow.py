@@ -19,9 +19,9 @@ from glassformer.explanation.example import ExampleMaker
 from glassformer.explanation.outline import Outline, departures_at_depth, depths_of, nodes_of
 from glassformer.explanation.prediction import likeliest
 from glassformer.explanation.recording import recording
-from glassformer.explanation.records import Array, Example, Note, Step, Trace
+from glassformer.explanation.records import Array, Example, LessonNote, Step, Trace
 from glassformer.explanation.steps import costs_as_measured, costs_by_formula, steps_of
-from glassformer.explanation.subject import Subject, free_bytes, size_of
+from glassformer.explanation.subject import LessonModel, free_bytes, model_size
 from glassformer.faster.stand_in import use_faster_equals
 from glassformer.graph.node import Node
 from glassformer.language import Language
@@ -35,7 +35,7 @@ MAX_DRAWN = 256  # rows and columns of a weight
 MAX_COLUMNS = 64  # tokens of the vocabulary, each of which needs room for its name
 
 
-def follow(subject: Subject, text: str | None, target: str | None, language: Language) -> Trace:
+def follow(subject: LessonModel, text: str | None, target: str | None, language: Language) -> Trace:
     """The subject's model is used up: the last thing that it does is a training step."""
     model = subject.model.eval()
     model.use_recompute(False)
@@ -53,7 +53,7 @@ def follow(subject: Subject, text: str | None, target: str | None, language: Lan
 
 
 def _follow(
-    subject: Subject,
+    subject: LessonModel,
     changed: Departures,
     is_stock: bool,
     text: str | None,
@@ -86,15 +86,15 @@ def _follow(
     training = chapters.training(free_bytes(batch.ids.device))
     notes = [*subject.notes(workload), *maker.notes, *chapters.notes]
     if changed and subject.uncut:
-        notes.insert(1, Note("cut_changed"))
+        notes.insert(1, LessonNote("cut_changed"))
     kernel = None if is_stock else edited_core(model)
     if kernel and CORES[kernel] not in map(type, model.modules()):
-        notes.insert(0, Note("unused_core", {"core": CORES[kernel].__name__, "kernel": kernel}))
+        facts = {"core": CORES[kernel].__name__, "kernel": kernel}
+        notes.insert(0, LessonNote("unused_core", facts))
 
     decoded = [decoding.token, decoding.following] if decoding else []
-    mentioned = list(
-        {*columns, *decoded, *map(int, [*(lens or guesses).ids.flat, *guesses.ids.flat])}
-    )
+    guessed = [*guesses.ids.flat, *(lens.ids.flat if lens else ())]
+    mentioned = list({*columns, *decoded, *map(int, guessed)})
     return Trace(
         model=subject.name,
         config=config,
@@ -112,7 +112,7 @@ def _follow(
         lens=lens,
         decoding=decoding,
         training=training,
-        uncut=size_of(subject.uncut, workload) if subject.uncut else None,
+        uncut=model_size(subject.uncut, workload) if subject.uncut else None,
     )
 
 

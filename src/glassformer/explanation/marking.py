@@ -14,9 +14,9 @@ from torch import Tensor
 
 from glassformer.edits.formulas import compute, largest_gap, size_of
 from glassformer.edits.watching import in_graph_order
-from glassformer.explanation.matching import Matching, Size
+from glassformer.explanation.matching import Dimensions, Matching
 from glassformer.explanation.outline import Outline
-from glassformer.explanation.recording import Call, first_tensor, map_tensors
+from glassformer.explanation.recording import ModuleCall, first_tensor, map_tensors
 from glassformer.explanation.records import STEP_TOLERANCE, Finding, is_rounding
 from glassformer.graph.node import Node
 
@@ -44,7 +44,9 @@ class _Run(NamedTuple):
     results: Mapping[str, Tensor]
 
 
-def mark(outline: Outline, call: Call, inputs: Mapping[str, Tensor], device: torch.device) -> Mark:
+def mark(
+    outline: Outline, call: ModuleCall, inputs: Mapping[str, Tensor], device: torch.device
+) -> Mark:
     """`inputs` are the real values of the nodes that the slot reads."""
     nodes = outline.inside[call.path]
     matching = Matching(call.module, call.path, _wanted(outline, nodes, call))
@@ -86,7 +88,7 @@ def mark(outline: Outline, call: Call, inputs: Mapping[str, Tensor], device: tor
     return best or Mark(finding="unmatched")
 
 
-def _wanted(outline: Outline, nodes: list[Node], call: Call) -> dict[str, Size]:
+def _wanted(outline: Outline, nodes: list[Node], call: ModuleCall) -> dict[str, Dimensions]:
     """A feed-forward network is the textbook's at any number of hidden units, F."""
     weights = [weight for node in nodes for weight in node.weights.values()]
     sizes = {axis: outline.sizes[axis] for weight in weights for axis in weight.shape}
@@ -98,7 +100,7 @@ def _wanted(outline: Outline, nodes: list[Node], call: Call) -> dict[str, Size]:
 
 def _run(
     outline: Outline,
-    call: Call,
+    call: ModuleCall,
     inputs: Mapping[str, Tensor],
     stand_ins: Mapping[Tensor, Tensor],
     device: torch.device,

@@ -5,14 +5,14 @@ from collections.abc import Iterable, Iterator, Mapping
 
 from torch import Tensor, nn
 
-Size = tuple[int, ...]
+Dimensions = tuple[int, ...]
 Assignment = Mapping[str, str]  # a weight of the formulas -> the name of the module's tensor
 
 
 class Matching:
     """`wanted` has the formulas' weights, under the paths that a stock module gives them."""
 
-    def __init__(self, module: nn.Module, path: str, wanted: Mapping[str, Size]) -> None:
+    def __init__(self, module: nn.Module, path: str, wanted: Mapping[str, Dimensions]) -> None:
         parameters = dict(module.named_parameters(path, remove_duplicate=False))
         self.tensors = parameters | dict(module.named_buffers(path, remove_duplicate=False))
         self.wanted = wanted
@@ -81,6 +81,6 @@ def _weight_beside(bias: str) -> str:
     return f"{bias.removesuffix('.bias')}.weight" if bias.endswith(".bias") else ""
 
 
-def _kind(shape: Iterable[int]) -> Size:
+def _kind(shape: Iterable[int]) -> Dimensions:
     """Alike for a matrix and its transpose, and for a gain of shape (D,) or (1, 1, D)."""
     return tuple(sorted(size for size in shape if size != 1))

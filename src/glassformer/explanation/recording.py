@@ -14,7 +14,7 @@ from glassformer.edits.departures import is_within
 from glassformer.verify.instruments import FlopCounter, SavedTensors
 
 
-class Cost(NamedTuple):
+class StepCost(NamedTuple):
     flops: int = 0
     saved_bytes: int = 0
 
@@ -23,11 +23,11 @@ class Seen(NamedTuple):
     """What one hook saw."""
 
     value: Any  # with each tensor on the CPU, as it was then
-    spent: Cost  # by the pass so far
+    spent: StepCost  # by the pass so far
 
 
 @dataclass(eq=False)
-class Call:
+class ModuleCall:
     """The arguments, as (args, kwargs), and the output are each seen on both sides of any hooks."""
 
     path: str
@@ -36,10 +36,10 @@ class Call:
     received: Seen  # by `forward`
     returned: Seen | None = None  # by `forward`, if the module has hooks
     output: Seen = field(init=False)  # to the caller
-    children: list["Call"] = field(default_factory=list)
+    children: list["ModuleCall"] = field(default_factory=list)
 
 
-Calls = dict[str, list[Call]]  # by path
+Calls = dict[str, list[ModuleCall]]  # by path
 
 
 def first_tensor(output: Any) -> Tensor | None:
@@ -60,7 +60,7 @@ def map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
     return value
 
 
-def weights_of(core: Call) -> Tensor | None:
+def weights_of(core: ModuleCall) -> Tensor | None:
     """The attention weights, (B, H, T, S), if a core returned them."""
     output = core.output.value
     weights = output[1] if isinstance(output, tuple | list) and len(output) > 1 else None
@@ -68,10 +68,10 @@ def weights_of(core: Call) -> Tensor | None:
 
 
 @contextmanager
-def measuring(model: nn.Module) -> Iterator[Callable[[], Cost]]:
+def measuring(model: nn.Module) -> Iterator[Callable[[], StepCost]]:
     """Gives a function that says what has been spent so far."""
     with FlopCounter() as flops, (saved := SavedTensors([*model.parameters(), *model.buffers()])):
-        yield lambda: Cost(flops.total, saved.total)
+        yield lambda: StepCost(flops.total, saved.total)
 
 
 @contextmanager
@@ -82,7 +82,7 @@ def recording(model: nn.Module, is_stock: bool, suffix: str = "") -> Iterator[Ca
     measuring and the copying.
     """
     with ExitStack() as hooks:
-        spent = Cost if is_stock else hooks.enter_context(measuring(model))
+        spent = StepCost if is_stock else hooks.enter_context(measuring(model))
         recorder = _Recorder(model, spent, is_stock)
         for module, paths in recorder.paths.items():
             if not any(path.endswith(suffix) for path in paths):
@@ -97,10 +97,10 @@ def recording(model: nn.Module, is_stock: bool, suffix: str = "") -> Iterator[Ca
 
 
 class _Recorder:
-    def __init__(self, model: nn.Module, spent: Callable[[], Cost], is_stock: bool) -> None:
+    def __init__(self, model: nn.Module, spent: Callable[[], StepCost], is_stock: bool) -> None:
         self.spent, self.keep = spent, Tensor.cpu if is_stock else self._copy
         self.calls: Calls = {}
-        self.running: list[Call] = []
+        self.running: list[ModuleCall] = []
         self.copies = WeakTensorKeyDictionary()
         self.paths: dict[nn.Module, list[str]] = defaultdict(list)
         for path, module in model.named_modules(remove_duplicate=False):
@@ -108,7 +108,7 @@ class _Recorder:
 
     def enter(self, module: nn.Module, args: Any, kwargs: Any) -> None:
         given = self._see((args, kwargs))
-        call = Call(self._path_of(module), module, given, received=given)
+        call = ModuleCall(self._path_of(module), module, given, received=given)
         self.calls.setdefault(call.path, []).append(call)
         if self.running:
             self.running[-1].children.append(call)

@@ -23,7 +23,7 @@ Array = NDArray[Any]
 STEP_TOLERANCE, CHAIN_TOLERANCE = 2e-4, 1e-3
 
 # Why a step is not one of the textbook's.
-Origin = Literal[
+StepOrigin = Literal[
     "replaced",  # a module of another class
     "whole",  # a module whose code does not take the textbook's steps
     "weights",  # the attention weights that such a core returns
@@ -70,7 +70,7 @@ class Step:
     flops: int = 0
     saved_bytes: int = 0  # kept for the backward pass
     tensors: tuple[str, ...] = ()  # the names of the parameters that count here
-    origin: Origin | None = None
+    origin: StepOrigin | None = None
     module: str = ""  # the class whose code it is, if it has an origin
 
 
@@ -79,14 +79,14 @@ class Tokens(NamedTuple):
     names: list[str]
 
 
-class Note(NamedTuple):
+class LessonNote(NamedTuple):
     """Something that was assumed or left out: a key of the wording, and its facts."""
 
     key: str
     facts: Mapping[str, Any] = {}
 
 
-class Size(NamedTuple):
+class ModelSize(NamedTuple):
     parameters: int
     flops: int  # of one forward pass over the example
 
@@ -211,7 +211,7 @@ class Trace:
     depths: Mapping[str, int]  # the blocks that each stack really has
     departures: Sequence["Departure"]  # how the model differs from its config
     example: Example
-    notes: list[Note]
+    notes: list[LessonNote]
     steps: list[Step]
     values: Mapping[str, Array]
     weights: Mapping[str, Array]  # each tensor's first rows and columns; the head's are `columns`
@@ -222,7 +222,7 @@ class Trace:
     lens: Guesses | None  # (embedding + layers, position, rank)
     decoding: Decoding | None = None
     training: Training | None = None
-    uncut: Size | None = None  # of the model asked for, if a cut-down one ran in its place
+    uncut: ModelSize | None = None  # of the model asked for, if a cut-down one ran in its place
     _by_name: dict[str, Step] = field(init=False)
 
     def __post_init__(self) -> None:
@@ -241,9 +241,9 @@ class Trace:
         return self._by_name[name]
 
     @property
-    def traced(self) -> Size:
+    def traced(self) -> ModelSize:
         """What the steps add up to."""
-        return Size(sum(s.parameters for s in self.steps), sum(s.flops for s in self.steps))
+        return ModelSize(sum(s.parameters for s in self.steps), sum(s.flops for s in self.steps))
 
     @property
     def parameters(self) -> int:

@@ -13,31 +13,31 @@ from glassformer.costing.timeline import timeline_of
 from glassformer.edits.departures import is_within
 from glassformer.explanation.capture import Captured
 from glassformer.explanation.outline import parents_of
-from glassformer.explanation.recording import Cost
+from glassformer.explanation.recording import StepCost
 from glassformer.explanation.records import Step
 
 
-def costs_by_formula(config: ModelConfig, workload: Workload) -> dict[str, Cost]:
+def costs_by_formula(config: ModelConfig, workload: Workload) -> dict[str, StepCost]:
     flops = {name: entry.flops for name, entry in inventory(config, workload).items()}
     saved = timeline_of(Job(config, workload)).saved_by_module()
-    return {name: Cost(flops.get(name, 0), saved.get(name, 0)) for name in {*flops, *saved}}
+    return {name: StepCost(flops.get(name, 0), saved.get(name, 0)) for name in {*flops, *saved}}
 
 
-def costs_as_measured(captured: Mapping[str, Captured]) -> dict[str, Cost]:
+def costs_as_measured(captured: Mapping[str, Captured]) -> dict[str, StepCost]:
     """A step pays for all since the one before it. A closed module pays for its inner values."""
-    costs, paid = dict.fromkeys(captured, Cost()), Cost()
+    costs, paid = dict.fromkeys(captured, StepCost()), StepCost()
     for name, each in captured.items():
         if each.step.operation != "ids":
             payer = each.owner or name
             flops, saved = (
                 a + b - c for a, b, c in zip(costs[payer], each.spent, paid, strict=True)
             )
-            costs[payer], paid = Cost(flops, saved), each.spent
+            costs[payer], paid = StepCost(flops, saved), each.spent
     return costs
 
 
 def steps_of(
-    model: nn.Module, captured: Mapping[str, Captured], costs: Mapping[str, Cost]
+    model: nn.Module, captured: Mapping[str, Captured], costs: Mapping[str, StepCost]
 ) -> list[Step]:
     """A shared tensor counts at its first use."""
     parameters = dict(model.named_parameters())
@@ -62,7 +62,7 @@ def steps_of(
             step,
             tensors=tuple(claimed[name]),
             parameters=sum(parameters[tensor].numel() for tensor in claimed[name]),
-            **costs.get(name, Cost())._asdict(),
+            **costs.get(name, StepCost())._asdict(),
         )
         for name, step in steps.items()
     ]

@@ -14,7 +14,7 @@ from glassformer.edits.apply import Edit, apply_edit, as_edit, require_runs
 from glassformer.edits.copying import copy_of
 from glassformer.edits.cores import use_edited_core
 from glassformer.errors import UserError
-from glassformer.explanation.records import Note, Size
+from glassformer.explanation.records import LessonNote, ModelSize
 from glassformer.host import free_memory
 from glassformer.model import Transformer
 from glassformer.model.devices import pick_device
@@ -33,20 +33,20 @@ MAX_LAYERS = 256  # twice the depth of the deepest public models
 
 
 @dataclass
-class Subject:
+class LessonModel:
     name: str
     model: Transformer
     bundle: Bundle | None = None  # of the same model, if it has a tokenizer
     is_random: bool = False
     uncut: ModelConfig | None = None  # the shape asked for, if the model is a cut-down one
 
-    def notes(self, workload: Workload) -> Iterator[Note]:
+    def notes(self, workload: Workload) -> Iterator[LessonNote]:
         if self.uncut:
-            config, facts = self.model.config, size_of(self.uncut, workload)._asdict()
+            config, facts = self.model.config, model_size(self.uncut, workload)._asdict()
             facts |= {"layers": _depth(config), "all_layers": _depth(self.uncut)}
-            yield Note("cut_model", facts | {"vocabulary": config.vocab_size})
+            yield LessonNote("cut_model", facts | {"vocabulary": config.vocab_size})
         if self.is_random:
-            yield Note("random_weights")
+            yield LessonNote("random_weights")
 
 
 def open_subject(
@@ -55,7 +55,7 @@ def open_subject(
     device: str | torch.device | None,
     seed: int,
     edit: Edit | str | Path | None = None,
-) -> Subject:
+) -> LessonModel:
     edit = None if edit is None else as_edit(edit)  # a bad file is refused before any download
     if isinstance(model, Bundle | Transformer):
         network = model.model if isinstance(model, Bundle) else model
@@ -63,7 +63,7 @@ def open_subject(
         _admit_weights("The model", network.config, changes, device)
         own = copy_of(network).to(device, torch.float32)
         bundle = replace(model, model=own) if isinstance(model, Bundle) else None
-        return _edited(Subject("Transformer", own, bundle), edit, seed)
+        return _edited(LessonModel("Transformer", own, bundle), edit, seed)
     device = pick_device(device)
     if isinstance(model, ModelConfig):
         name, config = "Transformer", model
@@ -73,11 +73,11 @@ def open_subject(
         if location.has_weights:
             _admit_weights(name, config, changes, device)
             bundle = load(model, device, torch.float32, edit)
-            return Subject(name, bundle.model, bundle)
+            return LessonModel(name, bundle.model, bundle)
     return _edited(_with_random_weights(name, config.replace(**changes), device), edit, seed)
 
 
-def _edited(subject: Subject, edit: Edit | None, seed: int) -> Subject:
+def _edited(subject: LessonModel, edit: Edit | None, seed: int) -> LessonModel:
     if edit is None:
         return subject
     try:
@@ -99,13 +99,15 @@ def free_bytes(device: torch.device) -> int:
     return free_memory()
 
 
-def size_of(config: ModelConfig, workload: Workload) -> Size:
+def model_size(config: ModelConfig, workload: Workload) -> ModelSize:
     entries = inventory(config, workload).values()
-    return Size(sum(entry.parameters for entry in entries), sum(entry.flops for entry in entries))
+    return ModelSize(
+        sum(entry.parameters for entry in entries), sum(entry.flops for entry in entries)
+    )
 
 
 def _count(config: ModelConfig) -> int:
-    return size_of(config, Workload(seq=1)).parameters
+    return model_size(config, Workload(seq=1)).parameters
 
 
 def _admit_weights(
@@ -124,14 +126,14 @@ def _admit_weights(
         )
 
 
-def _with_random_weights(name: str, config: ModelConfig, device: torch.device) -> Subject:
+def _with_random_weights(name: str, config: ModelConfig, device: torch.device) -> LessonModel:
     room = min(MAX_RANDOM_PARAMETERS, free_bytes(device) // (FORWARD_BYTES + TRAINING_BYTES))
     uncut = None
     if _count(config) > room or _depth(config) > MAX_LAYERS:
         uncut, config = config, _cut_down(name, config, room)
     model = Transformer(config).to(device).eval()
     use_edited_core(model)
-    return Subject(name, model, is_random=True, uncut=uncut)
+    return LessonModel(name, model, is_random=True, uncut=uncut)
 
 
 def _depth(config: ModelConfig) -> int:

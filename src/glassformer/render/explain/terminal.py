@@ -8,7 +8,7 @@ import numpy as np
 
 from glassformer.errors import UserError
 from glassformer.explanation.narration import Story, figure, narrate, percent
-from glassformer.explanation.records import Guesses, Note, Step, Trace, Training
+from glassformer.explanation.records import Guesses, LessonNote, Step, Trace, Training
 from glassformer.language import Language
 from glassformer.render.explain import screen
 from glassformer.render.explain.lines import adam_lines, verdict_label
@@ -28,7 +28,9 @@ def show_story(trace: Trace, language: Language, full: bool = False) -> None:
     _introduce(trace, story)
     _forward(trace, story, full)
     _prediction(trace, story, MAX_ROWS if full else MAX_ROWS // 2)
-    if trace.layers_with("cross_weights") and (full or Note("random_weights") not in trace.notes):
+    if trace.layers_with("cross_weights") and (
+        full or LessonNote("random_weights") not in trace.notes
+    ):
         _attended(trace, story)
     if full or not has_encoder:
         if trace.lens:
