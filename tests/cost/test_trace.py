@@ -1,5 +1,6 @@
 """Traces without data, against the formulas for stock models and real steps for changed ones."""
 
+import copy
 import json
 from dataclasses import replace
 from functools import cache
@@ -63,6 +64,19 @@ class InHalves(nn.Linear):
         y = torch.zeros(x.shape)  # real, until something without data is written into it
         y[:, ::2], y[:, 1::2] = super().forward(x[:, ::2]), x[:, 1::2]
         return y
+
+
+class Recurrent(nn.LSTM):
+    def forward(self, x):
+        return super().forward(x)[0]
+
+
+def recurrent(model):
+    model.decoder.blocks[0].ffn = Recurrent(64, 64, batch_first=True)
+
+
+def deeper(model):
+    model.decoder.blocks.append(copy.deepcopy(model.decoder.blocks[0]))
 
 
 def alibi(model):
@@ -132,6 +146,8 @@ def test_the_peak_for_cuda_is_near_the_formulas(seed):
         (mixers, {"lora": 4, "optimizer": "muon"}),
         (capped_head, {"optimizer": "sgd"}),
         (frozen, {}),
+        (deeper, {"changes": {"n_layers": 1}}),
+        (recurrent, {"changes": {"n_layers": 1}}),
         (pruned, {}),
         (experts, {}),
     ],
@@ -143,7 +159,7 @@ def test_a_changed_models_trace_equals_a_real_step(edit, switches):
     assert len(figures) == 8 and figures == {key: real[key] for key in figures}
     assert report.to_dict()["method"] == "trace"
     assert "The trace agrees" in text_of(report)
-    assert ("the step was really run" in text_of(report)) == (edit is experts)
+    assert ("the step was really run" in text_of(report)) == (edit in (experts, recurrent))
 
 
 def test_the_flops_are_those_that_pytorch_counts():

@@ -6,7 +6,7 @@ import torch
 
 from glassformer.config.model import ModelConfig
 from glassformer.edits.added import added_parameters, noting_added
-from glassformer.edits.apply import Edit, apply_edit, as_edit, require_runs
+from glassformer.edits.apply import Edit, apply_edit, as_edit, blaming, require_runs
 from glassformer.edits.code import while_code_is_unchanged
 from glassformer.edits.copying import copy_of
 from glassformer.edits.cores import use_edited_core
@@ -128,7 +128,8 @@ class ChangedModel:
         if isinstance(start, Transformer) and not self._edit:
             return start
         try:
-            self._unused = self.without_data()
+            with blaming("The edit failed"):
+                self._unused = self.without_data()
             return self._unused[0]
         except UserError as error:
             stock = start if isinstance(start, Transformer) else blank_model(start)

@@ -1,5 +1,6 @@
 """`cost` of a model that the formulas do not describe, because its user has changed it."""
 
+import re
 from collections.abc import Mapping
 from contextlib import nullcontext, suppress
 from dataclasses import replace
@@ -35,7 +36,7 @@ _FAILS = "The changed model does not run"
 class _Traces(NamedTuple):
     step: StepTrace | None = None
     prompt: PromptTrace | None = None
-    obstacle: str | None = None  # why tensors without data would not do
+    obstacle: str | None = None  # where tensors without data would not do
 
     @property
     def figures(self) -> dict[str, int]:
@@ -95,7 +96,8 @@ def _trace(model: ChangedModel, job: Job, reads_prompt: bool = True) -> _Traces:
         is_runnable = can_run(_estimate(model, job), job, _CPU)
         if not (is_runnable or needs_values(error)):
             raise
-        obstacle = str(error).removeprefix(f"{_FAILS}: ")
+        place = re.search(r"\((line \d+ of .*)\)$", str(error))
+        obstacle = place[1] if place else str(error)
     if is_runnable:
         with suppress(MemoryError), blaming(_FAILS):
             room, rig = free_memory() * 2 // 3, rig_for(model.with_data(), job.workload, model.new)

@@ -22,7 +22,7 @@ class TracedReport(BaseReport):
     parameters_by_name: Mapping[str, int] = field(compare=False)
     flops_by_module: Mapping[str, int] = field(compare=False)
     levels: Sequence[Level] = field(compare=False)
-    obstacle: str | None  # why tensors without data would not do
+    obstacle: str | None  # where tensors without data would not do
 
     @property
     def parameters(self) -> int:

@@ -5,6 +5,7 @@ masks stay real, so that code which looks at them takes the branch that it would
 """
 
 import logging
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache
@@ -22,12 +23,16 @@ from glassformer.verify.instruments import tensors_in
 
 LARGEST_REAL = 2**24  # bytes
 _SMALL = 2**16  # the same for a new weight, and for a tensor that is random or empty
+_SIGNS = ("FakeTensor", "tensor subclasses", "meta tensor", "Cannot swap", "uninitialized param")
 _CPU = torch.device("cpu")
 _READS_VALUES = (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException)
 
 
 class _Fakes(FakeTensorMode):
     is_allowed = False
+
+    def __deepcopy__(self, memo: object) -> "_Fakes":
+        return self  # a copied module's tensors must go on meeting the others
 
     def dispatch(self, *args: Any, **kwargs: Any) -> Any:
         if not self.is_allowed:
@@ -54,7 +59,9 @@ def allowing_fakes() -> Iterator[None]:
     before = fakes.is_allowed, log.disabled
     fakes.is_allowed = log.disabled = True  # it logs a traceback for each error that it raises
     try:
-        yield
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Accessing the data pointer")  # as `deepcopy` does
+            yield
     finally:
         fakes.is_allowed, log.disabled = before
 
@@ -96,6 +103,8 @@ class WithoutData(TorchDispatchMode):
     ) -> Any:
         if func is torch.ops.prim.device.default:
             return args[0].fake_device
+        if func.__name__.startswith("mkldnn_rnn"):  # the size of what an LSTM saves is unknown
+            raise fake_tensor.UnsupportedOperatorException(func)
         kwargs = kwargs or {}
         inputs = tensors_in([*args, *kwargs.values()])
         is_real = not any(isinstance(x, FakeTensor) for x in inputs)
@@ -127,5 +136,5 @@ def needs_values(error: BaseException | None) -> bool:
     if error is None:
         return False
     is_known = isinstance(error, (*_READS_VALUES, fake_tensor.UnsupportedOperatorException))
-    is_about_fakes = any(word in str(error) for word in ("FakeTensor", "tensor subclasses"))
+    is_about_fakes = any(word in str(error) for word in _SIGNS)
     return is_known or is_about_fakes or needs_values(error.__cause__)

@@ -43,6 +43,9 @@ def flops_of(func: Any, args: Sequence[Any], result: Any) -> int:
         gradient, x, weight, is_transposed, wanted = *args[:3], args[7], args[10]
         once = 2 * (x if is_transposed else gradient).numel() * prod(weight.shape[1:])
         return once * sum(wanted[:2])
+    if name.startswith("mkldnn_rnn_layer"):  # an LSTM's, with a matrix for its input and its state
+        once = 2 * prod(args[0].shape[:-1]) * (args[1].numel() + args[2].numel())
+        return 2 * once if name.endswith("backward") else once
     return 0
 
 

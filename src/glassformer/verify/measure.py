@@ -1,12 +1,13 @@
 """Put a rig through the instruments. The keys are those of the report's JSON."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from itertools import chain
 from typing import Any
 
 import torch
 from torch import nn
+from torch.backends import mha
 
 from glassformer.config.workload import Workload
 from glassformer.model.devices import onednn_stays_exact
@@ -46,10 +47,13 @@ def serving(model: nn.Module, workload: Workload) -> Iterator[None]:
     model.eval().to(torch.float32 if workload.precision == "fp32" else torch.bfloat16)
     device, mixed = next(model.parameters()).device.type, workload.precision == "bf16-mixed"
     needs_autocast = mixed and isinstance(model, Transformer) and device != "meta"
-    with (
-        torch.no_grad(),
-        torch.autocast(device, torch.bfloat16) if needs_autocast else nullcontext(),
-    ):
+    with ExitStack() as modes:
+        modes.enter_context(torch.no_grad())
+        if needs_autocast:
+            modes.enter_context(torch.autocast(device, torch.bfloat16))
+        # PyTorch's own attention layers have one kernel for inference, which hides their products.
+        modes.callback(mha.set_fastpath_enabled, mha.get_fastpath_enabled())
+        mha.set_fastpath_enabled(False)
         yield
 
 
