@@ -69,4 +69,5 @@ def main() -> None:
         sys.stdout.flush()
         sys.stderr.flush()
         os._exit(status)
+    gc.freeze()  # or Python searches all that it has loaded for garbage, just before it ends
     sys.exit(status)
