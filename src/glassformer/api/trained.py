@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import asdict, dataclass, field, fields, replace
 from functools import cached_property, partial
 from html import escape
@@ -19,8 +20,6 @@ if TYPE_CHECKING:
     from glassformer.edits.apply import Edit
     from glassformer.store.bundle import Bundle
     from glassformer.training.run import Outcome
-
-_SAMPLE_TOKENS = 80
 
 
 @dataclass(frozen=True)
@@ -85,7 +84,7 @@ class Trained(Summary):
 
 def conclude(outcome: "Outcome", folder: RunFolder, started: float) -> Trained:
     progress, first = outcome.progress, outcome.progress.validations[0]
-    sample = _sample_of_changed(outcome) if outcome.recipe.change else _sample(outcome)
+    sample = _sample(outcome)
     summary = Summary(
         progress.step,
         sum(parameter.numel() for parameter in outcome.bundle.model.parameters()),
@@ -125,47 +124,14 @@ def _reopen(folder: Path, edit: "Edit | str | Path | None") -> "Bundle":
     return load(folder, "cpu", edit=edit)
 
 
-def _sample_of_changed(outcome: "Outcome") -> str:
-    """The model is saved by now, and one that cannot write must not leave its run unfinished."""
+def _sample(outcome: "Outcome") -> str:
+    """The model is saved by now, and a user's that cannot write must not leave its run open."""
     from glassformer.edits.apply import blaming
+    from glassformer.training.tasks import task_of
 
+    recipe, batch = outcome.recipe, outcome.held_out[len(outcome.held_out) // 2]
     try:
-        with blaming("The changed model cannot write"):
-            return _sample(outcome)
+        with blaming("The changed model cannot write") if recipe.change else nullcontext():
+            return task_of(recipe.kind).sample(outcome.bundle, batch)
     except UserError as error:
         return f"There is no sample. {error}"
-
-
-def _sample(outcome: "Outcome") -> str:
-    """What the model makes of some of the validation data."""
-    from glassformer.api.generate import generate
-    from glassformer.decode.translate import translate_lines
-
-    bundle, batch = outcome.bundle, outcome.held_out[len(outcome.held_out) // 2]
-    decode, ids = bundle.tokenizer.decode, batch.ids[0].tolist()
-    write = partial(generate, bundle, max_tokens=_SAMPLE_TOKENS, seed=0, note=lambda _: None)
-    if batch.source is not None and batch.source_real is not None:
-        rows = zip(batch.source[:3], batch.source_real[:3], strict=True)
-        sources = [decode(row[real].tolist()) for row, real in rows]
-        return "\n".join(
-            map("{}\n  → {}".format, sources, translate_lines(bundle, sources, beam=1))
-        )
-    if outcome.recipe.kind == "text":
-        opening = decode(ids[:8]).strip("� \n")
-        return opening + write(opening, temperature=0.7).text
-    question = ids[: 1 + int((batch.labels[0] >= 0).int().argmax())]
-    return decode(question) + _answer(bundle, question)
-
-
-def _answer(bundle: "Bundle", prompt: list[int]) -> str:
-    """From the very tokens that training showed, which their text might not give back."""
-    from glassformer.decode.engines import open_engine
-    from glassformer.decode.generate import Continuation, Decoding, DecodingPlan
-    from glassformer.decode.sample import Sampling
-    from glassformer.text.chat import without_preamble
-
-    plan = DecodingPlan(bundle, Sampling(_SAMPLE_TOKENS, temperature=0), lambda _: None)
-    pieces = Decoding(open_engine(bundle, None, plan.note), streaming=True).stream(
-        Continuation(plan, prompt)
-    )
-    return "".join(without_preamble(bundle.tokenizer, pieces))

@@ -93,12 +93,17 @@ def describe_plan(plan: Planned) -> str:
         "label_smoothing": tuning.label_smoothing,
     }
     how = [workload.device, workload.precision, f"{workload.attention} attention"]
-    how += [f"{workload.accumulation} micro-batches a step"] * (workload.accumulation > 1)
-    how += ["recomputation"] * workload.recompute + ["compiled"] * recipe.compile
-    how += [f"{plan.processes} processes, {recipe.parallelism.upper()}"] * (plan.processes > 1)
+    if workload.accumulation > 1:
+        how.append(f"{workload.accumulation} micro-batches a step")
+    if workload.recompute:
+        how.append("recomputation")
+    if recipe.compile:
+        how.append("compiled")
+    if plan.processes > 1:
+        how.append(f"{plan.processes} processes, {recipe.parallelism.upper()}")
     lines = {
         "Model": f"{plan.parameters:,} parameters; {_shape(recipe.model)}",
-        "Steps": "about " * plan.is_timed
+        "Steps": ("about " if plan.is_timed else "")
         + f"{recipe.schedule.steps:,} ({plan.epochs:,.2f} passes over the data); "
         + _listed({"batch": feed.batch, "seq": feed.seq}),
         "Optimizer": f"{workload.optimizer}; {_listed(rates)}",

@@ -1,6 +1,7 @@
 """Noise on a batch, so that data which is seen many times is never seen quite the same."""
 
 import json
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -8,33 +9,25 @@ from torch import Tensor
 from glassformer.step.batch import IGNORE, Batch
 from glassformer.text.tokenizer import Tokenizer
 from glassformer.training.recipe import Recipe
+from glassformer.training.tasks import task_of
 
 
 class Augmenter:
     def __init__(self, recipe: Recipe, tokenizer: Tokenizer) -> None:
-        self._kind, self._feed = recipe.kind, recipe.feed
+        self._task, self._feed = task_of(recipe.kind), recipe.feed
         self._halves = _halves(tokenizer) if recipe.feed.token_splitting else None
 
     def __call__(self, batch: Batch, rate: float) -> Batch:
         # Splitting fades with the rate, so the model ends on the tokens that it will be given.
         if share := self._feed.token_splitting * rate:
-            batch = self._with_split_tokens(batch, share)
+            batch = self._task.with_split_tokens(
+                batch, partial(self._split, share=share), self._feed.seq
+            )
         if share := self._feed.input_noise:
             ids = batch.ids
             others = ids.flatten()[torch.randint(ids.numel(), ids.shape)]
             batch = batch._replace(ids=ids.where(torch.rand(ids.shape) >= share, others))
         return batch
-
-    def _with_split_tokens(self, batch: Batch, share: float) -> Batch:
-        if self._kind == "text":
-            labels = self._split(batch.labels, share)[:, : batch.labels.shape[1]]
-            return Batch(torch.cat([batch.ids[:, :1], labels[:, :-1]], dim=1), labels)
-        if batch.source is None or batch.source_real is None:
-            return batch
-        source = self._split(batch.source.where(batch.source_real, IGNORE), share)
-        if source.shape[1] > self._feed.seq:
-            return batch
-        return batch._replace(source=source.clamp(min=0), source_real=source != IGNORE)
 
     def _split(self, rows: Tensor, share: float) -> Tensor:
         """Write some tokens as their two halves. Rows are padded with IGNORE, before and after."""

@@ -141,10 +141,6 @@ class Buckets:
         return map(self._held_out.batch, self._held_out.group(rows[: n_within + 1], self._n_tokens))
 
 
-def open_batches(kind: str, shelf: Shelf, feed: Feed, tokenizer: Tokenizer) -> Windows | Buckets:
-    return Windows(shelf, feed, tokenizer) if kind == "text" else Buckets(shelf, feed)
-
-
 def require_scored(shelf: Shelf) -> None:
     """A loss over no tokens would be 0, which looks like a perfect model."""
     for split in ("training", "validation"):

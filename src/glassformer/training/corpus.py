@@ -11,8 +11,8 @@ from glassformer.errors import UserError
 from glassformer.text.corpus import Piece
 from glassformer.text.tokenizer import Tokenizer
 from glassformer.training.events import Listener, Note, Preparing
-from glassformer.training.recipe import Kind
 from glassformer.training.shelf import Shelf
+from glassformer.training.tasks.text import TextTask
 
 MIN_BYTES = 100
 DOCUMENT_END = b"\xff"  # a byte that UTF-8 never uses
@@ -65,7 +65,7 @@ class Spool:
 class Corpus:
     """Text to train on, and text to validate on: given, or held out evenly from the rest."""
 
-    kind: Kind = "text"
+    task = TextTask()
 
     def __init__(self, text: Spool, validation: Spool | None, listen: Listener) -> None:
         require_enough_text(text.size - text.n_documents)
@@ -74,9 +74,10 @@ class Corpus:
         self._training = text.spans(without=[] if validation else self._held_out)
         self.digest = text.digest + (validation.digest if validation else "")
         self.n_bytes = _size(self._training)
+        documents = "1 document" if text.n_documents == 1 else f"{text.n_documents:,} documents"
         listen(
             Note(
-                f"Text: {text.n_documents:,} document{'s' * (text.n_documents != 1)}, with "
+                f"Text: {documents}, with "
                 f"{self.n_bytes:,} bytes to train on and {_size(self._held_out):,} to validate on."
             )
         )

@@ -20,6 +20,7 @@ from glassformer.training.material import read_material
 from glassformer.training.recipe import Recipe
 from glassformer.training.request import Data, Request
 from glassformer.training.shelf import Shelf
+from glassformer.training.tasks import TextTask, task_of
 
 _WORD = re.compile(r"[^\W\d_]+")
 _ESCAPE = re.compile(r"\\(?:u\w{4}|.)")
@@ -36,6 +37,7 @@ def has_changed(
     listen: Listener,
 ) -> bool:
     """Whether the files plainly hold other data than the run began with."""
+    task = task_of(recipe.kind)
     datas = [data for data in (request.data, request.validation) if data]
     for path in (path for data in datas for path in data.paths):
         if not path.exists():
@@ -48,7 +50,7 @@ def has_changed(
     if fresh and fresh.digest == digest:
         return False
     try:
-        if recipe.kind == "text" and all(map(_is_running_text, datas)):
+        if isinstance(task, TextTask) and all(map(_is_running_text, datas)):
             account = Account()
             is_other = "".join(_digest_as_running_text(x, account) for x in datas) != digest
             is_other &= not account.notes  # an encoding may have been guessed otherwise
@@ -56,7 +58,7 @@ def has_changed(
             is_other = _lacks_words(datas, _learned_words(recipe, tokenizer, shelf))
     except UserError:
         is_other = False  # a file that cannot be opened tells nothing
-    if isinstance(fresh, Examples) and fresh.kind == recipe.kind and recipe.feed.data_share == 1:
+    if isinstance(fresh, Examples) and fresh.task.kind == task.kind and recipe.feed.data_share == 1:
         n_shelved = sum(len(shelf.read(f"{split}.ids.lengths")) for split in SPLITS)
         # In each file, a first pair may have been taken for a header.
         is_other |= sum(map(len, fresh.splits.values())) > n_shelved + len(datas) * bool(
@@ -90,7 +92,7 @@ def _digest_as_running_text(data: Data, account: Account) -> str:
 
 
 def _learned_words(recipe: Recipe, tokenizer: Tokenizer, shelf: Shelf) -> set[str]:
-    tokens = shelf.read("training.tokens" if recipe.kind == "text" else "training.labels")
+    tokens = shelf.read(task_of(recipe.kind).scored_tokens)
     marks = {*tokenizer.special_ids.values(), *tokenizer.end_ids}
     space = tokenizer.encode(" ")[:1]
     ids = [[x] if x >= 0 and x not in marks else space for x in tokens[:_N_SAMPLED].tolist()]

@@ -5,7 +5,7 @@ import json
 from array import array
 from collections.abc import Iterator, Sequence
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from glassformer.errors import UserError
 from glassformer.step.batch import IGNORE
@@ -14,8 +14,10 @@ from glassformer.text.chat import Encoded, RefusedConversation, encode_conversat
 from glassformer.text.fields import strings_in
 from glassformer.text.messages import Conversation
 from glassformer.text.tokenizer import Tokenizer
-from glassformer.training.recipe import Kind
 from glassformer.training.shelf import Shelf
+
+if TYPE_CHECKING:
+    from glassformer.training.tasks.task import ExampleTask
 
 SPLITS = ("training", "validation")
 
@@ -34,10 +36,10 @@ class Examples:
     """Training and validation examples, which are few enough to hold in memory."""
 
     def __init__(
-        self, training: list[Conversation], validation: list[Conversation], has_encoder: bool
+        self, training: list[Conversation], validation: list[Conversation], task: "ExampleTask"
     ) -> None:
         """For a model with an encoder, each conversation is a source and its target."""
-        self.kind: Kind = "pairs" if has_encoder else "conversations"
+        self.task = task
         self.splits = dict(zip(SPLITS, (training, validation), strict=True))
         self.n_bytes = sum(len(text.encode(errors="replace")) for text in _texts(training))
 
@@ -61,7 +63,7 @@ class Examples:
         for split, examples in self.splits.items():
             n_kept = max(1, round(share * len(examples))) if split == "training" else len(examples)
             arrays = {name: (array("i"), array("i")) for name in Row._fields}
-            for row in self.rows(tokenizer, examples[:n_kept], account):
+            for row in self.task.rows(tokenizer, examples[:n_kept], account):
                 for (values, lengths), ids in zip(arrays.values(), row, strict=True):
                     values.extend(ids)
                     lengths.append(len(ids))
@@ -69,13 +71,6 @@ class Examples:
                 shelf.write(f"{split}.{name}", [values])
                 shelf.write(f"{split}.{name}.lengths", [lengths])
         return account
-
-    def rows(
-        self, tokenizer: Tokenizer, examples: Sequence[Conversation], account: Account
-    ) -> Iterator[Row]:
-        if self.kind == "pairs":
-            return _pair_rows(tokenizer, examples)
-        return answer_rows(tokenizer, examples, account)
 
 
 def answer_rows(
@@ -95,7 +90,7 @@ def answer_rows(
 
 def encode_named(tokenizer: Tokenizer, conversations: Sequence[Conversation]) -> Iterator[Encoded]:
     """An error names the record that the template refuses."""
-    for group in _groups(conversations, 2_000):
+    for group in in_groups(conversations, 2_000):
         try:
             yield from encode_conversations(tokenizer, group)
         except RefusedConversation as error:
@@ -107,15 +102,7 @@ def too_long(seq: int) -> str:
     return f"longer than {seq:,} tokens"
 
 
-def _pair_rows(tokenizer: Tokenizer, pairs: Sequence[Conversation]) -> Iterator[Row]:
-    for group in _groups(pairs, 20_000):
-        sources = tokenizer.encode_sources([pair.messages[0]["content"] for pair in group])
-        targets = tokenizer.encode_targets([pair.messages[1]["content"] for pair in group])
-        for source, target in zip(sources, targets, strict=True):
-            yield Row([tokenizer.start_id, *target[:-1]], target, source)
-
-
-def _groups(examples: Sequence[Conversation], size: int) -> Iterator[Sequence[Conversation]]:
+def in_groups(examples: Sequence[Conversation], size: int) -> Iterator[Sequence[Conversation]]:
     return (examples[start : start + size] for start in range(0, len(examples), size))
 
 

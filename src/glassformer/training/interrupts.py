@@ -28,7 +28,7 @@ class Signals:
     @contextmanager
     def installed(self) -> Iterator[None]:
         is_main = threading.current_thread() is threading.main_thread()  # only it gets signals
-        numbers = [signal.SIGINT, signal.SIGTERM] * is_main
+        numbers = [signal.SIGINT, signal.SIGTERM] if is_main else []
         # A closed terminal saves too, unless nohup has asked for it to be ignored.
         if (
             is_main

@@ -17,6 +17,8 @@ from glassformer.training.corpus import Corpus, Spool
 from glassformer.training.events import Listener, Note
 from glassformer.training.examples import Examples
 from glassformer.training.request import Data, Request
+from glassformer.training.tasks import ConversationTask, PairTask
+from glassformer.training.tasks.task import ExampleTask
 
 Material = Corpus | Examples
 Contents = Iterator[Piece] | Pairs | Dialogues
@@ -135,10 +137,16 @@ def split(
         shuffler.shuffle(training)
     else:
         training, validation = _hold_out(found, shuffler)
-    examples = Examples(as_conversations(training), as_conversations(validation), has_encoder)
+    examples = Examples(
+        as_conversations(training), as_conversations(validation), task_for(has_encoder)
+    )
     if given:
         _note_overlap(examples.splits["training"], examples.splits["validation"], account)
     return examples
+
+
+def task_for(has_encoder: bool) -> ExampleTask:
+    return PairTask() if has_encoder else ConversationTask()
 
 
 def as_conversations(found: Supervised) -> list[Conversation]:

@@ -2,9 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
-
-import numpy as np
+from typing import Any
 
 from glassformer.config.fields import convert
 from glassformer.config.model import ModelConfig
@@ -13,29 +11,19 @@ from glassformer.costing.fit import train_step_flops
 from glassformer.errors import UserError
 from glassformer.text.bpe import MIN_VOCAB_SIZE
 from glassformer.training import sizing
-from glassformer.training.batches import Table
-from glassformer.training.examples import SPLITS
 from glassformer.training.machine import Machine
 from glassformer.training.recipe import Feed, Recipe, Wishes
 from glassformer.training.schedule import Schedule
 from glassformer.training.shelf import Shelf
+from glassformer.training.sizing import MAX_SEQ
+from glassformer.training.tasks.task import Bounds, Extent, Task
 
-MAX_SEQ = 2048  # unless the user asks for more
-_MIN_TOKENS = 8
 _SECONDS_WORTH_COMPILING = 240
-
-
-class Extent(NamedTuple):
-    """How much tokenized data there is."""
-
-    seq: int  # the longest sequence
-    mean_length: float
-    n_tokens: int
-    n_held_out: int
 
 
 @dataclass(frozen=True)
 class Planner:
+    task: Task
     scale: sizing.Scale
     machine: Machine
     wishes: Wishes
@@ -59,8 +47,8 @@ class Planner:
             raise UserError("--lora adapts a trained model. Name one with --from.")
         if self.given and self.is_built:
             return self.given
-        vocab_size = sizing.vocabulary_size(self.scale)
-        config = sizing.shape(self.scale, vocab_size)
+        vocab_size = self.task.rules.vocabulary(self.scale)
+        config = self.task.rules.shape(self.scale, vocab_size)
         if self.given:
             config = self.given.replace(
                 vocab_size=min(vocab_size, self.given.vocab_size),
@@ -75,7 +63,7 @@ class Planner:
         config = config.replace(**changes)
         if config.vocab_size < MIN_VOCAB_SIZE and "vocab_size" in self.wishes:
             raise UserError(f"vocab_size must be at least {MIN_VOCAB_SIZE}, to hold every byte.")
-        if config.has_encoder != (self.scale.kind == "pairs"):
+        if config.has_encoder != self.task.has_encoder:
             raise UserError("Pairs need n_encoder_layers of 1 or more, and plain text needs 0.")
         return config
 
@@ -101,7 +89,7 @@ class Planner:
         batch = self.wishes.applied_to(Feed(max(self.machine.processes, batch), 1)).batch
         step_tokens = batch * extent.mean_length
         steps = self.steps or math.ceil(run_tokens / step_tokens)
-        course = sizing.Course(self.scale.kind, steps, steps * step_tokens / extent.n_tokens)
+        course = sizing.Course(self.task.rules, steps, steps * step_tokens / extent.n_tokens)
         if not (self.is_fine_tuning or self.is_built):
             config = self._regularized(config, course, extent.n_tokens)
         workload = self._workload(batch, extent)
@@ -111,7 +99,7 @@ class Planner:
             tuning = course.tuning(config, workload.optimizer)
         warmup = 0.05 if self.is_fine_tuning or config.norm_placement == "post" else 0.02
         recipe = Recipe(
-            self.scale.kind,
+            self.task.kind,
             config,
             self._feed(batch, extent, course, data_share),
             workload,
@@ -139,8 +127,10 @@ class Planner:
             batch,
             extent.seq,
             data_share=data_share,
-            input_noise=0 if self.is_fine_tuning else course.input_noise,
-            token_splitting=0 if self.is_fine_tuning else course.token_splitting,
+            input_noise=0 if self.is_fine_tuning else course.rules.input_noise.at(course.epochs),
+            token_splitting=0
+            if self.is_fine_tuning
+            else course.rules.token_splitting.at(course.epochs),
             validate_every=max(5, steps // 20, round(validation_steps / 0.02)),
             validation_tokens=most_scored,
         )
@@ -150,7 +140,7 @@ class Planner:
         self, config: ModelConfig, course: sizing.Course, n_tokens: int
     ) -> ModelConfig:
         """A named model keeps its architecture, but its dropout too follows the data."""
-        choices: dict[str, Any] = {"dropout": course.dropout}
+        choices: dict[str, Any] = {"dropout": course.rules.dropout.at(course.epochs)}
         if not self.given:
             choices["tie_embeddings"] = course.ties_embeddings(n_tokens / config.vocab_size)
         return config.replace(**{key: choices[key] for key in choices if key not in self.wishes})
@@ -167,33 +157,20 @@ class Planner:
         asked = self.wishes.applied_to(Feed(1, 1)).seq if "seq" in self.wishes else None
         if asked and asked > config.context:
             raise UserError(f"--seq is {asked}, but the model's context is {config.context}.")
+        usual = config.context
+        if self.is_fine_tuning or self.is_built:
+            usual = min(usual, 512 if self.is_fine_tuning else MAX_SEQ)
         is_free = not (self.is_fine_tuning or self.is_built or "context" in self.wishes)
-        if self.scale.kind == "text":
-            n_tokens = len(shelf.read("training.tokens"))
-            if n_tokens < _MIN_TOKENS:
-                raise UserError(f"The text makes only {n_tokens} tokens. Give it more text.")
-            usual = min(config.context, 512) if self.is_fine_tuning else config.context
-            if self.is_built:
-                usual = min(usual, MAX_SEQ)
-            seq = min(asked or usual, n_tokens // 4)
-            extent = Extent(seq, seq, n_tokens, len(shelf.read("validation.tokens")))
-            return config.replace(context=seq) if is_free else config, extent
-        widths, held_out = (Table(shelf, split).widths for split in SPLITS)
-        limit = MAX_SEQ if is_free and not self.given else min(config.context, MAX_SEQ)
-        # A few freak examples should not set the memory that every batch is allowed.
-        every = np.concatenate([widths, held_out])
-        seq = asked or min(limit, int(every.max()), 4 * int(np.quantile(every, 0.99)))
-        if is_free and not (self.given or asked):
-            config = config.replace(context=max(64, 2 ** math.ceil(math.log2(1.25 * seq))))
-        kept = widths[widths <= seq] if widths.min() <= seq else widths
-        return config, Extent(seq, float(kept.mean()), int(kept.sum()), int(held_out.sum()))
+        return self.task.measure(config, shelf, Bounds(asked, usual, bool(self.given), is_free))
 
     def _workload(self, batch: int, extent: Extent) -> Workload:
         machine = self.machine
         rows = math.ceil(batch * extent.mean_length / extent.seq / machine.processes)
+        if not self.task.has_even_batches:
+            rows += 1  # a batch by length may run a little over
         is_narrow_and_sharded = machine.precision == "bf16" and self.wishes.parallelism == "fsdp"
         workload = Workload(
-            rows + (self.scale.kind != "text"),  # a batch by length may run a little over
+            rows,
             extent.seq,
             precision="bf16-mixed" if is_narrow_and_sharded else machine.precision,
             optimizer="adamw" if self.is_fine_tuning else "muon",
@@ -204,7 +181,7 @@ class Planner:
 
     def _repays_compiling(self, config: ModelConfig, workload: Workload, n_rows: int) -> bool:
         """Batches by length change shape all the time, so only running text is compiled."""
-        if not self.machine.can_compile or self.scale.kind != "text":
+        if not self.machine.can_compile or not self.task.has_even_batches:
             return False
         flops = train_step_flops(config, workload) * n_rows / workload.batch / workload.accumulation
         return flops / (self.machine.flops_per_second or 1e14) > _SECONDS_WORTH_COMPILING

@@ -17,7 +17,6 @@ from glassformer.config.workload import Workload
 from glassformer.edits.departures import departures
 from glassformer.errors import UserError
 from glassformer.text.bpe import MIN_VOCAB_SIZE, train_tokenizer, wrap_backend
-from glassformer.text.chat import for_training
 from glassformer.text.tokenizer import Tokenizer
 from glassformer.training import changed, sizing
 from glassformer.training.batches import require_scored
@@ -36,6 +35,7 @@ from glassformer.training.recipe import Recipe
 from glassformer.training.request import Request
 from glassformer.training.shelf import Shelf
 from glassformer.training.source_lengths import record_source_lengths, with_source_lengths
+from glassformer.training.tasks import Task, task_of
 from glassformer.training.team import Team
 
 _TOKENIZER = "tokenizer.json"
@@ -79,7 +79,7 @@ def prepare(origin: Origin, folder: RunFolder, team: Team, clock: Clock, listen:
     if is_intact:
         return
     if recipe:
-        require_kind(recipe, material.kind)
+        require_task(recipe, material.task)
         _shelve(origin, material, tokenizer, recipe.model, recipe.feed.data_share, shelf, listen)
         most_steps = stored.most_steps if stored else recipe.schedule.steps
     else:
@@ -147,9 +147,9 @@ def named_model(
     return recipe.model if recipe else origin.config(), companions[0] if companions else None
 
 
-def require_kind(recipe: Recipe, kind: str) -> None:
-    if recipe.kind != kind:
-        raise UserError(f"The recipe is for {recipe.kind}, and the data is {kind}.")
+def require_task(recipe: Recipe, task: Task) -> None:
+    if recipe.kind != task.kind:
+        raise UserError(f"The recipe is for {recipe.kind}, and the data is {task.kind}.")
 
 
 def describe_share(share: float) -> str:
@@ -164,19 +164,15 @@ def read_recipe(path: str | None) -> Recipe | None:
     return read_settings(Recipe, Path(path), "recipe") if path else None
 
 
-def open_companions(origin: Origin, kind: str, shelf: Shelf) -> tuple[Tokenizer, dict[str, Any]]:
+def open_companions(origin: Origin, task: Task, shelf: Shelf) -> tuple[Tokenizer, dict[str, Any]]:
     """The run's tokenizer, and the decoding defaults that come with a base model."""
     if inherited := origin.companions():
         tokenizer, generation = inherited
     else:
         backend = tokenizers.Tokenizer.from_file(str(shelf.folder / _TOKENIZER))
         tokenizer, generation = wrap_backend(backend), {}
-    tokenizer = with_source_lengths(tokenizer, shelf.folder, kind == "pairs" and not inherited)
-    return for_kind(tokenizer, kind), generation
-
-
-def for_kind(tokenizer: Tokenizer, kind: str) -> Tokenizer:
-    return for_training(tokenizer) if kind == "conversations" else tokenizer
+    tokenizer = with_source_lengths(tokenizer, shelf.folder, task.has_encoder and not inherited)
+    return task.tokenizer(tokenizer), generation
 
 
 def _check_earlier_run(origin: Origin, plan: Plan, folder: RunFolder, listen: Listener) -> None:
@@ -184,7 +180,7 @@ def _check_earlier_run(origin: Origin, plan: Plan, folder: RunFolder, listen: Li
     digest = plan.data_digest.removesuffix(fingerprint)
     if digest == plan.data_digest:
         raise _changed(request, folder)
-    tokenizer, _ = open_companions(origin, plan.recipe.kind, shelf)
+    tokenizer, _ = open_companions(origin, task_of(plan.recipe.kind), shelf)
     if has_changed(request, plan.recipe, digest, tokenizer, shelf, folder.state, listen):
         raise _changed(request, folder)
 
@@ -212,9 +208,18 @@ def make_planner(
         flops = machine.flops_per_second * max(0.2, clock.seconds - clock.elapsed - 1)
     else:
         flops = sizing.flops_for_steps(request.steps or 1)
-    scale = sizing.Scale(material.kind, flops, material.n_bytes, _count_wide_characters(material))
+    scale = sizing.Scale(flops, material.n_bytes, _count_wide_characters(material))
     is_built = origin.model is not None
-    return Planner(scale, machine, wishes, request.steps, given, request.is_fine_tuning, is_built)
+    return Planner(
+        material.task,
+        scale,
+        machine,
+        wishes,
+        request.steps,
+        given,
+        request.is_fine_tuning,
+        is_built,
+    )
 
 
 def _count_wide_characters(material: Material) -> int:
@@ -232,7 +237,7 @@ def new_tokenizer(
     size = max(
         MIN_VOCAB_SIZE, sizing.smallest_vocabulary(config) if is_built else config.vocab_size
     )
-    return train_tokenizer(sample, size, end_sources=material.kind == "pairs")
+    return train_tokenizer(sample, size, end_sources=material.task.has_encoder)
 
 
 def _shelve(
@@ -248,7 +253,7 @@ def _shelve(
     shutil.rmtree(shelf.folder, ignore_errors=True)
     shelf.folder.mkdir()
     if base_tokenizer:
-        tokenizer = for_kind(base_tokenizer, material.kind)
+        tokenizer = material.task.tokenizer(base_tokenizer)
     else:
         backend = new_tokenizer(material, config, share, origin.model is not None).backend
         (shelf.folder / _TOKENIZER).write_text(backend.to_str(), encoding="utf-8")
@@ -256,12 +261,12 @@ def _shelve(
         if origin.model is None:  # an object keeps its rows, even if some are left over
             source_size = config.source_vocab_size and size
             config = replace(config, vocab_size=size, source_vocab_size=source_size)
-        tokenizer, _ = open_companions(origin, material.kind, shelf)
+        tokenizer, _ = open_companions(origin, material.task, shelf)
     if isinstance(material, Corpus):
         material.encode(tokenizer, shelf, share)
         return config
     report(material.encode(tokenizer, shelf, share), listen)
     require_scored(shelf)
-    if material.kind == "pairs" or not origin.request.data.files:
+    if material.task.has_encoder or not origin.request.data.files:
         record_source_lengths(material.pairs(), tokenizer, shelf.folder)
     return config

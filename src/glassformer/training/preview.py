@@ -15,9 +15,9 @@ from glassformer.text.pairs import Pairs
 from glassformer.text.tokenizer import Tokenizer
 from glassformer.training.batches import Table
 from glassformer.training.clock import Clock
-from glassformer.training.corpus import require_enough_text
+from glassformer.training.corpus import Corpus, require_enough_text
 from glassformer.training.events import Listener, Preparing
-from glassformer.training.examples import SPLITS, Examples, encode_named, too_long
+from glassformer.training.examples import SPLITS, Examples, too_long
 from glassformer.training.material import (
     Supervised,
     as_conversations,
@@ -25,16 +25,16 @@ from glassformer.training.material import (
     read_validation,
     read_validation_text,
     split,
+    task_for,
 )
 from glassformer.training.origin import Origin
 from glassformer.training.prepare import (
     describe_share,
-    for_kind,
     make_planner,
     named_model,
     new_tokenizer,
     read_recipe,
-    require_kind,
+    require_task,
 )
 from glassformer.training.recipe import Recipe
 from glassformer.training.shelf import Ints, Shelf
@@ -65,14 +65,14 @@ def survey(origin: Origin, clock: Clock, listen: Listener) -> Survey:
     found = read_contents(request.data, has_encoder, tokenizer, account)
     if isinstance(found, Iterator):
         if recipe:
-            require_kind(recipe, "text")
+            require_task(recipe, Corpus.task)
         n_kept, shown = _survey_text(found, account, listen)
         if request.validation:
             for _ in read_validation_text(request.validation, tokenizer, account):
                 pass  # only its account is wanted
-        return Survey("text", n_kept, shown, dict(account.left_out), account.notes)
+        return Survey(Corpus.task.kind, n_kept, shown, dict(account.left_out), account.notes)
     has_encoder = has_encoder is not False and isinstance(found, Pairs)
-    kind, n_kept, shown = "pairs" if has_encoder else "conversations", 0, []
+    kind, n_kept, shown = task_for(has_encoder).kind, 0, []
     rejected: list[Conversation] = []
     if not isinstance(found, Pairs):
         rejected = [each.rejected for each in found if isinstance(each, Preference)]
@@ -127,7 +127,7 @@ def _split(
         return split(found, validation, has_encoder, account)
     except UserError as error:
         account.note(f"Training would stop: {error}")
-        return Examples(as_conversations(found), [], has_encoder)
+        return Examples(as_conversations(found), [], task_for(has_encoder))
 
 
 def _measure(
@@ -141,7 +141,7 @@ def _measure(
 ) -> tuple[Tokenizer, int, list[Ints]]:
     """The run's tokenizer and its longest sequence, and the examples' lengths in each split."""
     if recipe:
-        require_kind(recipe, examples.kind)
+        require_task(recipe, examples.task)
         planner, config, share = None, recipe.model, recipe.feed.data_share
     else:
         device = pick_device(origin.request.device)
@@ -151,7 +151,7 @@ def _measure(
     if share < 1:
         account.note(f"{describe_share(share)} The counts here are of all of it.")
     tokenizer = tokenizer or new_tokenizer(examples, config, share, origin.model is not None)
-    tokenizer = for_kind(tokenizer, examples.kind)
+    tokenizer = examples.task.tokenizer(tokenizer)
     shelf = _ShelfInMemory()
     account.add(examples.encode(tokenizer, shelf, share=1))
     widths = [Table(shelf, name).widths for name in SPLITS]
@@ -173,14 +173,7 @@ def _first(
     for index, conversation in enumerate(in_order):
         if len(shown) == min(n_kept, N_SHOWN):
             break
-        if not any(row.width <= seq for row in examples.rows(tokenizer, [conversation], Account())):
-            continue
-        if examples.kind == "pairs":
-            source, target = (message["content"] for message in conversation.messages)
-            text = f"{source}\n{target}"
-            shown.append(Example(text, ((len(source) + 1, len(text)),)))
-            continue
-        chosen, *others = encode_named(tokenizer, [conversation, *rejected[index : index + 1]])
-        answers = tuple(answer for other in others for answer in other.answers)
-        shown.append(Example(chosen.text, tuple(chosen.spans), rejected=answers))
+        rows = examples.task.rows(tokenizer, [conversation], Account())
+        if any(row.width <= seq for row in rows):
+            shown.append(examples.task.shown(tokenizer, conversation, rejected[index : index + 1]))
     return shown

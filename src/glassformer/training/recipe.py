@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 from glassformer.config.fields import Range, Share, Size, convert, normalize
 from glassformer.config.model import ModelConfig
@@ -10,8 +10,6 @@ from glassformer.config.optimizer import Tuning
 from glassformer.config.workload import Parallelism, Workload
 from glassformer.errors import UserError, unknown_name
 from glassformer.training.schedule import Schedule
-
-Kind = Literal["text", "pairs", "conversations"]
 
 
 @dataclass(frozen=True)
@@ -47,7 +45,7 @@ class Change:
 
 @dataclass(frozen=True)
 class Recipe:
-    kind: Kind
+    kind: str  # of data, which names the task
     model: ModelConfig
     feed: Feed
     workload: Workload  # of one forward pass, which may be a part of a step

@@ -52,7 +52,7 @@ class Data:
         n_forms = sum(map(bool, (self.files, self.pairs, self.source)))
         if n_forms != 1:
             raise UserError(
-                f"Give the data in {'only ' * bool(n_forms)}one way: "
+                f"Give the data in {'only one' if n_forms else 'one'} way: "
                 "FILE..., or --pairs FILE, or --source FILE --target FILE."
             )
         if self.columns and self.files:

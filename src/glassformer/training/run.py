@@ -25,6 +25,7 @@ from glassformer.training.recipe import Recipe
 from glassformer.training.request import Request
 from glassformer.training.shelf import Shelf
 from glassformer.training.start import end_point, starting_point
+from glassformer.training.tasks import task_of
 from glassformer.training.team import Team, assemble_team
 from glassformer.training.trainer import Trainer
 
@@ -62,7 +63,8 @@ def run(
         recipe = replace(loop.trainer.recipe, schedule=progress.schedule)
         del loop  # its model may be narrowed, sharded or adapted, so a plain one gets the weights
         end = end_point(origin, recipe, team.shards(recipe.parallelism), weights)
-    bundle = Bundle(end.model, *open_companions(origin, recipe.kind, Shelf(folder.data)), end.edit)
+    companions = open_companions(origin, task_of(recipe.kind), Shelf(folder.data))
+    bundle = Bundle(end.model, *companions, end.edit)
     save_folder(bundle, folder.path)
     reason = _why_early(request, plan, progress, clock)
     return Outcome(bundle, recipe, progress, held_out, reason, started - clock.started)
@@ -81,7 +83,8 @@ def _set_up(
         )
     start = starting_point(origin, recipe, team.shards(recipe.parallelism))
     n_parameters = sum(parameter.numel() for parameter in start.model.parameters())
-    trainer = Trainer(start, open_companions(origin, recipe.kind, shelf)[0], recipe, shelf, team)
+    tokenizer, _ = open_companions(origin, task_of(recipe.kind), shelf)
+    trainer = Trainer(start, tokenizer, recipe, shelf, team)
     for text in _notes_on_changes(trainer.learner):
         listen(Note(text))
     batches = trainer.batches

@@ -4,15 +4,17 @@ Each rule is a line through measured optima. docs/training.md says how they were
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from glassformer.config.model import ModelConfig
 from glassformer.config.optimizer import Tuning
 from glassformer.config.workload import OptimizerName
 from glassformer.model.initialize import embedding_spread
 from glassformer.text.bpe import MIN_VOCAB_SIZE
-from glassformer.training.recipe import Kind
 
+MAX_SEQ = 2048  # unless the user asks for more
 _HALF_MINUTE = 5e12  # FLOPs, on a laptop
 
 
@@ -23,7 +25,6 @@ def flops_for_steps(steps: int) -> float:
 
 @dataclass(frozen=True)
 class Scale:
-    kind: Kind
     flops: float
     n_bytes: int
     n_wide_characters: int  # common ones of several bytes, each of which needs a token
@@ -34,16 +35,20 @@ class Scale:
         return min(self.flops, 1.1e14 * (self.n_bytes / 1e6) ** 1.45) / _HALF_MINUTE
 
 
-def vocabulary_size(scale: Scale) -> int:
+def vocabulary_of_pieces(scale: Scale) -> int:
     """More tokens mean fewer positions to compute, but a dearer head and fewer examples of each."""
-    compute, megabytes = scale.compute, scale.n_bytes / 1e6
-    if scale.kind == "pairs":  # whole words are much easier to translate than their parts
-        size = min(5600 * compute**0.3, 4200 * megabytes**0.5) + scale.n_wide_characters / 2
-    else:
-        size = min(2048 * max(1, compute) ** 0.25, 1536 * max(1, megabytes) ** 0.5)
-        size += 1.5 * scale.n_wide_characters
-    size = min(size, scale.n_bytes / 24, 2**15)
-    return max(MIN_VOCAB_SIZE, _multiple(size, 128))
+    size = min(2048 * max(1, scale.compute) ** 0.25, 1536 * max(1, scale.n_bytes / 1e6) ** 0.5)
+    return _vocabulary(size + 1.5 * scale.n_wide_characters, scale)
+
+
+def vocabulary_of_words(scale: Scale) -> int:
+    """Whole words are much easier to translate than their parts."""
+    size = min(5600 * scale.compute**0.3, 4200 * (scale.n_bytes / 1e6) ** 0.5)
+    return _vocabulary(size + scale.n_wide_characters / 2, scale)
+
+
+def _vocabulary(wanted: float, scale: Scale) -> int:
+    return max(MIN_VOCAB_SIZE, _multiple(min(wanted, scale.n_bytes / 24, 2**15), 128))
 
 
 def smallest_vocabulary(config: ModelConfig) -> int:
@@ -51,17 +56,19 @@ def smallest_vocabulary(config: ModelConfig) -> int:
     return min(config.vocab_size, config.source_vocab_size or config.vocab_size)
 
 
-def shape(scale: Scale, vocab_size: int) -> ModelConfig:
-    """A decoder with Qwen3's switches, or an encoder-decoder of the same blocks."""
-    size = min(4.7e5 * scale.compute**0.5, 1.2e6 * (scale.n_bytes / 1e6) ** 0.55)  # of the blocks
+def decoder(scale: Scale, vocab_size: int) -> ModelConfig:
+    """With Qwen3's switches."""
+    size = _size_of_blocks(scale)
     d_model = _width(128 * (size / 4.9e5) ** 0.32)
     n_layers = max(1, round(size / (10 * d_model**2)))
-    context = 2 ** round(math.log2(_clamp(128 * scale.compute**0.3, 64, 1024)))
-    if scale.kind != "pairs":
-        d_ff = d_model * (2 if n_layers > 1 and d_model < 384 else 3)
-        return ModelConfig(
-            vocab_size, d_model, n_layers, heads(d_model), d_ff, context, qk_norm=True
-        )
+    d_ff = d_model * (2 if n_layers > 1 and d_model < 384 else 3)
+    context = _context(scale)
+    return ModelConfig(vocab_size, d_model, n_layers, heads(d_model), d_ff, context, qk_norm=True)
+
+
+def translator(scale: Scale, vocab_size: int) -> ModelConfig:
+    """An encoder-decoder of the same blocks."""
+    size = _size_of_blocks(scale)
     d_model = _width(128 * (size / 9e5) ** 0.4)
     depth = max(2, round(size / (10.5 * d_model**2)))
     return ModelConfig(
@@ -70,10 +77,18 @@ def shape(scale: Scale, vocab_size: int) -> ModelConfig:
         depth // 2,
         heads(d_model, at_least=4),
         2 * d_model,
-        context,
+        _context(scale),
         n_encoder_layers=depth - depth // 2,
         tie_embeddings=True,
     )
+
+
+def _size_of_blocks(scale: Scale) -> float:
+    return min(4.7e5 * scale.compute**0.5, 1.2e6 * (scale.n_bytes / 1e6) ** 0.55)
+
+
+def _context(scale: Scale) -> int:
+    return 2 ** round(math.log2(_clamp(128 * scale.compute**0.3, 64, 1024)))
 
 
 def heads(d_model: int, at_least: int = 2) -> int:
@@ -96,40 +111,49 @@ def tokens_for_steps(steps: int) -> float:
     return (steps * tokens_per_step(1)) ** (1 / 0.55)
 
 
+class Ramp(NamedTuple):
+    """Zero up to `start` epochs and `height` at 30, rising alike with each doubling."""
+
+    start: float
+    height: float
+
+    def at(self, epochs: float) -> float:
+        return round(
+            self.height * _clamp(math.log(epochs / self.start, 30 / self.start), 0, 1.5), 2
+        )
+
+
+class Rules(NamedTuple):
+    """Those that differ with the kind of data. Each task names its own."""
+
+    vocabulary: Callable[[Scale], int] = vocabulary_of_pieces
+    shape: Callable[[Scale, int], ModelConfig] = decoder
+    dropout: Ramp = Ramp(5, 0.17)
+    input_noise: Ramp = Ramp(6, 0.05)
+    token_splitting: Ramp = Ramp(5, 0.0)
+    label_smoothing: float = 0.0
+    least_steps_per_pass: int = 30  # as weight decay counts them
+    always_ties_embeddings: bool = False
+    is_delicate: bool = False  # it needs gentler rates
+
+
 @dataclass(frozen=True)
 class Course:
     """How long a run is, in steps and in passes over its data."""
 
-    kind: Kind
+    rules: Rules
     steps: int
     epochs: float
 
     def ties_embeddings(self, tokens_per_entry: float) -> bool:
         """One matrix for input and output pays when most tokens are rare, and often reread."""
-        return self.kind == "pairs" or (tokens_per_entry < 80 and self.epochs > 4)
-
-    @property
-    def dropout(self) -> float:
-        return self._ramp(0.5, 0.17) if self.kind == "pairs" else self._ramp(5, 0.17)
-
-    @property
-    def input_noise(self) -> float:
-        return self._ramp(6, 0.05)
-
-    @property
-    def token_splitting(self) -> float:
-        by_kind = {"text": self._ramp(5, 0.25), "pairs": self._ramp(3, 0.4)}
-        return by_kind.get(self.kind, 0.0)
-
-    def _ramp(self, start: float, height: float) -> float:
-        """Zero up to `start` epochs and `height` at 30, rising alike with each doubling."""
-        return round(height * _clamp(math.log(self.epochs / start, 30 / start), 0, 1.5), 2)
+        return self.rules.always_ties_embeddings or (tokens_per_entry < 80 and self.epochs > 4)
 
     def tuning(self, config: ModelConfig, optimizer: OptimizerName) -> Tuning:
         haste = (500 / _clamp(self.steps, 150, 50_000)) ** 0.5  # short runs take bolder steps
         narrowness = (128 / config.d_model) ** 0.5
         is_post_norm = config.norm_placement == "post"
-        is_delicate = is_post_norm or self.kind == "pairs"
+        is_delicate = is_post_norm or self.rules.is_delicate
         embedding_rate = _clamp(0.13 * haste, 0.03, 0.3)
         if optimizer == "muon":
             matrix_rate = 0.017 * haste**0.4 if is_delicate else 0.032 * haste**0.6
@@ -144,7 +168,7 @@ class Course:
             embedding_rate = 300 * rate
         # Decay forgets about half of the weights in each pass, or in a run of one pass or less.
         forgetting = _clamp(0.25 * self.epochs**0.6, 0.25, 0.6)
-        steps_per_pass = max(100 if self.kind == "pairs" else 30, self.steps / max(1, self.epochs))
+        steps_per_pass = max(self.rules.least_steps_per_pass, self.steps / max(1, self.epochs))
         return Tuning(
             rate=_tidy(rate),
             embedding_rate=_tidy(embedding_spread(config) * embedding_rate),
@@ -155,7 +179,7 @@ class Course:
             eps=1e-10,
             weight_decay=_tidy(forgetting / (matrix_rate * steps_per_pass)),
             clip=None if optimizer == "muon" else 1.0,
-            label_smoothing=0.1 * (self.kind == "pairs"),
+            label_smoothing=self.rules.label_smoothing,
         )
 
 

@@ -19,13 +19,13 @@ from glassformer.step.shards import whole
 from glassformer.store.layout import named_tensors, saved_buffers
 from glassformer.text.tokenizer import Tokenizer
 from glassformer.training.augment import Augmenter
-from glassformer.training.batches import open_batches
 from glassformer.training.events import Validated
 from glassformer.training.likelihood import scored_bytes
 from glassformer.training.recipe import Recipe
 from glassformer.training.shelf import Shelf
 from glassformer.training.spill import spilled
 from glassformer.training.start import Start
+from glassformer.training.tasks import task_of
 from glassformer.training.team import Team
 
 
@@ -33,13 +33,19 @@ class Trainer:
     def __init__(
         self, start: Start, tokenizer: Tokenizer, recipe: Recipe, shelf: Shelf, team: Team
     ) -> None:
-        self.recipe, self.team = recipe, team
+        self.recipe, self.team, self._task = recipe, team, task_of(recipe.kind)
         self._tokenizer = tokenizer
         self.open_data(shelf)
         self._augment = Augmenter(recipe, tokenizer)
         parallelism = recipe.parallelism if team.size > 1 else None
         self.learner = Learner(
-            start.model, recipe.workload, recipe.tuning, team.device, parallelism, new=start.new
+            start.model,
+            recipe.workload,
+            recipe.tuning,
+            team.device,
+            parallelism,
+            self._task.objective,
+            start.new,
         )
         if recipe.compile:
             self.learner.compile()
@@ -52,7 +58,7 @@ class Trainer:
         self.best: dict[str, Tensor] = {}
 
     def open_data(self, shelf: Shelf) -> None:
-        self.batches = open_batches(self.recipe.kind, shelf, self.recipe.feed, self._tokenizer)
+        self.batches = self._task.batches(shelf, self.recipe.feed, self._tokenizer)
 
     def close_data(self) -> None:
         """Unmap the token files, without which Windows would not move them."""

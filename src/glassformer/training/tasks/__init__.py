@@ -1,0 +1,20 @@
+"""A task is all that training does in its own way for one kind of data, its objective included."""
+
+from glassformer.errors import unknown_name
+from glassformer.training.tasks.conversations import ConversationTask
+from glassformer.training.tasks.pairs import PairTask
+from glassformer.training.tasks.task import Task
+from glassformer.training.tasks.text import TextTask
+
+TASKS: tuple[Task, ...] = (
+    TextTask(),
+    PairTask(),
+    ConversationTask(),
+)
+
+
+def task_of(kind: str) -> Task:
+    by_kind = {task.kind: task for task in TASKS}
+    if kind not in by_kind:
+        raise unknown_name("kind of data", kind, by_kind)
+    return by_kind[kind]

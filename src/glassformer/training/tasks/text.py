@@ -1,0 +1,46 @@
+"""Running text: every token is predicted from those before it."""
+
+import torch
+
+from glassformer.config.model import ModelConfig
+from glassformer.errors import UserError
+from glassformer.step.batch import Batch
+from glassformer.store.bundle import Bundle
+from glassformer.text.tokenizer import Tokenizer
+from glassformer.training import sizing
+from glassformer.training.batches import Windows
+from glassformer.training.recipe import Feed
+from glassformer.training.shelf import Shelf
+from glassformer.training.tasks.task import Bounds, Extent, Split, Task
+from glassformer.training.tasks.writing import continuation
+
+_MIN_TOKENS = 8
+
+
+class TextTask(Task):
+    kind = "text"
+    rules = sizing.Rules(token_splitting=sizing.Ramp(5, 0.25))
+    has_even_batches = True
+    scored_tokens = "training.tokens"
+
+    def measure(
+        self, config: ModelConfig, shelf: Shelf, bounds: Bounds
+    ) -> tuple[ModelConfig, Extent]:
+        n_tokens = len(shelf.read("training.tokens"))
+        if n_tokens < _MIN_TOKENS:
+            raise UserError(f"The text makes only {n_tokens} tokens. Give it more text.")
+        seq = min(bounds.asked or bounds.usual, n_tokens // 4)
+        extent = Extent(seq, seq, n_tokens, len(shelf.read("validation.tokens")))
+        return config.replace(context=seq) if bounds.is_free else config, extent
+
+    def batches(self, shelf: Shelf, feed: Feed, tokenizer: Tokenizer) -> Windows:
+        return Windows(shelf, feed, tokenizer)
+
+    def with_split_tokens(self, batch: Batch, split: Split, seq: int) -> Batch:
+        labels = split(batch.labels)[:, : batch.labels.shape[1]]
+        return Batch(torch.cat([batch.ids[:, :1], labels[:, :-1]], dim=1), labels)
+
+    def sample(self, bundle: Bundle, held_out: Batch) -> str:
+        opening = bundle.tokenizer.decode(held_out.ids[0, :8].tolist()).strip("� \n")
+        prompt = bundle.tokenizer.encode_prompt(opening)
+        return opening + "".join(continuation(bundle, prompt, temperature=0.7))
