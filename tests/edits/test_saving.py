@@ -9,6 +9,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from glassformer import UserError, export, load, save
+from glassformer.edits.apply import digest_of
 from glassformer.model import layers
 from glassformer.model.lora import add_lora
 
@@ -137,3 +138,36 @@ def test_our_adapters_are_no_edit_and_are_merged(tmp_path):
     export(bundle, "hf", tmp_path / "hf")
     for folder in (tmp_path / "hf", save(bundle, tmp_path / "ours")):
         assert_close(load(folder, "cpu").model(IDS), bundle.model(IDS), atol=1e-4, rtol=0)
+
+
+class Ramped(nn.LazyLinear):
+    """It makes its weights in its first pass, and a table whenever the input outgrows that."""
+
+    def __init__(self, width):
+        super().__init__(width)
+        self.cls_to_become = None
+        self.register_buffer("ramp", None, persistent=False)
+
+    def forward(self, x):
+        if self.ramp is None or len(self.ramp) < x.shape[1]:
+            self.ramp = torch.arange(x.shape[1])[:, None].cos()
+        return super().forward(x) * self.ramp[: x.shape[1]]
+
+
+def test_tensors_that_a_module_makes_as_it_runs_do_not_keep_a_folder_shut(tmp_path):
+    def edit(model):
+        model.decoder.blocks[0].ffn = Ramped(model.config.d_model)
+
+    bundle = load(STOCK, "cpu", edit=edit)
+    assert_close(load(save(bundle, tmp_path / "m"), edit=edit).model(IDS), bundle.model(IDS))
+
+
+def test_an_edit_may_return_a_part_of_the_model_but_no_other_one():
+    frozen = load(STOCK, edit=lambda model: model.head.requires_grad_(False)).model
+    assert not frozen.head.weight.requires_grad
+    with pytest.raises(UserError, match="in place"):
+        load(STOCK, edit=nn.Sequential)
+
+
+def test_a_decorated_edit_is_known_by_its_own_code():
+    assert digest_of(torch.no_grad()(halve_head)) == digest_of(halve_head)

@@ -63,7 +63,8 @@ def apply_edit(model: Transformer, edit: Edit | str | Path, seed: int = 0) -> Ap
     with blaming("The edit failed"), torch.no_grad(), torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         returned = function(model)
-    if isinstance(returned, torch.nn.Module) and returned is not model:
+    # A one-line edit may well return a part of the model, as `blocks.pop(0)` does.
+    if isinstance(returned, torch.nn.Module) and returned not in known | set(model.modules()):
         raise UserError("The edit returns another model. Make it change its argument in place.")
     for module in set(model.modules()) - known:
         module.training = model.training

@@ -15,7 +15,7 @@ from glassformer.edits.departures import Departures, departures
 from glassformer.edits.probe import apart
 from glassformer.errors import UserError
 from glassformer.model.transformer import Transformer
-from glassformer.store.layout import named_tensors
+from glassformer.store.layout import named_tensors, saved_buffers
 from glassformer.store.locate import Location
 from glassformer.store.tensors import open_weights
 
@@ -71,8 +71,8 @@ def open_changed(
     use_edited_core(model)
     applied = apply_edit(model, edit, record.seed) if edit else None
     require_same_edit(location, departures(model), has_edit=edit is not None)
+    require_runs(model)  # first, since some modules make their tensors in their first pass
     _fill(model, location)
-    require_runs(model)
     if record.logits and not _is_same(torch.tensor(record.logits), _sample(model), record):
         raise _another_edit(
             location,
@@ -101,9 +101,12 @@ def _fill(model: Transformer, location: Location) -> None:
     for name in sorted(stored.keys() ^ tensors.keys()):
         side = "makes no" if name in stored else "adds a"
         raise _another_edit(location, f"this one {side} tensor {name:.120}")
+    caches = dict(model.named_buffers()).keys() - saved_buffers(model).keys()
     for name, tensor in tensors.items():
         file, key = stored[name]
         values = file.take(key)
+        if name in caches and values.shape != tensor.shape:
+            continue  # it grows with the input, and the module makes it anew
         if values.shape != tensor.shape:
             shapes = f"{tuple(tensor.shape)}, not {tuple(values.shape)}"
             raise _another_edit(location, f"this one gives {name} the shape {shapes}")
