@@ -223,6 +223,12 @@ def test_a_patched_class_is_part_of_the_run(fit, tmp_path, monkeypatch):
         resume(tmp_path / "m", progress=False)
 
 
+def test_a_patched_class_that_fails_is_named_when_the_machine_is_timed(book, tmp_path, monkeypatch):
+    monkeypatch.setattr(FusedAttention, "forward", lambda self, q, k, v, mask: q.nothing)
+    with pytest.raises(UserError, match=r"nothing.*test_changed\.py"):
+        train(book, out=tmp_path / "m", minutes=0.05, progress=False, device="cpu")
+
+
 def test_lora_trains_an_edits_parameters_in_a_folder_or_a_bundle(fit):
     edit, base = gating(1.0), fit("base")
     tuned = fit("tuned", base=base.folder, edit=edit, lora=2)

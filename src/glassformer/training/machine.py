@@ -1,6 +1,7 @@
 """A quick measure of the machine, and the settings that suit it."""
 
 import time
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from shutil import which
@@ -11,6 +12,7 @@ from glassformer.config.model import ModelConfig
 from glassformer.config.optimizer import Tuning
 from glassformer.config.workload import AttentionKernel, DeviceType, Precision, Workload
 from glassformer.costing.fit import train_step_flops
+from glassformer.edits.apply import blaming
 from glassformer.host import free_memory
 from glassformer.model.devices import device_type, has_fast_bf16
 from glassformer.model.transformer import Transformer
@@ -63,7 +65,8 @@ def _timed(machine: Machine, device: torch.device) -> Machine:
 
     def seconds(n_rows: int) -> float:
         ids, started = torch.randint(512, (n_rows, 128)), time.perf_counter()
-        learner.step([Batch(ids, ids)]).item()
+        with blaming("The changed blocks do not run") if learner.departures else nullcontext():
+            learner.step([Batch(ids, ids)]).item()
         return time.perf_counter() - started
 
     speed = _PASSES_SHARE * train_step_flops(config, workload) / min(map(seconds, [rows] * 4))
