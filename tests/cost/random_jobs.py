@@ -6,10 +6,10 @@ import torch
 
 from glassformer.config.model import ModelConfig
 from glassformer.config.workload import Workload
+from glassformer.costing.architecture import Architecture
 from glassformer.costing.job import Job
-from glassformer.costing.subject import Subject
+from glassformer.verify.harnesses import OwnHarness, TransformersHarness
 from glassformer.verify.measure import measure
-from glassformer.verify.rigs import OwnRig, TransformersRig
 
 CHECKED_CLOSELY = ("gpt2", "llama", "mistral", "qwen2", "qwen3")
 FAMILIES = (
@@ -27,10 +27,10 @@ class Dice(random.Random):
 def measured(job, values=None):
     device = torch.device(job.workload.device)
     if values:
-        rig = TransformersRig(values, job.workload, device, job.adam_kernel)
+        harness = TransformersHarness(values, job.workload, device, job.adam_kernel)
     else:
-        rig = OwnRig(job.config, job.workload, device)
-    return measure(rig, job.workload, device)
+        harness = OwnHarness(job.config, job.workload, device)
+    return measure(harness, job.workload, device)
 
 
 def own_job(seed, scale=1, device="cpu"):
@@ -92,7 +92,7 @@ def their_job(family, seed, scale=1, device="cpu", ranks=()):
     values |= _their_values(family, dice.pick, scale)
     workload = _workload(dice, scale, device, ("adamw", "adamw", "adamw", "sgd"), ranks)
     kernel = dice.pick(None, None, "foreach", "fused") if workload.optimizer == "adamw" else None
-    return Subject.of(values).job(workload, "transformers", adam_kernel=kernel), values
+    return Architecture.of(values).job(workload, "transformers", adam_kernel=kernel), values
 
 
 def _their_values(family, pick, scale):

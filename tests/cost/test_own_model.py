@@ -19,8 +19,8 @@ from glassformer.costing.job import Job
 from glassformer.costing.walk.ops import Ops
 from glassformer.model import KVCache, Transformer
 from glassformer.model.devices import has_fast_bf16
+from glassformer.verify.harnesses import OwnHarness
 from glassformer.verify.instruments import FlopCounter, watch_allocator
-from glassformer.verify.rigs import OwnRig
 
 PEAK = "memory.peak_bytes"
 
@@ -154,8 +154,8 @@ def test_a_stand_ins_peak_is_not_given_as_the_jobs(switches, changes):
 def test_the_peak_on_cuda_is_within_three_percent(config, workload):
     job = Job(config, workload).but(device="cuda")
     before = torch.cuda.memory_allocated()
-    rig = OwnRig(config, job.workload, torch.device("cuda"))
-    rig.step()
+    harness = OwnHarness(config, job.workload, torch.device("cuda"))
+    harness.step()
     torch.cuda.reset_peak_memory_stats()
-    rig.step()
+    harness.step()
     assert predict(job)[PEAK] == pytest.approx(torch.cuda.max_memory_allocated() - before, rel=0.03)

@@ -88,12 +88,12 @@ def test_the_working_is_true_arithmetic(family):
     report = Cost(family, their_job(family, 0, ranks=(4,))[0], tokens=10**12)
     sections = verdicts.sections(report, Wording("en"), working=True)
     tables = [block for section in sections for block in section.blocks if isinstance(block, list)]
-    steps = [step for table in tables for row in table for step in row.steps]
-    assert len(steps) > 40
-    for step in steps:
-        value = eval(step.numbers.translate(str.maketrans("·×−", "**-")))
+    equations = [equation for table in tables for row in table for equation in row.equations]
+    assert len(equations) > 40
+    for equation in equations:
+        value = eval(equation.numbers.translate(str.maketrans("·×−", "**-")))
         assert math.isclose(
-            value, step.value, rel_tol=1e-3 * ("e" in step.numbers) + 1e-12, abs_tol=1
+            value, equation.value, rel_tol=1e-3 * ("e" in equation.numbers) + 1e-12, abs_tol=1
         )
 
 

@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING, Any
 from glassformer.config.fields import convert
 from glassformer.config.model import ModelConfig
 from glassformer.config.workload import Workload
+from glassformer.costing.architecture import Architecture
 from glassformer.costing.hardware import find_gpu
-from glassformer.costing.job import Job, Stack
+from glassformer.costing.job import Job, SoftwareStack
 from glassformer.costing.plan import on_gpu
 from glassformer.costing.report import Comparison, Report
-from glassformer.costing.subject import Subject
 from glassformer.costing.traced import TracedReport
 from glassformer.errors import UserError
 from glassformer.families.registry import find_family
@@ -138,21 +138,25 @@ def cost(
     if not 0.001 <= utilization <= 1:
         raise UserError(f"utilization is a share of the peak, as in 0.4, not {utilization}.")
     _refuse_options_among(changes or {})
-    name, subject, held, location = _read(model)
+    name, architecture, held, location = _read(model)
     if held and changes:
         raise UserError("changes= cannot alter a model that is built. Pass its config instead.")
-    subject = given = subject.with_changes(changes or {})
-    chosen = convert("stack", stack, Stack | None) or _usual_stack(subject)
+    architecture = given = architecture.with_changes(changes or {})
+    chosen = convert("stack", stack, SoftwareStack | None) or _usual_stack(architecture)
     needs_edit = location is not None and bool(location.departures)
     if chosen == "transformers" and (edit or needs_edit):
-        reason = "Leave out --stack" if subject.runnable else "They cannot run this family"
+        reason = "Leave out --stack" if architecture.runnable else "They cannot run this family"
         raise UserError(f"An edit changes glassformer's blocks, not transformers'. {reason}.")
-    subject = subject.for_transformers() if chosen == "transformers" else subject.for_glassformer()
-    context = subject.config.context
+    architecture = (
+        architecture.for_transformers()
+        if chosen == "transformers"
+        else architecture.for_glassformer()
+    )
+    context = architecture.config.context
     workload = Workload(
         batch,
         min(context, USUAL_SEQ) if seq is None else seq,
-        source_seq if subject.config.has_encoder else None,
+        source_seq if architecture.config.has_encoder else None,
         accumulation,
         precision,  # type: ignore[arg-type]
         optimizer,  # type: ignore[arg-type]
@@ -162,10 +166,10 @@ def cost(
         (device or ("cuda" if gpu else "cpu")).partition(":")[0],  # type: ignore[arg-type]
     )
     longest = max(workload.seq, workload.source_seq or 0)
-    subject = subject.stretched(longest) if longest > context else subject
+    architecture = architecture.stretched(longest) if longest > context else architecture
     card = find_gpu(gpu) if gpu else None
     setup = {"gpus": gpus, "sharding": sharding, "adam_kernel": adam_kernel}
-    job = subject.job(workload, chosen, has_bf16=not card or card.has_bf16, **setup)
+    job = architecture.job(workload, chosen, has_bf16=not card or card.has_bf16, **setup)
     caveats = {"other_stack": stack is None and chosen == "transformers", "long": longest > context}
     notes = tuple(key for key, holds in caveats.items() if holds)
     asked = (card, _count_of(tokens), utilization)
@@ -188,13 +192,13 @@ def cost(
             notes += _traced_caveats(job, gpu_job)
             return TracedCost(name, job, *asked, notes, lang=language, working=working, **found)
         if changed is not None and changed.config != (held or job).config:  # the edit's own
-            given = subject = Subject.of(changed.config)
+            given = architecture = Architecture.of(changed.config)
             job = replace(job, config=changed.config)
     comparisons: tuple[Comparison, ...] = ()
     if verify:
         from glassformer.api.verification import compare
 
-        comparisons = compare(subject, job, device)
+        comparisons = compare(architecture, job, device)
     return Cost(name, job, *asked, notes + job.caveats, comparisons, given, language, working)
 
 
@@ -230,21 +234,21 @@ def _refuse_options_among(changes: Mapping[str, Any]) -> None:
             raise UserError(f"--set changes the model. For the step's {key}, use --{key}.")
 
 
-def _read(model: Any) -> tuple[str, Subject, "Transformer | None", Location | None]:
+def _read(model: Any) -> tuple[str, Architecture, "Transformer | None", Location | None]:
     """Its name and its config, and the model itself or its files."""
     if isinstance(model, ModelConfig):
-        return "ModelConfig", Subject.of(model), None, None
+        return "ModelConfig", Architecture.of(model), None, None
     if not isinstance(model, str | PathLike):
         from glassformer.api.changed_model import model_in
 
         held = model_in(model)
-        return type(held).__name__, Subject.of(held.config), held, None
+        return type(held).__name__, Architecture.of(held.config), held, None
     location = locate(model)  # type: ignore[arg-type]
     if not location.is_hugging_face:
-        return str(model), Subject.of(location.config()), None, location
+        return str(model), Architecture.of(location.config()), None, location
     if "model_type" in location.values and (refusal := _refusal(location.values)):
         raise UserError(f"{refusal} With transformers installed, --verify counts its parameters.")
-    return str(model), Subject.of(location.values), None, location
+    return str(model), Architecture.of(location.values), None, location
 
 
 def _refusal(values: Mapping[str, Any]) -> UserError | None:
@@ -255,8 +259,8 @@ def _refusal(values: Mapping[str, Any]) -> UserError | None:
     return None
 
 
-def _usual_stack(subject: Subject) -> Stack:
-    return "glassformer" if subject.runnable else "transformers"
+def _usual_stack(architecture: Architecture) -> SoftwareStack:
+    return "glassformer" if architecture.runnable else "transformers"
 
 
 def _count_of(tokens: float | str | None) -> int | None:

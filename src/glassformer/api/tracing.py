@@ -10,20 +10,20 @@ import torch
 
 from glassformer.api.changed_model import ChangedModel
 from glassformer.api.verification import can_run, ever_smaller, present
+from glassformer.costing.architecture import Architecture
 from glassformer.costing.figures import predict
 from glassformer.costing.job import Job
 from glassformer.costing.report import Comparison
-from glassformer.costing.subject import Subject
 from glassformer.edits.apply import blaming
 from glassformer.errors import UserError
 from glassformer.host import free_memory
 from glassformer.verify.dataless import needs_values
+from glassformer.verify.harnesses import OwnHarness
 from glassformer.verify.measure import count_parameters, measure, measure_training, parameter_sizes
-from glassformer.verify.rigs import OwnRig
 from glassformer.verify.trace import (
     PromptTrace,
     StepTrace,
-    rig_for,
+    harness_for,
     trace_prompt,
     trace_step,
     undisturbed,
@@ -83,15 +83,17 @@ def trace_job(
 def _trace(model: ChangedModel, job: Job, reads_prompt: bool = True) -> _Traces:
     """Without data if that will do, else for real if the machine can, and else not at all."""
 
-    def run(rig: OwnRig, mode: Any, limit: int | None = None) -> _Traces:
+    def run(harness: OwnHarness, mode: Any, limit: int | None = None) -> _Traces:
         with mode:
-            step = trace_step(rig, job.workload, job.gpus, job.has_bf16, limit)
-            return _Traces(step, trace_prompt(rig, job.workload, limit) if reads_prompt else None)
+            step = trace_step(harness, job.workload, job.gpus, job.has_bf16, limit)
+            return _Traces(
+                step, trace_prompt(harness, job.workload, limit) if reads_prompt else None
+            )
 
     try:
         with blaming(_FAILS):
             blank, mode = model.without_data()
-            return run(rig_for(blank, job.workload, model.new), mode)
+            return run(harness_for(blank, job.workload, model.new), mode)
     except UserError as error:
         is_runnable = can_run(_estimate(model, job), job, _CPU)
         if not (is_runnable or needs_values(error)):
@@ -100,8 +102,11 @@ def _trace(model: ChangedModel, job: Job, reads_prompt: bool = True) -> _Traces:
         obstacle = place[1] if place else str(error)
     if is_runnable:
         with suppress(MemoryError), blaming(_FAILS):
-            room, rig = free_memory() * 2 // 3, rig_for(model.with_data(), job.workload, model.new)
-            return run(rig, nullcontext(), room)._replace(obstacle=obstacle)
+            room, harness = (
+                free_memory() * 2 // 3,
+                harness_for(model.with_data(), job.workload, model.new),
+            )
+            return run(harness, nullcontext(), room)._replace(obstacle=obstacle)
     return _Traces(obstacle=obstacle)
 
 
@@ -124,7 +129,7 @@ def _compare(
     moved: dict[str, int | str] = {"gpus": 1} if job.gpus > 1 else {}
     if device is None:
         device, job, moved["device"] = _CPU, job.but(device="cpu"), "cpu"
-    for cuts, _, lighter in ever_smaller(Subject.of(job.config), replace(job, gpus=1)):
+    for cuts, _, lighter in ever_smaller(Architecture.of(job.config), replace(job, gpus=1)):
         # An edit may well fail on a model with fewer layers, and then there is none to run.
         with suppress(UserError):
             if not can_run(_estimate(model, lighter), lighter, device):
@@ -145,7 +150,7 @@ def _measure(
     model: ChangedModel, job: Job, device: torch.device, traced: Mapping[str, int]
 ) -> dict[str, int]:
     with blaming(_FAILS):
-        rig = OwnRig(model.with_data().to(device), job.workload, device, model.new)
+        harness = OwnHarness(model.with_data().to(device), job.workload, device, model.new)
         if "memory.kv_cache_bytes" in traced:
-            return measure(rig, job.workload, device)
-        return count_parameters(rig.model) | measure_training(rig, device)
+            return measure(harness, job.workload, device)
+        return count_parameters(harness.model) | measure_training(harness, device)

@@ -6,32 +6,34 @@ from dataclasses import replace
 
 import torch
 
+from glassformer.costing.architecture import Architecture
 from glassformer.costing.figures import predict
 from glassformer.costing.job import Job
 from glassformer.costing.report import Comparison, Figures
-from glassformer.costing.subject import Subject
 from glassformer.errors import UserError
 from glassformer.families.describe import text_model
 from glassformer.host import free_memory
 from glassformer.model.devices import has_fast_bf16, pick_device
+from glassformer.verify.harnesses import Harness, OwnHarness, TransformersHarness
 from glassformer.verify.measure import count_parameters, measure, measure_inference
-from glassformer.verify.rigs import OwnRig, Rig, TransformersRig
 
 _MOST_FLOPS = {"cpu": 5e12, "cuda": 2e15}  # of one step, so that a check takes about a minute
 _EMULATED_BF16 = 100  # times slower
 
 
-def compare(subject: Subject, job: Job, device_name: str | None) -> tuple[Comparison, ...]:
+def compare(
+    architecture: Architecture, job: Job, device_name: str | None
+) -> tuple[Comparison, ...]:
     """The job as it is. If that cannot be run here: its shapes alone, and then a job that can."""
     device = present(device_name or job.workload.device)
     with torch.random.fork_rng(devices=[]):
         if device and job.gpus == 1 and can_run(predict(job), job, device):
-            return (Comparison(job, _measure(subject, job, device)),)
-        shapes = Comparison(job, _measure_shapes(subject, job), on_meta=True)
+            return (Comparison(job, _measure(architecture, job, device)),)
+        shapes = Comparison(job, _measure_shapes(architecture, job), on_meta=True)
         moved: dict[str, int | str] = {"gpus": 1} if job.gpus > 1 else {}
         if device is None:
             device, job, moved["device"] = torch.device("cpu"), job.but(device="cpu"), "cpu"
-        for cuts, smaller, lighter in ever_smaller(subject, replace(job, gpus=1)):
+        for cuts, smaller, lighter in ever_smaller(architecture, replace(job, gpus=1)):
             if can_run(predict(lighter), lighter, device):
                 measured = _measure(smaller, lighter, device)
                 return shapes, Comparison(lighter, measured, reduced=moved | cuts)
@@ -58,7 +60,9 @@ def can_run(figures: Figures, job: Job, device: torch.device) -> bool:
     return is_quick and 1.2 * needed <= free
 
 
-def ever_smaller(subject: Subject, job: Job) -> Iterator[tuple[dict[str, int], Subject, Job]]:
+def ever_smaller(
+    architecture: Architecture, job: Job
+) -> Iterator[tuple[dict[str, int], Architecture, Job]]:
     config, workload = job.config, job.workload
     sizes = vars(config) | vars(workload)
     made: dict[str, int] = {}
@@ -70,26 +74,28 @@ def ever_smaller(subject: Subject, job: Job) -> Iterator[tuple[dict[str, int], S
         {"n_layers": 1, "n_encoder_layers": 1, "seq": 64, "source_seq": 64},
     ):
         made |= {key: size for key, size in cut.items() if (sizes[key] or 0) > size}
-        smaller = subject.with_changes({key: made[key] for key in made if key in vars(config)})
+        smaller = architecture.with_changes({key: made[key] for key in made if key in vars(config)})
         lighter = job.but(**{key: made[key] for key in made if key in vars(workload)})
         if lighter.workload.seq <= smaller.config.context:
             cut_config = smaller.job(lighter.workload, job.stack).config
             yield dict(made), smaller, replace(lighter, config=cut_config)
 
 
-def _rig(subject: Subject, job: Job, device: torch.device) -> Rig:
+def _harness(architecture: Architecture, job: Job, device: torch.device) -> Harness:
     if job.stack == "glassformer":
-        return OwnRig(job.config, job.workload, device)
-    return TransformersRig(text_model(subject.values or {}), job.workload, device, job.adam_kernel)
+        return OwnHarness(job.config, job.workload, device)
+    return TransformersHarness(
+        text_model(architecture.values or {}), job.workload, device, job.adam_kernel
+    )
 
 
-def _measure(subject: Subject, job: Job, device: torch.device) -> dict[str, int]:
-    return measure(_rig(subject, job, device), job.workload, device)
+def _measure(architecture: Architecture, job: Job, device: torch.device) -> dict[str, int]:
+    return measure(_harness(architecture, job, device), job.workload, device)
 
 
-def _measure_shapes(subject: Subject, job: Job) -> dict[str, int]:
-    rig = _rig(subject, job, torch.device("meta"))
-    figures = count_parameters(rig.model)
+def _measure_shapes(architecture: Architecture, job: Job) -> dict[str, int]:
+    harness = _harness(architecture, job, torch.device("meta"))
+    figures = count_parameters(harness.model)
     with suppress(RuntimeError):  # some of transformers' code needs values, which these lack
-        figures |= measure_inference(rig, job.workload)
+        figures |= measure_inference(harness, job.workload)
     return figures

@@ -21,7 +21,7 @@ _SWITCHES = (
 )
 
 
-class Change(NamedTuple):
+class Advice(NamedTuple):
     job: Job
     flags: tuple[str, ...]  # on the command line, beside the ones that were given
     peak: int
@@ -29,7 +29,7 @@ class Change(NamedTuple):
 
 def cheapest_change(
     job: Job, budget: int, on_other_stack: Callable[[Job], Job | None] | None = None
-) -> Change | None:
+) -> Advice | None:
     """The first of these to fit: free changes, slower steps, LoRA, our stack, a shorter context.
 
     After them comes all that is left, which our trainer may not run. So with None, nothing fits.
@@ -97,7 +97,7 @@ def _as_train_spells(flag: str) -> str:
 
 def _first_to_fit(
     given: Job, ways: Iterable[Job], lengths: list[int], budget: int
-) -> Change | None:
+) -> Advice | None:
     """At the longest of these contexts at which any does."""
 
     def fits(job: Job) -> bool:
@@ -109,7 +109,7 @@ def _first_to_fit(
         for way in (_shortened(way, seq) for way in ways):
             if fits(split(way, 1)):
                 fitted = split(way, largest_share(way, budget))
-                return Change(fitted, _flags(given, fitted), timeline_of(fitted).peak)
+                return Advice(fitted, _flags(given, fitted), timeline_of(fitted).peak)
     return None
 
 

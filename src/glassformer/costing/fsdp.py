@@ -8,8 +8,8 @@ from itertools import pairwise
 
 from glassformer.costing.parts import Layer
 from glassformer.costing.states import States
+from glassformer.costing.walk.allocations import Allocation, Spec, Stage
 from glassformer.costing.walk.base import Place
-from glassformer.costing.walk.ledger import Allocation, Spec, Stage
 from glassformer.costing.walk.ops import FP32
 
 Events = list[tuple[Allocation, int]]

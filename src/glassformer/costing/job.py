@@ -9,7 +9,7 @@ from glassformer.config.workload import Workload
 from glassformer.costing.walk.idioms import Idiom, idiom_of
 from glassformer.errors import UserError
 
-Stack = Literal["glassformer", "transformers"]
+SoftwareStack = Literal["glassformer", "transformers"]
 Sharding = Literal["ddp", "zero1", "zero2", "zero3"]
 AdamKernel = Literal["for-loop", "foreach", "fused"]
 
@@ -18,7 +18,7 @@ AdamKernel = Literal["for-loop", "foreach", "fused"]
 class Job:
     config: ModelConfig
     workload: Workload
-    stack: Stack = "glassformer"
+    stack: SoftwareStack = "glassformer"
     gpus: Size = 1
     sharding: Sharding = "ddp"
     adam_kernel: AdamKernel | None = None  # unset, the stack's default for the device
@@ -118,7 +118,7 @@ class Job:
 
 
 _CHOICES = (
-    ("stack", Stack),
+    ("stack", SoftwareStack),
     ("sharding", Sharding),
     ("gpus", Size),
     ("adam_kernel", AdamKernel | None),

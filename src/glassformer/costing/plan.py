@@ -5,11 +5,11 @@ from dataclasses import replace
 from itertools import groupby
 from typing import NamedTuple, get_args
 
-from glassformer.costing.advice import Change, cheapest_change
+from glassformer.costing.advice import Advice, cheapest_change
+from glassformer.costing.architecture import Architecture
 from glassformer.costing.fit import Axis, largest_for_each
 from glassformer.costing.hardware import CONTEXT_BYTES, GPU, GPUS, allocator_allowance
 from glassformer.costing.job import Job
-from glassformer.costing.subject import Subject
 from glassformer.costing.timeline import timeline_of
 
 _USUAL_GPU = next(gpu for gpu in GPUS if gpu.name == "RTX-4090")
@@ -28,7 +28,7 @@ def on_gpu(job: Job, gpu: GPU | None) -> Job:
     return replace(job.but(device="cuda"), has_bf16=(gpu or _USUAL_GPU).has_bf16)
 
 
-class Plan:
+class CapacityPlan:
     """It assumes CUDA's kernels, whichever device the rest of the report is for.
 
     With the `traced` figures of the job `on_gpu`, it uses no formula and so gives no advice.
@@ -40,7 +40,7 @@ class Plan:
         gpu: GPU | None,
         tokens: int | None,
         utilization: float,
-        subject: Subject | None = None,
+        architecture: Architecture | None = None,
         traced: Mapping[str, int] | None = None,
     ) -> None:
         # With no GPU named, advice is for a common one that the job does not fit.
@@ -56,9 +56,9 @@ class Plan:
         runs = groupby([gpu] if gpu else GPUS, self._job_on)
         self.fits = [fit for alike, gpus in runs for fit in self._fits(alike, list(gpus))]
         self.fits_target = self.tensor_bytes <= self.target.tensor_budget
-        self.change: Change | None = None
+        self.change: Advice | None = None
         if not (self.fits_target or traced):
-            other = subject.on_other_stack if subject else None
+            other = architecture.on_other_stack if architecture else None
             self.change = cheapest_change(job, self.target.tensor_budget, other)
 
     @property

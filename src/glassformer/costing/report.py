@@ -5,14 +5,14 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from glassformer.costing.architecture import Architecture
 from glassformer.costing.conventions import n_attentions, palm_flops_per_token, six_nd
 from glassformer.costing.figures import Totals, predict
 from glassformer.costing.formula import Sizes
 from glassformer.costing.hardware import GPU
 from glassformer.costing.inference import WEIGHT_BITS, decode_formula, kv_cache
 from glassformer.costing.job import Job
-from glassformer.costing.plan import Fit, Plan
-from glassformer.costing.subject import Subject
+from glassformer.costing.plan import CapacityPlan, Fit
 from glassformer.costing.timeline import Timeline, timeline_of
 
 Figures = Mapping[str, int]  # under the JSON's keys, such as "memory.peak_bytes"
@@ -81,7 +81,7 @@ class BaseReport:
         return {bits: -(-self.parameters * bits // 8) for bits in WEIGHT_BITS}
 
     def _record(
-        self, method: str, record: dict[str, Any], plan: Plan | None, fits: bool | None
+        self, method: str, record: dict[str, Any], plan: CapacityPlan | None, fits: bool | None
     ) -> dict[str, Any]:
         job, by_bits = self.job, self.weights_by_bits().items()
         setup = {"stack": job.stack, "gpus": job.gpus, "sharding": job.sharding, "adam": job.adam}
@@ -114,7 +114,8 @@ class BaseReport:
 
 @dataclass(frozen=True, repr=False)
 class Report(BaseReport):
-    subject: Subject | None = field(default=None, compare=False)  # for advice on another stack
+    # For advice on another stack.
+    architecture: Architecture | None = field(default=None, compare=False)
 
     @cached_property
     def totals(self) -> Totals:
@@ -136,8 +137,8 @@ class Report(BaseReport):
         return sizes
 
     @cached_property
-    def plan(self) -> Plan:
-        return Plan(self.job, self.gpu, self.tokens, self.utilization, self.subject)
+    def plan(self) -> CapacityPlan:
+        return CapacityPlan(self.job, self.gpu, self.tokens, self.utilization, self.architecture)
 
     @property
     def timeline(self) -> Timeline:
@@ -188,7 +189,7 @@ class Report(BaseReport):
         return self._record("formula", record, self.plan, self.fits)
 
 
-def _plan_record(plan: Plan) -> dict[str, Any]:
+def _plan_record(plan: CapacityPlan) -> dict[str, Any]:
     sizes = ("tensor_bytes", "allocator_bytes", "context_bytes", "needed_bytes")
     change = plan.change and {
         "flags": list(plan.change.flags),

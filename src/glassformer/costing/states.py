@@ -10,7 +10,7 @@ from glassformer.config.workload import MUON_ROUNDS, muon_stack_size
 from glassformer.costing.formula import Sizes, sizes_of
 from glassformer.costing.job import Job
 from glassformer.costing.parts import Part, adapter_of, block_parts, entry_parts, exit_parts
-from glassformer.costing.walk.ledger import Allocation, Kind, Spec, Stage
+from glassformer.costing.walk.allocations import Allocation, Category, Spec, Stage
 from glassformer.costing.walk.ops import BF16, FP32
 from glassformer.graph.wiring import Layer, layers_of, stacks_of
 
@@ -95,7 +95,7 @@ class States:
         is_narrowed = layer and self.job.is_fsdp and self.job.workload.precision == "bf16-mixed"
         return spec.wide(BF16) if is_narrowed else spec
 
-    def allocation(self, kind: Kind, spec: Spec, sharded_from: int = 4) -> Allocation:
+    def allocation(self, kind: Category, spec: Spec, sharded_from: int = 4) -> Allocation:
         """From a ZeRO stage on, a device holds its share of the first axis, rounded up."""
         if self.job.zero_stage >= sharded_from:
             spec = spec._replace(rows=str(-(-self.sizes[spec.rows] // self.job.gpus)))
@@ -109,8 +109,8 @@ class States:
     def gradients(self) -> list[tuple[Allocation, int]]:
         return [(self.gradient(w.spec), count) for w, count in self.counts.items() if w.trained]
 
-    def bytes_by_kind(self) -> dict[Kind, int]:
-        totals: dict[Kind, int] = {"weights": 0, "gradients": 0, "optimizer": 0}
+    def bytes_by_kind(self) -> dict[Category, int]:
+        totals: dict[Category, int] = {"weights": 0, "gradients": 0, "optimizer": 0}
         for allocation, count in self.resident.events + self.gradients:
             if allocation.kind in totals:
                 totals[allocation.kind] += count * allocation.size
@@ -124,7 +124,7 @@ class States:
                 for width in self._state_widths(weight):
                     stage.note(self.allocation("optimizer", weight.spec.wide(width), 1), count)
                 if self.has_buckets or self.in_buckets:
-                    kind: Kind = "gradients" if self.in_buckets else "copies"
+                    kind: Category = "gradients" if self.in_buckets else "copies"
                     stage.note(self.allocation(kind, weight.spec, sharded_from=2), count)
         for spec in self._buffers():
             stage.note(self.allocation("weights", spec), 1)
@@ -161,7 +161,7 @@ class States:
     def _n_trained(self) -> int:
         return sum(n * self._size(w) // w.spec.width for w, n in self.counts.items() if w.trained)
 
-    def _flat(self, kind: Kind, n_values: int, width: int) -> Allocation:
+    def _flat(self, kind: Category, n_values: int, width: int) -> Allocation:
         return self.allocation(kind, Spec(str(n_values), "1", width))
 
     def _update(self) -> Stage:

@@ -9,12 +9,12 @@ from glassformer.costing.formula import sizes_of
 from glassformer.costing.fsdp import Exchange
 from glassformer.costing.job import Job
 from glassformer.costing.states import states_of
+from glassformer.costing.walk.allocations import Allocation, Category, Phase, Spec, Stage
 from glassformer.costing.walk.glassformer import GlassformerWalk
-from glassformer.costing.walk.ledger import Allocation, Kind, Phase, Spec, Stage
 from glassformer.costing.walk.ops import BOOL, INDEX
 from glassformer.costing.walk.transformers import TransformersWalk
 
-Tally = Counter[tuple[Kind, Spec]]  # how many tensors of each kind and size
+Tally = Counter[tuple[Category, Spec]]  # how many tensors of each kind and size
 
 
 class Span(NamedTuple):
@@ -108,16 +108,16 @@ class Timeline:
             tally.update(tally_of((each, n * repeats[id(stage)]) for each, n in stage.events))
         return tally
 
-    def bytes_by_kind(self, tally: Tally) -> Counter[Kind]:
-        totals: Counter[Kind] = Counter()
+    def bytes_by_kind(self, tally: Tally) -> Counter[Category]:
+        totals: Counter[Category] = Counter()
         for (kind, spec), count in tally.items():
             totals[kind] += count * self.sizes[spec.formula] * spec.width
         return totals
 
-    def levels(self) -> list[tuple[Span, Counter[Kind]]]:
+    def levels(self) -> list[tuple[Span, Counter[Category]]]:
         """The bytes of each kind at the highest point of every span, and at its end."""
-        changes: dict[int, list[Counter[Kind]]] = {}
-        alive: Counter[Kind] = Counter()
+        changes: dict[int, list[Counter[Category]]] = {}
+        alive: Counter[Category] = Counter()
         levels = []
         for span in self.spans:
             stage = span.stage

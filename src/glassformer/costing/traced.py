@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from glassformer.costing.plan import Plan
+from glassformer.costing.plan import CapacityPlan
 from glassformer.costing.report import KEYS, BaseReport, Figures, nested
 
 Level = tuple[str, str, Counter[str]]  # a phase, a module, and the bytes alive by category
@@ -37,11 +37,13 @@ class TracedReport(BaseReport):
         return max(self.levels, key=lambda level: level[2].total())
 
     @cached_property
-    def plan(self) -> Plan | None:
+    def plan(self) -> CapacityPlan | None:
         """It takes a trace of its own, so there is one only if a GPU or a time was asked about."""
         if not (self.gpu or self.tokens) or "memory.peak_bytes" not in self.gpu_figures:
             return None
-        return Plan(self.job, self.gpu, self.tokens, self.utilization, traced=self.gpu_figures)
+        return CapacityPlan(
+            self.job, self.gpu, self.tokens, self.utilization, traced=self.gpu_figures
+        )
 
     @property
     def fits(self) -> bool | None:

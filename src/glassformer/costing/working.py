@@ -11,10 +11,10 @@ from glassformer.costing.inference import decode_formula
 from glassformer.costing.parts import Component
 from glassformer.costing.report import Report
 from glassformer.costing.timeline import Tally
-from glassformer.costing.walk.ledger import Kind
+from glassformer.costing.walk.allocations import Category
 
 
-class Step(NamedTuple):
+class Equation(NamedTuple):
     label: str  # the modules that it is about, if any
     formula: str
     numbers: str
@@ -25,14 +25,14 @@ class Step(NamedTuple):
         return f"{self.label}{': ' * bool(self.label)}{self.formula}{numbers} = {self.value:,}"
 
 
-def step(sizes: Sizes, formula: str, count: int = 1, label: str = "") -> Step:
+def equation(sizes: Sizes, formula: str, count: int = 1, label: str = "") -> Equation:
     shown = formula if count == 1 else f"{count} × {f'({formula})' if '+' in formula else formula}"
-    return Step(label, shown, sizes.filled_in(shown), count * sizes[formula])
+    return Equation(label, shown, sizes.filled_in(shown), count * sizes[formula])
 
 
 def of_component(
     totals: Totals, component: Component, what: Literal["parameters", "flops"]
-) -> list[Step]:
+) -> list[Equation]:
     """Parts with the same formula share a line."""
     counts: Counter[str] = Counter()
     paths: dict[str, dict[str, None]] = defaultdict(dict)
@@ -40,30 +40,30 @@ def of_component(
         if part.component == component and (formula := getattr(part, what)) != "0":
             counts[formula] += count
             paths[formula][part.path] = None
-    return [step(totals.sizes, f, count, ", ".join(paths[f])) for f, count in counts.items()]
+    return [equation(totals.sizes, f, count, ", ".join(paths[f])) for f, count in counts.items()]
 
 
-def of_tensors(sizes: Sizes, tally: Tally, kinds: Iterable[Kind]) -> list[Step]:
+def of_tensors(sizes: Sizes, tally: Tally, kinds: Iterable[Category]) -> list[Equation]:
     """How many tensors × the bytes of a value · their shape, the largest first."""
     counts: Counter[str] = Counter()
     for (kind, spec), count in tally.items():
         if kind in kinds and spec.width:
             counts[f"{spec.width}·{spec.formula}"] += count
-    steps = (step(sizes, formula, count) for formula, count in counts.items() if count)
-    return sorted(steps, key=lambda each: -each.value)
+    equations = (equation(sizes, formula, count) for formula, count in counts.items() if count)
+    return sorted(equations, key=lambda each: -each.value)
 
 
-def symbols_in(steps: Iterable[Step], sizes: Sizes) -> dict[str, int]:
-    used = {symbol for each in steps for symbol in re.findall(SYMBOL, each.formula)}
+def symbols_in(equations: Iterable[Equation], sizes: Sizes) -> dict[str, int]:
+    used = {symbol for each in equations for symbol in re.findall(SYMBOL, each.formula)}
     return {symbol: value for symbol, value in sizes.items() if symbol in used}
 
 
-def of_flops(report: Report) -> dict[str, Step]:
+def of_flops(report: Report) -> dict[str, Equation]:
     """The figures that follow from the forward pass."""
     sizes, other = report.sizes, report.other_flops()
 
-    def given(formula: str, value: int) -> Step:
-        return Step("", formula, sizes.filled_in(formula), value)
+    def given(formula: str, value: int) -> Equation:
+        return Equation("", formula, sizes.filled_in(formula), value)
 
     prompt = f"{report.totals.served_flops} − {sizes[report.totals.head.flops]}·(T − 1)/T"
     return {

@@ -1,4 +1,4 @@
-"""Put a rig through the instruments. The keys are those of the report's JSON."""
+"""Put a harness through the instruments. The keys are those of the report's JSON."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -12,15 +12,15 @@ from torch.backends import mha
 from glassformer.config.workload import Workload
 from glassformer.model.devices import onednn_stays_exact
 from glassformer.model.transformer import Transformer
+from glassformer.verify.harnesses import Harness, their_model
 from glassformer.verify.instruments import FlopCounter, SavedTensors, bytes_held, watch_allocator
-from glassformer.verify.rigs import Rig, their_model
 
 Figures = dict[str, int]
 
 
-def measure(rig: Rig, workload: Workload, device: torch.device) -> Figures:
-    figures = count_parameters(rig.model) | measure_training(rig, device)
-    return figures | measure_inference(rig, workload)
+def measure(harness: Harness, workload: Workload, device: torch.device) -> Figures:
+    figures = count_parameters(harness.model) | measure_training(harness, device)
+    return figures | measure_inference(harness, workload)
 
 
 def count_parameters(model: nn.Module) -> Figures:
@@ -57,37 +57,37 @@ def serving(model: nn.Module, workload: Workload) -> Iterator[None]:
         yield
 
 
-def measure_inference(rig: Rig, workload: Workload) -> Figures:
+def measure_inference(harness: Harness, workload: Workload) -> Figures:
     """It works on the meta device too."""
-    with serving(rig.model, workload), FlopCounter() as counter:
-        cache_bytes = sum(tensor.nbytes for tensor in rig.read_prompt())
+    with serving(harness.model, workload), FlopCounter() as counter:
+        cache_bytes = sum(tensor.nbytes for tensor in harness.read_prompt())
     return {"flops.forward": counter.total, "memory.kv_cache_bytes": cache_bytes}
 
 
-def measure_training(rig: Rig, device: torch.device) -> Figures:
+def measure_training(harness: Harness, device: torch.device) -> Figures:
     """Two steps. The first also makes the optimizer's state, so that the second is steady."""
-    weights = list(chain(rig.model.parameters(), rig.model.buffers()))
+    weights = list(chain(harness.model.parameters(), harness.model.buffers()))
     gradients: dict[int, int] = {}
     hooks = [
         parameter.register_post_accumulate_grad_hook(
             lambda p: gradients.update({id(p): bytes_held([p.grad])})
         )
-        for parameter in rig.model.parameters()
+        for parameter in harness.model.parameters()
         if parameter.requires_grad
     ]
     onednn_stays_exact()  # or the first step would ask, and the probe's products be counted
     with FlopCounter() as counter:
-        rig.step()
+        harness.step()
     for hook in hooks:
         hook.remove()
-    resident = [*weights, *rig.optimizer_state(), *rig.batch]
+    resident = [*weights, *harness.optimizer_state(), *harness.batch]
     with (saved := SavedTensors(resident)):
-        rise = watch_allocator(rig.step, device)
+        rise = watch_allocator(harness.step, device)
     return {
         "flops.train_step": counter.total,
         "memory.weights_bytes": bytes_held(weights),
         "memory.gradients_bytes": sum(gradients.values()),
-        "memory.optimizer_bytes": bytes_held(rig.optimizer_state()),
+        "memory.optimizer_bytes": bytes_held(harness.optimizer_state()),
         "memory.saved_activation_bytes": saved.total,
         "memory.peak_bytes": bytes_held(resident) + rise.tensors,
         "memory.allocator_peak_bytes": bytes_held(resident) + rise.allocator,

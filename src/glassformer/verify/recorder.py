@@ -21,7 +21,7 @@ class Moment(NamedTuple):
     module: str
 
 
-Level = tuple[Moment, Counter[str]]  # the bytes of each category that are alive then
+Snapshot = tuple[Moment, Counter[str]]  # the bytes of each category that are alive then
 
 Workspace = Callable[[Any, Sequence[Any]], int]  # an operation and its arguments -> bytes
 
@@ -32,7 +32,7 @@ class _Allocation:
     size: int
 
 
-class Recorder(TorchDispatchMode):
+class StepRecorder(TorchDispatchMode):
     """It works alike on real tensors and on those without data. Past `limit` bytes, it stops."""
 
     def __init__(self, limit: int | None = None, workspace: Workspace | None = None) -> None:
@@ -67,9 +67,9 @@ class Recorder(TorchDispatchMode):
             with torch.autograd.graph.saved_tensors_hooks(self._save, lambda x: x), self:
                 yield
 
-    def levels(self) -> list[Level]:
+    def levels(self) -> list[Snapshot]:
         """In order, the highest point of each stretch of the step that one module runs."""
-        levels: list[Level] = []
+        levels: list[Snapshot] = []
         alive: Counter[str] = Counter()
         level = highest = 0
         for moment, allocation, sign in self._events:

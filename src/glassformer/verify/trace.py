@@ -19,15 +19,15 @@ from glassformer.model.devices import onednn_stays_exact
 from glassformer.model.transformer import Transformer
 from glassformer.verify.cuda import CudaKernels, cuda_workspace
 from glassformer.verify.dataless import LARGEST_REAL, WithoutData, allowing_fakes, needs_values
+from glassformer.verify.harnesses import Harness, OwnHarness
 from glassformer.verify.instruments import bytes_held
 from glassformer.verify.measure import Figures, serving
-from glassformer.verify.recorder import Level, Recorder
-from glassformer.verify.rigs import OwnRig, Rig
+from glassformer.verify.recorder import Snapshot, StepRecorder
 
 
 class StepTrace(NamedTuple):
     figures: Figures  # under the keys of the report's JSON
-    levels: list[Level]
+    levels: list[Snapshot]
 
 
 class PromptTrace(NamedTuple):
@@ -45,9 +45,9 @@ def peak_bytes(
     try:
         with undisturbed(), blaming("The changed model does not run"):
             mode, new = WithoutData(), added_parameters(model)
-            rig = rig_for(copy_without_data(model, mode), workload, new)
+            harness = harness_for(copy_without_data(model, mode), workload, new)
             with mode:
-                trace = trace_step(rig, workload, processes, has_bf16)
+                trace = trace_step(harness, workload, processes, has_bf16)
     except UserError as error:
         if needs_values(error):
             return None
@@ -81,7 +81,7 @@ def copy_without_data(model: Transformer, mode: WithoutData) -> Transformer:
     return copy_of(model, convert)
 
 
-def rig_for(model: Transformer, workload: Workload, new: Collection[str] = ()) -> OwnRig:
+def harness_for(model: Transformer, workload: Workload, new: Collection[str] = ()) -> OwnHarness:
     """On the CPU, whichever device is meant. All passes after the second are like it."""
     if workload.batch * max(workload.seq, workload.source_seq or 0) > LARGEST_REAL:
         raise UserError(
@@ -89,21 +89,21 @@ def rig_for(model: Transformer, workload: Workload, new: Collection[str] = ()) -
             "Lower --batch, and raise --accumulation."
         )
     brief = replace(workload, device="cpu", accumulation=min(2, workload.accumulation))
-    return OwnRig(model, brief, torch.device("cpu"), new)
+    return OwnHarness(model, brief, torch.device("cpu"), new)
 
 
 def trace_step(
-    rig: Rig,
+    harness: Harness,
     workload: Workload,
     processes: int = 1,
     has_bf16: bool = True,
     limit: int | None = None,
 ) -> StepTrace:
-    """One step of a rig that has at most two passes, and whose optimizer has made its state."""
+    """One step of a harness that has at most two passes, and whose optimizer has made its state."""
     on_cuda, n_traced = workload.device == "cuda", min(2, workload.accumulation)
-    recorder = Recorder(limit, cuda_workspace if on_cuda else None)
-    weights = list(chain(rig.model.parameters(), rig.model.buffers()))
-    trained = [parameter for parameter in rig.model.parameters() if parameter.requires_grad]
+    recorder = StepRecorder(limit, cuda_workspace if on_cuda else None)
+    weights = list(chain(harness.model.parameters(), harness.model.buffers()))
+    trained = [parameter for parameter in harness.model.parameters() if parameter.requires_grad]
     # DDP keeps a bucket for the gradients. With one pass in a step, each moves there when done.
     buckets = {id(p): torch.empty_like(p) for p in trained} if processes > 1 else {}
     gradients: dict[int, int] = {}
@@ -115,15 +115,15 @@ def trace_step(
         if buckets and n_traced == 1:
             parameter.grad = buckets[id(parameter)].copy_(parameter.grad)
 
-    recorder.hold("optimizer", rig.optimizer_state())
+    recorder.hold("optimizer", harness.optimizer_state())
     recorder.hold("weights", weights)
-    recorder.hold("batch", rig.batch)
+    recorder.hold("batch", harness.batch)
     recorder.hold("gradients" if n_traced == 1 else "copies", buckets.values())
     with ExitStack() as hooks:
         for parameter in trained:
             hooks.enter_context(parameter.register_post_accumulate_grad_hook(finish))
-        with recorder.watching(rig.model), CudaKernels(has_bf16) if on_cuda else nullcontext():
-            rig.step()
+        with recorder.watching(harness.model), CudaKernels(has_bf16) if on_cuda else nullcontext():
+            harness.step()
     levels = recorder.levels()
     for _, alive in levels:
         alive["batch"] = alive["batch"] * workload.accumulation // n_traced
@@ -133,22 +133,22 @@ def trace_step(
         "flops.train_step": passes + update,
         "memory.weights_bytes": bytes_held(weights),
         "memory.gradients_bytes": sum(gradients.values()),
-        "memory.optimizer_bytes": bytes_held(rig.optimizer_state()),
+        "memory.optimizer_bytes": bytes_held(harness.optimizer_state()),
         "memory.saved_activation_bytes": recorder.saved_bytes,
         "memory.peak_bytes": max(alive.total() for _, alive in levels),
     }
     return StepTrace(figures, levels)
 
 
-def trace_prompt(rig: Rig, workload: Workload, limit: int | None = None) -> PromptTrace:
+def trace_prompt(harness: Harness, workload: Workload, limit: int | None = None) -> PromptTrace:
     """One forward pass. A model whose code cannot fill a cache gets no figure for one."""
     figures: Figures = {}
-    with serving(rig.model, workload):
+    with serving(harness.model, workload):
         try:
-            with (recorder := Recorder(limit)).watching(rig.model):
-                figures["memory.kv_cache_bytes"] = sum(x.nbytes for x in rig.read_prompt())
+            with (recorder := StepRecorder(limit)).watching(harness.model):
+                figures["memory.kv_cache_bytes"] = sum(x.nbytes for x in harness.read_prompt())
         except (TypeError, AttributeError, IndexError, NotImplementedError):
-            with (recorder := Recorder(limit)).watching(rig.model):
-                rig.forward()
+            with (recorder := StepRecorder(limit)).watching(harness.model):
+                harness.forward()
     flops = {moment.module: count for moment, count in recorder.flops.items() if count}
     return PromptTrace(figures | {"flops.forward": recorder.flops.total()}, flops)

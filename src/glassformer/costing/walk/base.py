@@ -7,10 +7,10 @@ from typing import NamedTuple
 from glassformer.costing.formula import sizes_of
 from glassformer.costing.job import Job
 from glassformer.costing.states import States, Weight
+from glassformer.costing.walk.allocations import Allocation, Spec
 from glassformer.costing.walk.kernels import Kernels
-from glassformer.costing.walk.ledger import Allocation, Spec
 from glassformer.costing.walk.ops import INDEX
-from glassformer.costing.walk.tape import Node, Tensor
+from glassformer.costing.walk.tape import BackwardNode, Tensor
 from glassformer.graph.wiring import Layer, StackName, layers_of
 
 Weights = dict[str, list[Tensor]]  # by module path
@@ -97,7 +97,7 @@ class Walk(Kernels):
         for weight in weights:
             tensors.append(tensor := Tensor(self.states.as_used(weight.spec, layer)))
             if weight.trained:
-                tensor.node = Node()
+                tensor.node = BackwardNode()
                 tensor.node.receive = partial(self._keep_gradient, tensor.spec)
         return tensors
 

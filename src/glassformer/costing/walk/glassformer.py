@@ -4,8 +4,8 @@ from functools import lru_cache, partial
 from typing import NamedTuple
 
 from glassformer.config.workload import loss_chunk_rows
+from glassformer.costing.walk.allocations import Spec
 from glassformer.costing.walk.base import Walk, Weights
-from glassformer.costing.walk.ledger import Spec
 from glassformer.costing.walk.ops import BOOL, FP32, INDEX
 from glassformer.costing.walk.tape import Tensor
 from glassformer.graph.attention import Attending

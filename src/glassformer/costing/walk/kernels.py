@@ -1,6 +1,6 @@
 """Attention as PyTorch runs it: which kernel it picks, and what each one holds."""
 
-from glassformer.costing.walk.ledger import Spec
+from glassformer.costing.walk.allocations import Spec
 from glassformer.costing.walk.ops import BOOL, FP32, Ops
 from glassformer.costing.walk.tape import Tensor
 from glassformer.graph.attention import Heads

@@ -5,7 +5,7 @@ from math import ceil, gcd
 
 from glassformer.config.workload import Workload
 from glassformer.costing.formula import Sizes
-from glassformer.costing.walk.ledger import Spec
+from glassformer.costing.walk.allocations import Spec
 from glassformer.costing.walk.tape import Gradient, Tape, Tensor
 
 FP32, BF16, BOOL, INDEX = 4, 2, 1, 8  # bytes a value

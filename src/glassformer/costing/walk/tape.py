@@ -9,16 +9,16 @@ from contextlib import suppress
 from typing import Literal
 
 from glassformer.costing.formula import Sizes
-from glassformer.costing.walk.ledger import Allocation, Kind, Spec, Stage
+from glassformer.costing.walk.allocations import Allocation, Category, Spec, Stage
 
-_BY_COLUMNS: dict[str, Kind] = {"T": "scores", "S": "scores", "Tk": "scores", "V": "logits"}
+_BY_COLUMNS: dict[str, Category] = {"T": "scores", "S": "scores", "Tk": "scores", "V": "logits"}
 _RANDOM_STATE = Spec("5056", "1", 1)  # kept so that a rerun draws the same dropout
 
 
 class Storage:
     __slots__ = ("allocation", "is_saved", "tape")
 
-    def __init__(self, tape: "Tape", spec: Spec, kind: Kind) -> None:
+    def __init__(self, tape: "Tape", spec: Spec, kind: Category) -> None:
         self.tape, self.is_saved = tape, False
         self.allocation = Allocation(kind, spec, tape.size(spec))
         tape.stage.note(self.allocation, 1, tape.module)
@@ -33,7 +33,7 @@ class Tensor:
     __slots__ = ("companion", "interleaved", "is_view", "node", "spec", "storage")
 
     def __init__(
-        self, spec: Spec, storage: Storage | None = None, node: "Node | None" = None
+        self, spec: Spec, storage: Storage | None = None, node: "BackwardNode | None" = None
     ) -> None:
         self.spec, self.storage, self.node = spec, storage, node
         self.is_view = False
@@ -48,10 +48,10 @@ class Tensor:
 Gradient = Spec | Literal["same"] | Tensor | None
 
 
-class Node:
+class BackwardNode:
     """What the backward pass needs to know of one operation."""
 
-    edges: Sequence[tuple["Node | None", Spec]] = ()
+    edges: Sequence[tuple["BackwardNode | None", Spec]] = ()
     gradients: Sequence[Gradient] = ()
     saved: Sequence[Storage | None] = ()
     scratch: Sequence[Spec] = ()
@@ -71,7 +71,7 @@ class _Rerun:
 
     def __init__(self, function: Callable[[], Tensor], random_state: Tensor) -> None:
         self.function, self.random_state = function, random_state
-        self.waiting: list[Node] = []
+        self.waiting: list[BackwardNode] = []
 
 
 class _Refilled(Exception):
@@ -85,15 +85,15 @@ class Tape:
         self.forward_stages: dict[Hashable, Stage] = {}
         self.backward_stages: dict[Hashable, Stage] = {}
         self.casts: dict[Tensor, Tensor] = {}  # autocast's, kept until it is left
-        self._nodes: dict[Hashable, list[Node]] = {}
-        self._recent: list[Node] = []
+        self._nodes: dict[Hashable, list[BackwardNode]] = {}
+        self._recent: list[BackwardNode] = []
         self._dropping: _Rerun | None = None
-        self._refilling: list[Node] | None = None
+        self._refilling: list[BackwardNode] | None = None
 
     def size(self, spec: Spec) -> int:
         return self.sizes[spec.rows] * self.sizes[spec.columns] * spec.width
 
-    def new(self, spec: Spec, kind: Kind = "temporaries") -> Tensor:
+    def new(self, spec: Spec, kind: Category = "temporaries") -> Tensor:
         return Tensor(spec, Storage(self, spec, "logits" if spec.columns == "V" else kind))
 
     def begin(self, place: Hashable) -> None:
@@ -149,8 +149,8 @@ class Tape:
             self._mark_saved([x for x in kept if x])
         return output
 
-    def _record(self, inputs: Sequence[Tensor]) -> Node:
-        node = Node()
+    def _record(self, inputs: Sequence[Tensor]) -> BackwardNode:
+        node = BackwardNode()
         if self._refilling is None:
             node.module, node.edges = self.module, [(x.node, x.spec) for x in inputs]
             self._recent.append(node)
@@ -159,7 +159,7 @@ class Tape:
                     x.node.n_users += 1
         return node
 
-    def _save(self, node: Node, tensors: Sequence[Tensor]) -> None:
+    def _save(self, node: BackwardNode, tensors: Sequence[Tensor]) -> None:
         if self._refilling is not None:
             self._refilling.pop().saved = self._mark_saved(tensors)
             if not self._refilling:
@@ -181,7 +181,7 @@ class Tape:
                     self.stage.saved.append((self.module, allocation))
         return storages
 
-    def backward(self, loss: Node | None) -> None:
+    def backward(self, loss: BackwardNode | None) -> None:
         """Visit the nodes, newest first, as PyTorch's engine does."""
         if loss:
             loss.arrived = [Tensor(Spec("1", "1", 4))]
@@ -191,7 +191,7 @@ class Tape:
                 if (node := nodes.pop()).arrived:
                     self._visit(node)
 
-    def _visit(self, node: Node) -> None:
+    def _visit(self, node: BackwardNode) -> None:
         if node.rerun and node.rerun.waiting:
             self._refill(node.rerun)
         self.module = node.module
@@ -220,7 +220,7 @@ class Tape:
         self._refilling = None
         self.casts.clear()
 
-    def _differentiate(self, node: Node) -> list[Tensor | None]:
+    def _differentiate(self, node: BackwardNode) -> list[Tensor | None]:
         scratch = [self.new(spec) for spec in node.scratch]
         gradients: list[Tensor | None] = []
         for (target, _), rule in zip(node.edges, node.gradients, strict=True):
@@ -244,7 +244,7 @@ class Tape:
             if spec.width != wanted.width:
                 gradients[index] = self.new(wanted)
 
-    def _deliver(self, gradient: Tensor | None, target: Node) -> None:
+    def _deliver(self, gradient: Tensor | None, target: BackwardNode) -> None:
         target.n_users -= 1
         if gradient is None:
             return

@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from functools import partial
 
+from glassformer.costing.walk.allocations import Spec
 from glassformer.costing.walk.base import Weights
-from glassformer.costing.walk.ledger import Spec
 from glassformer.costing.walk.ops import BOOL, FP32, INDEX
-from glassformer.costing.walk.tape import Node, Tensor
+from glassformer.costing.walk.tape import BackwardNode, Tensor
 from glassformer.costing.walk.transformers_attention import Shared, TransformersAttention
 from glassformer.graph.wiring import Layer, StackName, layers_of, length_of
 
@@ -93,7 +93,7 @@ class TransformersWalk(TransformersAttention):
         return Shared(masks, rotation, memory, bias, cross_bias)
 
     def want_gradient(self, x: Tensor) -> None:
-        x.node = Node()
+        x.node = BackwardNode()
         x.node.receive = self.held.append
         self.held.append(x)
 

@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
+from glassformer.costing.walk.allocations import Spec
 from glassformer.costing.walk.base import Weights
-from glassformer.costing.walk.ledger import Spec
 from glassformer.costing.walk.ops import FP32
 from glassformer.costing.walk.tape import Tensor
 from glassformer.costing.walk.transformers_layers import TransformersLayers

@@ -1,8 +1,8 @@
 """transformers' layers that act on one position at a time: norms, linear layers and experts."""
 
+from glassformer.costing.walk.allocations import Spec
 from glassformer.costing.walk.base import Walk, Weights
 from glassformer.costing.walk.idioms import Idiom
-from glassformer.costing.walk.ledger import Spec
 from glassformer.costing.walk.ops import FP32, INDEX
 from glassformer.costing.walk.tape import Tensor
 

@@ -9,13 +9,13 @@ from typing import get_args
 
 from glassformer.costing.report import Report
 from glassformer.costing.timeline import timeline_of
-from glassformer.costing.walk.ledger import Kind
+from glassformer.costing.walk.allocations import Category
 from glassformer.render.axes import round_step
 from glassformer.render.cost.wording import Wording, in_bytes
 
 _WIDTH, _HEIGHT = 760, 300
 _LEFT, _RIGHT, _TOP, _BOTTOM = 68, 740, 26, 262
-_STACKED = sorted(get_args(Kind), key=lambda kind: kind not in ("weights", "optimizer"))
+_STACKED = sorted(get_args(Category), key=lambda kind: kind not in ("weights", "optimizer"))
 _VARIANTS = {  # each with the colour of a kind of memory
     "explicit": ("scores", {"attention": "explicit", "recompute": False}),
     "fused": ("weights", {"attention": "fused", "recompute": False}),

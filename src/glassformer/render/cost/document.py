@@ -11,8 +11,8 @@ from glassformer.costing.parts import Component
 from glassformer.costing.report import BaseReport, Report
 from glassformer.costing.states import states_of
 from glassformer.costing.timeline import Tally, tally_of
-from glassformer.costing.walk.ledger import Kind
-from glassformer.costing.working import Step
+from glassformer.costing.walk.allocations import Category
+from glassformer.costing.working import Equation
 from glassformer.render.cost.wording import Wording, in_bytes, in_flops
 
 
@@ -20,7 +20,7 @@ class Row(NamedTuple):
     cells: Sequence[str]  # a label, and then figures
     share: float | None = None  # drawn as a bar
     tone: str = ""  # a kind of memory, or "total", "heading", "good" or "bad"
-    steps: Sequence[Step] = ()
+    equations: Sequence[Equation] = ()
 
 
 Table = list[Row]
@@ -78,11 +78,11 @@ def parameters(report: Report, say: Wording) -> Section:
     rows.append(Row((say("parameters.total"), f"{totals.total:,}"), tone="total"))
     if totals.active != totals.total:
         idle = f"Nt − {totals.parameters['experts']}·(X − K)/X"
-        steps = [Step("", idle, report.sizes.filled_in(idle), totals.active)]
-        rows.append(Row((say("parameters.active"), f"{totals.active:,}"), steps=steps))
+        equations = [Equation("", idle, report.sizes.filled_in(idle), totals.active)]
+        rows.append(Row((say("parameters.active"), f"{totals.active:,}"), equations=equations))
     if totals.adapters:
-        steps = working.of_component(totals, "adapters", "parameters")
-        rows.append(Row((say("parameters.adapters"), f"{totals.adapters:,}"), steps=steps))
+        equations = working.of_component(totals, "adapters", "parameters")
+        rows.append(Row((say("parameters.adapters"), f"{totals.adapters:,}"), equations=equations))
     return Section("parameters", [[*rows, *layers(totals.by_layer, say)]])
 
 
@@ -106,11 +106,15 @@ def compute(report: Report, say: Wording) -> Section:
         if (count := totals.flops[name])
     ]
     rows.append(Row((say("figures.flops_forward"), in_flops(forward)), tone="total"))
-    for name, step in working.of_flops(report).items():
+    for name, equation in working.of_flops(report).items():
         tone = "total" if name == "train_step" else ""
-        if step.value:
+        if equation.value:
             rows.append(
-                Row((say(f"compute.{name}"), in_flops(step.value)), tone=tone, steps=[step])
+                Row(
+                    (say(f"compute.{name}"), in_flops(equation.value)),
+                    tone=tone,
+                    equations=[equation],
+                )
             )
     return Section("compute", [rows])
 
@@ -130,19 +134,19 @@ def training(report: Report, say: Wording) -> Section:
 
 def _kinds(report: Report, tally: Tally, say: Wording) -> Iterator[Row]:
     sizes, totals = report.timeline.sizes, report.timeline.bytes_by_kind(tally)
-    for kind in get_args(Kind):
+    for kind in get_args(Category):
         if totals[kind] or kind in ("gradients", "scores"):
             cells = say(f"kinds.{kind}"), in_bytes(totals[kind])
-            steps = working.of_tensors(sizes, tally, [kind])
-            yield Row(cells, totals[kind] / report.peak_bytes, kind, steps)
+            equations = working.of_tensors(sizes, tally, [kind])
+            yield Row(cells, totals[kind] / report.peak_bytes, kind, equations)
 
 
 def weights(report: BaseReport, say: Wording, shows_working: bool = True) -> Table:
     rows = []
     for bits, size in report.weights_by_bits().items():
-        steps = [Step("", f"Nt·{bits}/8", f"{report.parameters}·{bits}/8", size)]
+        equations = [Equation("", f"Nt·{bits}/8", f"{report.parameters}·{bits}/8", size)]
         cells = say("inference.weights", bits=bits), in_bytes(size)
-        rows.append(Row(cells, steps=steps if shows_working else ()))
+        rows.append(Row(cells, equations=equations if shows_working else ()))
     return rows
 
 
@@ -153,8 +157,8 @@ def inference(report: Report, say: Wording) -> Section:
     for layer, count in Counter(kv_cache(report.job)).items():
         kind = "window" if layer.window else "latent" if report.job.config.latent else "full"
         label = say(f"inference.{kind}", n=count, window=layer.window)
-        steps = [working.step(report.totals.sizes, layer.formula)]
-        rows.append(Row((label, in_bytes(layer.bytes)), steps=steps))
+        equations = [working.equation(report.totals.sizes, layer.formula)]
+        rows.append(Row((label, in_bytes(layer.bytes)), equations=equations))
     return Section("inference", [rows])
 
 
@@ -169,8 +173,8 @@ def caveats(report: BaseReport, say: Wording) -> list[str]:
 
 def symbols(report: Report, shown: Sequence[Section], say: Wording) -> Section:
     tables = (block for section in shown for block in section.blocks if isinstance(block, list))
-    steps = [each for table in tables for row in table for each in row.steps]
-    values = working.symbols_in(steps, report.sizes)
+    equations = [each for table in tables for row in table for each in row.equations]
+    values = working.symbols_in(equations, report.sizes)
     rows = [
         Row((f"{name:<4} {say(f'symbols.{name}')}", f"{size:,}")) for name, size in values.items()
     ]

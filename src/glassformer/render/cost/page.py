@@ -68,7 +68,9 @@ def _row(row: Row) -> str:
     cells = "".join(f"<span>{escape(cell)}</span>" for cell in row.cells)
     if row.share is not None:
         cells += f'<span class=bar><i class="{row.tone}" style="width:{row.share:.1%}"></i></span>'
-    if not row.steps:
+    if not row.equations:
         return f'<div class="row {row.tone}">{cells}</div>'
-    steps = "".join(f"<li>{escape(str(step))}</li>" for step in row.steps)
-    return f'<details><summary class="row {row.tone}">{cells}</summary><ul>{steps}</ul></details>'
+    equations = "".join(f"<li>{escape(str(equation))}</li>" for equation in row.equations)
+    return (
+        f'<details><summary class="row {row.tone}">{cells}</summary><ul>{equations}</ul></details>'
+    )

@@ -85,6 +85,6 @@ def _table(rows: Table, working: bool) -> Text:
             text.append(f" {row.share:4.0%} ", "dim")
             text.append(("█" * whole + _EIGHTHS[eighths]).rstrip(), _BAR_STYLES.get(row.tone, ""))
         text.append("\n")
-        for step in row.steps if working else ():
-            text.append(_paragraph(str(step), indent=" " * 6).plain, "dim")
+        for equation in row.equations if working else ():
+            text.append(_paragraph(str(equation), indent=" " * 6).plain, "dim")
     return text

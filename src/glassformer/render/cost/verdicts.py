@@ -1,11 +1,11 @@
 """The sections that answer a question: will it fit, and are the formulas right?"""
 
-from glassformer.costing.advice import Change
+from glassformer.costing.advice import Advice
 from glassformer.costing.hardware import ALLOCATOR_PERCENT
-from glassformer.costing.plan import Fit, Plan
+from glassformer.costing.plan import CapacityPlan, Fit
 from glassformer.costing.report import BaseReport, Comparison, Report
 from glassformer.costing.traced import TracedReport
-from glassformer.costing.working import Step
+from glassformer.costing.working import Equation
 from glassformer.render.cost import document
 from glassformer.render.cost.document import Row, Section, Table
 from glassformer.render.cost.wording import Wording, in_bytes, in_flops, in_gib
@@ -31,7 +31,7 @@ def plan(report: Report | TracedReport, say: Wording) -> Section:
         Row((say("plan.tensors"), in_bytes(made.tensor_bytes))),
         Row(
             (say("plan.allocator", percent=ALLOCATOR_PERCENT), in_bytes(made.allocator_bytes)),
-            steps=[Step("", share, share, made.allocator_bytes)],
+            equations=[Equation("", share, share, made.allocator_bytes)],
         ),
         Row((say("plan.context"), in_bytes(made.context_bytes))),
         Row((say("plan.needed"), in_bytes(made.needed_bytes)), tone="total"),
@@ -47,7 +47,7 @@ def plan(report: Report | TracedReport, say: Wording) -> Section:
     return Section("plan", [needs, table, *_advice(made, say)])
 
 
-def _fit(fit: Fit, made: Plan, say: Wording) -> Row:
+def _fit(fit: Fit, made: CapacityPlan, say: Wording) -> Row:
     verdict = say("plan.yes" if fit.fits else "plan.no")
     cells = [
         fit.gpu.name,
@@ -56,17 +56,17 @@ def _fit(fit: Fit, made: Plan, say: Wording) -> Row:
     ]
     if not made.is_traced:
         cells += [f"{n:,}" if n else "–" for n in (fit.largest_batch, fit.largest_context)]
-    steps = []
+    equations = []
     if made.tokens:
         cells.append(say.duration(fit.seconds) if fit.seconds else "–")
     if fit.seconds:
         rate = fit.gpu.peak_flops(made.job.workload.precision)
         time = f"{made.flops:.4g} / ({made.job.gpus}·{rate:.4g}·{made.utilization})"
-        steps = [Step(fit.gpu.source, time, time, round(fit.seconds))]
-    return Row(cells, tone="good" if fit.fits else "bad", steps=steps)
+        equations = [Equation(fit.gpu.source, time, time, round(fit.seconds))]
+    return Row(cells, tone="good" if fit.fits else "bad", equations=equations)
 
 
-def _advice(made: Plan, say: Wording) -> list[str]:
+def _advice(made: CapacityPlan, say: Wording) -> list[str]:
     lines, gpu = [], made.target
     if made.without_bf16:
         names = say("setup.comma").join(each.name for each in made.without_bf16)
@@ -84,7 +84,7 @@ def _advice(made: Plan, say: Wording) -> list[str]:
     return lines
 
 
-def _change(change: Change, made: Plan, say: Wording) -> str:
+def _change(change: Advice, made: CapacityPlan, say: Wording) -> str:
     """One paragraph, so that nobody reads the advice without what stands in its way."""
     flags, peak = " ".join(change.flags), in_bytes(change.peak)
     sentences = [say("plan.change", gpu=made.target.name, flags=flags, peak=peak)]
@@ -95,7 +95,7 @@ def _change(change: Change, made: Plan, say: Wording) -> str:
     return say("setup.space").join(sentences)
 
 
-def _timing(made: Plan, say: Wording) -> list[str]:
+def _timing(made: CapacityPlan, say: Wording) -> list[str]:
     precision = "fp32" if made.job.workload.precision == "fp32" else "bf16"
     lines = [say("plan.work", tokens=made.tokens, flops=in_flops(made.flops or 0))]
     if any(fit.seconds for fit in made.fits):

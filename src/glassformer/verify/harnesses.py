@@ -17,7 +17,7 @@ from glassformer.step.batch import Batch
 from glassformer.step.learner import Learner
 
 
-class Rig(Protocol):
+class Harness(Protocol):
     model: nn.Module
     batch: list[Tensor]
 
@@ -32,7 +32,7 @@ class Rig(Protocol):
         """The same with a cache, whose keys and values it yields."""
 
 
-class OwnRig:
+class OwnHarness:
     """A model that is handed in is trained. `new` names the parameters that a user has added."""
 
     def __init__(
@@ -81,7 +81,7 @@ def _random_batch(config: ModelConfig, workload: Workload) -> Batch:
     return Batch(ids, labels, source, torch.ones(shape, dtype=torch.bool))
 
 
-class TransformersRig:
+class TransformersHarness:
     def __init__(
         self,
         values: Mapping[str, Any],

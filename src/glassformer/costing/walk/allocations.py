@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-Kind = Literal[
+Category = Literal[
     "weights",
     "gradients",
     "optimizer",
@@ -34,7 +34,8 @@ class Spec(NamedTuple):
 
 @dataclass(slots=True)
 class Allocation:
-    kind: Kind  # settled by what becomes of it: a temporary that autograd keeps is an activation
+    # Settled by what becomes of it: a temporary that autograd keeps is an activation.
+    kind: Category
     spec: Spec
     size: int
 

@@ -6,19 +6,19 @@ from typing import Any, NamedTuple
 
 from glassformer.config.model import ModelConfig
 from glassformer.config.workload import Workload
-from glassformer.costing.job import Job, Stack
+from glassformer.costing.job import Job, SoftwareStack
 from glassformer.errors import UserError
 from glassformer.families.describe import changed, in_their_words, left_out, read_for_cost
 from glassformer.families.family import Reading
 
 
-class Subject(NamedTuple):
+class Architecture(NamedTuple):
     config: ModelConfig
     values: Mapping[str, Any] | None = None
     reading: Reading | None = None  # of those values
 
     @classmethod
-    def of(cls, config: ModelConfig | Mapping[str, Any]) -> "Subject":
+    def of(cls, config: ModelConfig | Mapping[str, Any]) -> "Architecture":
         if isinstance(config, ModelConfig):
             return cls(config)
         reading = read_for_cost(config)
@@ -43,7 +43,7 @@ class Subject(NamedTuple):
             return self.runnable and not (self.reading.obstacles or is_quantized)
         return not self.config.unbuilt("cost", "output")
 
-    def job(self, workload: Workload, stack: Stack, **setup: Any) -> Job:
+    def job(self, workload: Workload, stack: SoftwareStack, **setup: Any) -> Job:
         """`setup` is the rest of a `Job`: gpus, sharding, adam_kernel and has_bf16."""
         config = self.config
         if stack == "glassformer":  # `verify` builds this model, which costs the same
@@ -63,14 +63,14 @@ class Subject(NamedTuple):
         """The nearest job under the stack that `job` is not for, if that has this model."""
         is_theirs, workload = job.stack == "transformers", job.workload
         try:
-            subject = self.for_glassformer() if is_theirs else self.for_transformers()
-            if job.config.context > subject.config.context:
-                subject = subject.stretched(job.config.context)
+            architecture = self.for_glassformer() if is_theirs else self.for_transformers()
+            if job.config.context > architecture.config.context:
+                architecture = architecture.stretched(job.config.context)
         except UserError:
             return None
         if workload.optimizer == "muon":
             workload = replace(workload, optimizer="adamw")
-        return subject.job(
+        return architecture.job(
             workload,
             "glassformer" if is_theirs else "transformers",
             gpus=job.gpus,
@@ -79,22 +79,22 @@ class Subject(NamedTuple):
             has_bf16=job.has_bf16,
         )
 
-    def with_changes(self, changes: Mapping[str, Any]) -> "Subject":
+    def with_changes(self, changes: Mapping[str, Any]) -> "Architecture":
         """A change that its family has no key for leaves a config of our own."""
         if not changes:
             return self
         if self.values is None:
-            return Subject.of(self.config.replace(**changes))
+            return Architecture.of(self.config.replace(**changes))
         values, rest = changed(self.values, changes)
-        subject = Subject.of(values)
-        if rest and not subject.runnable:
+        architecture = Architecture.of(values)
+        if rest and not architecture.runnable:
             raise UserError(
-                f"A {subject.family} config has no setting {next(iter(rest))!r:.80}. "
+                f"A {architecture.family} config has no setting {next(iter(rest))!r:.80}. "
                 "Use a key of its config.json, or a size such as n_layers or d_model."
             )
-        return Subject.of(subject.config.replace(**rest)) if rest else subject
+        return Architecture.of(architecture.config.replace(**rest)) if rest else architecture
 
-    def for_glassformer(self) -> "Subject":
+    def for_glassformer(self) -> "Architecture":
         if self.runnable:
             return self
         if self.values is None:
@@ -103,10 +103,10 @@ class Subject(NamedTuple):
             f"glassformer cannot train this {self.family} model. Use --stack transformers."
         )
 
-    def for_transformers(self) -> "Subject":
-        return self if self.values else Subject.of(in_their_words(self.config))
+    def for_transformers(self) -> "Architecture":
+        return self if self.values else Architecture.of(in_their_words(self.config))
 
-    def stretched(self, length: int) -> "Subject":
+    def stretched(self, length: int) -> "Architecture":
         """With a context of at least `length`, which no weight depends on."""
         config = self.config
         if config.positions == "learned" or (self.values and config.positions != "rotary"):
