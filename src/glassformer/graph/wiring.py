@@ -93,14 +93,14 @@ def entry_nodes(
     x = w.add(Lookup, f"{path}.tokens", "tokens", {"ids": ids.name}, axes, table).name
     if config.scale_embeddings:
         x = w.add(Scale, f"{path}.scaled", "scaled", {"X": x}).name
-    if config.d_embedding:
-        x = w.linear(f"{path}.widen", "widen", "Y", {"X": x}, "De", f"{w.length} D")
     positions = f"{path}.positions"
     if config.positions == "learned":
         table = {"W": Weight(f"{positions}.weight", ("P", "D"))}
         w.add(LearnedPositions, positions, "learned_positions", {}, weights=table)
     elif config.positions.startswith("sinusoidal"):
         w.add(Waves, positions, "waves", {})
+    if config.d_embedding:
+        x = w.linear(f"{path}.widen", "widen", "Y", {"X": x}, "De", f"{w.length} D")
     if positions in w.nodes:
         x = w.add(Add, f"{path}.sum", "placed", {"X": x, "P": positions}).name
     if config.relative_bias:
