@@ -83,6 +83,25 @@ def test_the_readmes_offline_commands_run(cli, desk, tmp_path, monkeypatch):
     assert ran >= {"demo", "explain", "cost", "train", "generate", "translate", "export"}
 
 
+def test_the_lesson_on_edits_is_the_same_in_chinese_and_its_commands_run(
+    cli, desk, tmp_path, monkeypatch
+):
+    def code(name):
+        found = blocks(ROOT / "docs" / name, ["python", "sh"])
+        return [re.sub(r"  # .*", "", block) for block in found]
+
+    assert code("changing.md") == code("changing.zh.md")
+    monkeypatch.chdir(tmp_path)
+    shutil.copy(desk / "book.txt", "book.txt")
+    marked = [block for block in code("changing.md") if block.startswith("# mine.py")]
+    Path("mine.py").write_text("\n\n".join(marked), encoding="utf-8")
+    for words in commands(ROOT / "docs" / "changing.md"):
+        assert cli(*words).status == 0, words
+    refused = cli("generate", "with-alibi", "Once")
+    assert refused.status == 2
+    assert "--edit" in refused.err
+
+
 def test_both_readmes_give_the_same_commands():
     def bare(page):
         return [
