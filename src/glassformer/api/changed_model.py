@@ -36,18 +36,19 @@ def model_in(given: object) -> Transformer:
     return model
 
 
+def blocks_are_changed(config: ModelConfig, at_every_depth: bool) -> bool:
+    """A tiny twin is made of the same classes and the same source, and is quick to look at."""
+    use_edited_core(twin := _tiny_blank(tiny(config) if at_every_depth else tiny(config, depth=2)))
+    return bool(departures(twin))
+
+
 def find_changes(
     start: ModelConfig | Transformer,
     edit: Edit | str | Path | None,
     location: Location | None,
     has_shapes: bool,
-) -> "ChangedModel | None":
-    """`has_shapes` says that the location's weights fit the config. None is the stock model."""
-    if isinstance(start, ModelConfig) and not (edit or (location and location.departures)):
-        # A tiny twin is made of the same classes and the same source, and is quicker to look at.
-        use_edited_core(twin := _tiny_blank(tiny(start)))
-        if not departures(twin):
-            return None
+) -> "ChangedModel":
+    """`has_shapes` says that the location's weights fit the config."""
     changed = ChangedModel(start, as_edit(edit) if edit else None, location if has_shapes else None)
     if location and location.departures and (has_shapes or not edit):
         require_same_edit(location, changed.departures, has_edit=bool(edit))

@@ -147,11 +147,7 @@ def cost(
     if chosen == "transformers" and (edit or needs_edit):
         reason = "Leave out --stack" if architecture.runnable else "They cannot run this family"
         raise UserError(f"An edit changes glassformer's blocks, not transformers'. {reason}.")
-    architecture = (
-        architecture.for_transformers()
-        if chosen == "transformers"
-        else architecture.for_glassformer()
-    )
+    architecture = given.for_transformers() if chosen == "transformers" else given.for_glassformer()
     context = architecture.config.context
     workload = Workload(
         batch,
@@ -173,13 +169,7 @@ def cost(
     caveats = {"other_stack": stack is None and chosen == "transformers", "long": longest > context}
     notes = tuple(key for key, holds in caveats.items() if holds)
     asked = (card, _count_of(tokens), utilization)
-    # Only where torch is loaded can the blocks have been patched, or their source be put to a test.
-    if (
-        held
-        or edit
-        or needs_edit
-        or (chosen == "glassformer" and (verify or "torch" in sys.modules))
-    ):
+    if held or edit or needs_edit or _blocks_are_changed(job, verify):
         from glassformer.api.changed_model import find_changes
 
         changed = find_changes(held or job.config, edit, location, has_shapes=not changes)
@@ -191,7 +181,7 @@ def cost(
             found = trace_job(changed, job, gpu_job, verify_on)
             notes += _traced_caveats(job, gpu_job)
             return TracedCost(name, job, *asked, notes, lang=language, working=working, **found)
-        if changed is not None and changed.config != (held or job).config:  # the edit's own
+        if changed.config != (held or job).config:  # the edit's own
             given = architecture = Architecture.of(changed.config)
             job = replace(job, config=changed.config)
     comparisons: tuple[Comparison, ...] = ()
@@ -200,6 +190,15 @@ def cost(
 
         comparisons = compare(architecture, job, device)
     return Cost(name, job, *asked, notes + job.caveats, comparisons, given, language, working)
+
+
+def _blocks_are_changed(job: Job, verify: bool) -> bool:
+    """Only with torch loaded can a class have been patched, or the source be put to a test."""
+    if job.stack != "glassformer" or not (verify or "torch" in sys.modules):
+        return False
+    from glassformer.api.changed_model import blocks_are_changed
+
+    return blocks_are_changed(job.config, at_every_depth=verify)
 
 
 def _traced_caveats(job: Job, gpu_job: Job | None) -> tuple[str, ...]:

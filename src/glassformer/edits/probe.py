@@ -85,8 +85,8 @@ def agree(expected: Tensor | None, found: Tensor | None) -> bool:
     return largest_gap(expected, found) <= TOLERANCE * size_of(expected)
 
 
-def tiny(config: ModelConfig) -> ModelConfig:
-    n_layers, windowed = min(config.n_layers, MAX_DEPTH), config.window_layers
+def tiny(config: ModelConfig, depth: int = MAX_DEPTH) -> ModelConfig:
+    n_layers, windowed = min(config.n_layers, depth), config.window_layers
     is_grouped = config.kv_heads < config.n_heads
     return replace(
         config,
@@ -95,7 +95,7 @@ def tiny(config: ModelConfig) -> ModelConfig:
         d_model=12,
         d_ff=20,
         n_layers=n_layers,
-        n_encoder_layers=min(config.n_encoder_layers, MAX_DEPTH),
+        n_encoder_layers=min(config.n_encoder_layers, depth),
         n_heads=4 if is_grouped else 2,
         n_kv_heads=2,
         head_dim=config.d_head if config.d_head <= 256 else 256,
