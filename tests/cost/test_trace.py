@@ -214,7 +214,7 @@ def test_a_changed_folder_needs_its_edit(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("lang", "words"), [("en", "is replaced by a Alibi"), ("zh", "被换成了 Alibi")]
+    ("lang", "words"), [("en", "is replaced by Alibi"), ("zh", "被换成了 Alibi")]
 )
 def test_the_report_names_the_changes_and_shows_no_formula(lang, words):
     report = cost(SMALL, edit=alibi, gpu="1.001GB", batch=64, tokens="1B", lang=lang, working=True)

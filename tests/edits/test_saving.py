@@ -72,7 +72,7 @@ def test_a_changed_model_opens_with_its_edit(changed):
 @pytest.mark.parametrize(
     ("edit", "said"),
     [
-        (None, f"{ACTIVATION} is replaced by a Power.*--edit"),
+        (None, f"{ACTIVATION} is replaced by Power.*--edit"),
         (halve_head, f"leaves {ACTIVATION} as it was"),
         (lambda model: model.set_submodule(ACTIVATION, nn.ReLU()), "makes no tensor"),
         (lambda model: (power(2)(model), setattr(model.decoder.norm, "eps", 1)), "as well"),

@@ -15,6 +15,7 @@ from typing import NamedTuple
 import torch
 
 from glassformer.errors import UserError
+from glassformer.model.attention import CORES, MultiHeadAttention
 from glassformer.model.transformer import Transformer
 
 Edit = Callable[[Transformer], object]
@@ -24,6 +25,10 @@ _LIBRARIES = (
     str(Path(torch.__file__).parent),
     str(Path(traceback.__file__).parent),  # Python's own
     "<frozen",
+)
+_CORE_RULE = (
+    ". A core is called as core(q, k, v, mask), and returns a pair: the mixed values, of shape "
+    "(B, H, T, E), and the weights or None."
 )
 
 
@@ -126,4 +131,18 @@ def blaming(what: str) -> Iterator[None]:
         last = (theirs or [f for f in frames if f.filename.startswith(_LIBRARIES[0])])[-1]
         place = f" (line {last.lineno} of {Path(last.filename).name}: {last.line})"
         place = "" if isinstance(error, SyntaxError) else place  # which says where by itself
-        raise UserError(f"{what}: {type(error).__name__}: {error!s:.500}{place}") from error
+        running = _running_modules(error)
+        where = f" in {[*running][-1]}" if running else ""
+        cores = (x.core for x in running.values() if isinstance(x, MultiHeadAttention))
+        is_misfit = not theirs and any(type(core) not in CORES.values() for core in cores)
+        cause = f"{type(error).__name__}{where}: {error!s:.500}{place}"
+        raise UserError(f"{what}: {cause}{_CORE_RULE if is_misfit else ''}") from error
+
+
+def _running_modules(error: Exception) -> dict[str, torch.nn.Module]:
+    """The parts of a model that were running when it failed, by path, from the outermost in."""
+    owners = [frame.f_locals.get("self") for frame, _ in traceback.walk_tb(error.__traceback__)]
+    modules = [owner for owner in owners if isinstance(owner, torch.nn.Module)]
+    model = next((x for x in modules if isinstance(x, Transformer)), None)
+    paths = {module: path for path, module in model.named_modules()} if model else {}
+    return {paths[module]: module for module in modules if paths.get(module)}

@@ -23,7 +23,7 @@ _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_
 _MODES = ("training", "recompute")  # these say how a model runs, and not what it computes
 _EVERY_MODULES = frozenset(vars(nn.Module()))  # PyTorch's own attributes
 _WORDS: dict[Kind, str] = {
-    "replaced": "is replaced by a {}",
+    "replaced": "is replaced by {}",
     "added": "is an added {}",
     "removed": "is removed",
     "hooked": "has a hook",

@@ -7,14 +7,16 @@ from torch import Tensor, nn
 
 from glassformer.edits.departures import is_within
 from glassformer.edits.formulas import chain, compute, largest_gap, size_of
+from glassformer.edits.mistakes import never_called
 from glassformer.explanation.capture import Captured
 from glassformer.explanation.marking import Gap, mark
 from glassformer.explanation.outline import Outline, parents_of
 from glassformer.explanation.records import Check, Finding
+from glassformer.model import Transformer
 
 
 def check(
-    model: nn.Module, outline: Outline, captured: Mapping[str, Captured], logits: Tensor
+    model: Transformer, outline: Outline, captured: Mapping[str, Captured], logits: Tensor
 ) -> Check:
     """Each step alone, from its real inputs, and then the formulas in a chain against `logits`."""
     checker = _Checker(model, outline, captured)
@@ -23,6 +25,8 @@ def check(
             checker.check_step(name, each)
     findings = checker.findings
     findings |= {name: "missing" for name in outline.missing if name not in captured}
+    called = {call.module for calls in outline.calls.values() for call in calls}
+    findings |= dict.fromkeys(never_called(model, outline.changed, called), "unused")
     for departure in outline.changed:
         if departure.kind == "source":
             steps = (x for x in (departure.path, *parents_of(departure.path)) if x in captured)

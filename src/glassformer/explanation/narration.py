@@ -62,8 +62,9 @@ def narrate(trace: Trace, language: Language, brief: bool = False) -> Story:
     told = {step.name: tell(step) for step in trace.steps}
     passages = {name: say([words["passages"][key]], facts) for name, key, facts in _passages(trace)}
     pieces = [words["passages"][key] for key in _check_passages(trace)]
-    not_checked = listed(trace.check.not_checked)
-    passages["check"] = say(pieces, _check_facts(trace) | {"not_checked": not_checked})
+    unmatched, unused = map(listed, _not_checked(trace))
+    names = {"not_checked": unmatched, "unused": unused}
+    passages["check"] = say(pieces, _check_facts(trace) | names)
     notes = [say([words["notes"][note.key]], note.facts) for note in trace.notes]
     if trace.departures:
         changes: dict[str, str] = {}  # one for each module
@@ -182,6 +183,13 @@ def _ratio(vectors: Array, others: Array) -> float:
     return _mean_length(vectors) / _mean_length(others) if others.any() else math.inf
 
 
+def _not_checked(trace: Trace) -> tuple[list[str], list[str]]:
+    """The steps that match no formula, and the added modules that never ran."""
+    names = trace.check.not_checked
+    unused = [name for name in names if trace.check.findings[name] == "unused"]
+    return [name for name in names if name not in unused], unused
+
+
 def _check_passages(trace: Trace) -> Iterator[str]:
     check = trace.check
     if not trace.departures and not check.not_checked:
@@ -191,8 +199,11 @@ def _check_passages(trace: Trace) -> Iterator[str]:
         yield "step_differs" if check.failures[0] in trace.values else "step_missing"
     else:
         yield "chain_differs" if check.differs else "steps_agree"
-    if check.not_checked:
+    unmatched, unused = _not_checked(trace)
+    if unmatched:
         yield "some_not_checked"
+    if unused:
+        yield "some_unused"
     yield "no_chain" if check.chain_difference is None else "chain"
     if check.differs:
         yield "may_be_meant"

@@ -41,6 +41,7 @@ Finding = Literal[
     "source",  # a small model with the same source differs there
     "missing",  # it never ran
     "unmatched",  # it cannot be held to any formula
+    "unused",  # it was added, and nothing calls it
 ]
 Verdict = Literal["passed", "failed", "not_checked"]
 
@@ -148,7 +149,7 @@ class Check:
         if gap is not None and not is_rounding(gap, self.sizes[step], STEP_TOLERANCE):
             return "failed"
         if finding:
-            return "not_checked" if finding == "unmatched" else "failed"
+            return "not_checked" if finding in ("unmatched", "unused") else "failed"
         return None if gap is None else "passed"
 
 

@@ -92,7 +92,9 @@ def describe_plan(plan: Planned) -> str:
         "token_splitting": feed.token_splitting,
         "label_smoothing": tuning.label_smoothing,
     }
-    how = [workload.device, workload.precision, f"{workload.attention} attention"]
+    how: list[str] = [workload.device, workload.precision]
+    if not recipe.change:  # a changed model may bring its own attention
+        how.append(f"{workload.attention} attention")
     if workload.accumulation > 1:
         how.append(f"{workload.accumulation} micro-batches a step")
     if workload.recompute:

@@ -50,6 +50,8 @@ def adapt(
 ) -> Recipe:
     """Of the ways to save time or memory, keep those that are shown to suit this model."""
     changed, whole = departures(model), recipe.workload
+    for text in trials.mistakes(model):
+        listen(Note(text))
     if whole.precision != "fp32" and "precision" not in wishes:
         # Plain bf16 would narrow a user's buffers too, and a count in bf16 stops at 256.
         whole = replace(whole, precision="bf16-mixed")

@@ -9,6 +9,7 @@ import torch
 
 from glassformer.edits.apply import blaming, evaluating
 from glassformer.edits.departures import departures
+from glassformer.edits.mistakes import notes_on_mistakes
 from glassformer.faster.stand_in import with_faster_equals
 from glassformer.model.devices import quick_fp32
 from glassformer.model.transformer import Transformer
@@ -79,6 +80,11 @@ def _scoring(
     changed, device = departures(model), next(model.parameters()).device
     if changed:
         listen(Note(f"The model's own code is scored, since {changed}."))
+    # A hook may be gathering statistics, which passes over made-up tokens would spoil.
+    if changed and all(each.kind != "hooked" for each in changed):
+        with evaluating(model):
+            for text in notes_on_mistakes(model, changed):
+                listen(Note(text))
     loss = CrossEntropy(with_faster_equals(model), changed)
 
     def add(batch: Batch) -> None:

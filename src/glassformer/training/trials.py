@@ -9,6 +9,7 @@ from torch import Tensor
 
 from glassformer.edits.apply import blaming, evaluating
 from glassformer.edits.departures import departures
+from glassformer.edits.mistakes import notes_on_mistakes
 from glassformer.edits.probe import agree, apart
 from glassformer.model.transformer import Transformer
 from glassformer.step.batch import Batch
@@ -56,6 +57,12 @@ def can_recompute(model: Transformer) -> bool:
             finally:
                 model.use_recompute(False)
     return all(agree(a.double(), b.double()) for a, b in zip(*results, strict=True) if a.numel())
+
+
+def mistakes(model: Transformer) -> list[str]:
+    """With random weights, since a matrix that starts at zero hides all that comes before it."""
+    with _trial(model, has_random_weights=True):
+        return notes_on_mistakes(model, departures(model))
 
 
 def runs_in_mixed_precision(model: Transformer, device: torch.device) -> bool:
