@@ -43,13 +43,13 @@ def their_step(arguments, ids, precision):
 
 def our_step(arguments, ids, precision):
     from glassformer import Workload, load
-    from glassformer.config.optimizer import Tuning
+    from glassformer.config.optimizer import OptimizerConfig
     from glassformer.step.batch import IGNORE, Batch
     from glassformer.step.learner import Learner
 
     model = load(arguments.model, ids.device, torch.float32).model
     workload = Workload(*ids.shape, precision=precision, device=ids.device.type)
-    learner = Learner(model, workload, Tuning(rate=RATE, weight_decay=0.01))
+    learner = Learner(model, workload, OptimizerConfig(rate=RATE, weight_decay=0.01))
     batch = Batch(ids, torch.nn.functional.pad(ids[:, 1:], (0, 1), value=IGNORE))
 
     def state():

@@ -14,7 +14,7 @@ import torch
 from harness import row, table
 
 from glassformer.cli.process import keep_freed_memory
-from glassformer.config.optimizer import Tuning
+from glassformer.config.optimizer import OptimizerConfig
 from glassformer.config.presets import PRESETS
 from glassformer.config.workload import Workload
 from glassformer.model import Transformer
@@ -22,7 +22,7 @@ from glassformer.model.devices import has_fast_bf16
 from glassformer.step.batch import Batch
 from glassformer.step.learner import Learner
 
-TUNING = Tuning(rate=1e-3, beta2=0.99, weight_decay=0.1, clip=1.0)
+TUNING = OptimizerConfig(rate=1e-3, beta2=0.99, weight_decay=0.1, clip=1.0)
 # nanoGPT's default has no biases, not even in its norms. Our LayerNorm keeps its bias.
 GPT2 = PRESETS["gpt2-small"].replace(vocab_size=50_304, activation="gelu", bias="none")
 SMALL = GPT2.replace(vocab_size=65, d_model=128, n_layers=4, n_heads=4, d_ff=512, context=64)

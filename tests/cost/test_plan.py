@@ -15,7 +15,7 @@ from glassformer.costing.fit import largest, peak_bytes
 from glassformer.costing.hardware import find_gpu, peak_flops
 from glassformer.costing.timeline import timeline_of
 from glassformer.errors import UserError
-from glassformer.training.recipe import Wishes
+from glassformer.training.recipe import Overrides
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -76,7 +76,7 @@ def test_where_one_sequence_is_too_much_it_speaks_in_trains_flags(
     message = str(refusal.value)
     flags = set(re.findall(r"--[\w-]+", message))
     assert flags <= {"--recompute", "--seq", "--set", "--from", "--lora"}
-    Wishes(dict(re.findall(r"--set (\w+)=([\w-]+)", message)))  # which refuses an unknown key
+    Overrides(dict(re.findall(r"--set (\w+)=([\w-]+)", message)))  # which refuses an unknown key
     for seq in re.findall(r"--seq (\d+)", message):
         shorter = Workload(batch=4, seq=int(seq), **switches)
         assert largest_micro_batch(config, shorter, int(gigabytes * 1e9), gpus)

@@ -19,7 +19,7 @@ from glassformer.render.cost.wording import Wording
 from glassformer.store.locate import read_config
 from glassformer.training.fitting import fit_step
 from glassformer.training.machine import measure_machine
-from glassformer.training.recipe import Wishes
+from glassformer.training.recipe import Overrides
 
 CANNOT = {"en": "trainer cannot run", "zh": "训练器不能"}
 
@@ -86,7 +86,7 @@ def test_train_neither_chooses_nor_advises_bf16_on_a_t4(monkeypatch):
     assert machine.precision == "fp32"
     config = PRESETS["llama-3.1-8b"].replace(n_layers=16)  # it would fit, with LoRA in bf16
     with pytest.raises(UserError, match="smaller model") as refusal:
-        fit_step(config, Workload(seq=256, device="cuda"), machine, Wishes({}))
+        fit_step(config, Workload(seq=256, device="cuda"), machine, Overrides({}))
     assert "bf16" not in str(refusal.value)
 
 

@@ -5,7 +5,7 @@ import torch
 
 from glassformer.api.explain import explain
 from glassformer.config.model import ModelConfig
-from glassformer.config.optimizer import Tuning
+from glassformer.config.optimizer import OptimizerConfig
 from glassformer.config.workload import Workload
 from glassformer.model import Transformer
 from glassformer.step.batch import Batch
@@ -29,7 +29,7 @@ def reverser():
     model = Transformer(config.replace(qk_norm=True))  # so that no attention saturates early
     # With one head, and an encoder that mixes nothing, a letter can only be read where it stands.
     model.encoder.blocks[0].attention.out.weight.requires_grad_(False).zero_()
-    learner = Learner(model, Workload(), Tuning(rate=0.004))
+    learner = Learner(model, Workload(), OptimizerConfig(rate=0.004))
     for _ in range(200):
         words = ["".join(dice.choices("abcdefgh", k=4)) for _ in range(32)]
         labels = torch.tensor(tokenizer.encode_targets([word[::-1] for word in words]))

@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file
 
 from glassformer.config.model import ModelConfig
-from glassformer.config.optimizer import Tuning
+from glassformer.config.optimizer import OptimizerConfig
 from glassformer.config.presets import PRESETS
 from glassformer.config.workload import Workload
 from glassformer.model import Transformer
@@ -92,6 +92,6 @@ def test_logits_loss_and_adam_step_match_the_record(name, attention):
     if config.has_encoder:
         check(model.encode(batch.source), "encoder_output")
         check(model.decode(ids, model.encode(batch.source)), "decoder_output")
-    learner = Learner(model, Workload(attention=attention), Tuning(rate=1e-3))
+    learner = Learner(model, Workload(attention=attention), OptimizerConfig(rate=1e-3))
     check(learner.step([batch]), "loss")
     check(learner.loss(batch) / batch.n_scored, "loss_after_one_adam_step")

@@ -7,7 +7,7 @@ from strategies import random_inputs, random_model
 from torch import nn
 from torch.testing import assert_close
 
-from glassformer.config.optimizer import Tuning
+from glassformer.config.optimizer import OptimizerConfig
 from glassformer.config.presets import PRESETS
 from glassformer.config.workload import Workload
 from glassformer.model import RMSNorm, Transformer
@@ -69,7 +69,7 @@ def batch():
 
 
 def assert_steps_as_autograd_does(ours, plain, batch, **workload):
-    tuning = Tuning(rate=0.5, label_smoothing=0.1)
+    tuning = OptimizerConfig(rate=0.5, label_smoothing=0.1)
     found = Learner(ours, Workload(optimizer="sgd", **workload), tuning).step(batch.split(2))
     logits = plain.train()(batch.ids).flatten(0, 1)
     loss = F.cross_entropy(logits, batch.labels.flatten(), label_smoothing=0.1)
@@ -117,7 +117,7 @@ def test_a_users_table_gets_adamw_without_decay_and_an_idle_layer_stays(batch):
     block = first(model)
     block.table, block.idle = nn.Parameter(torch.full((2, 16), 3.0)), nn.Linear(16, 16)
     block.register_forward_hook(lambda module, arguments, x: x + module.table[0])
-    idle, tuning = block.idle.weight.clone(), Tuning(rate=0.01, weight_decay=5)
+    idle, tuning = block.idle.weight.clone(), OptimizerConfig(rate=0.01, weight_decay=5)
     Learner(model, Workload(optimizer="muon"), tuning).step([batch])
     assert_close((block.table - 3).abs(), torch.tensor([[0.01], [0]]).expand(2, 16))  # Adam's first
     assert torch.equal(block.idle.weight, idle)
@@ -135,7 +135,7 @@ def test_lora_keeps_what_changed_layers_do_and_trains_what_is_new(batch):
 
     model, plain = edited(edit), edited(edit)
     gain = first(model).ffn.lora_a
-    learner = Learner(model, Workload(lora_rank=2), Tuning(rate=0.05), new=[gain])
+    learner = Learner(model, Workload(lora_rank=2), OptimizerConfig(rate=0.05), new=[gain])
     assert_close(model(batch.ids), plain(batch.ids))
     learner.step([batch])
     skipped = [path.rpartition(".")[2] for path in learner.adapted.left_alone]
@@ -154,7 +154,9 @@ def test_the_objective_is_handed_in(batch):
             return self.logits(batch).square().mean(dim=(1, 2)).sum()
 
     ours, plain = edited(id), edited(id)
-    learner = Learner(ours, Workload(optimizer="sgd"), Tuning(rate=0.5), objective=SmallLogits)
+    learner = Learner(
+        ours, Workload(optimizer="sgd"), OptimizerConfig(rate=0.5), objective=SmallLogits
+    )
     learner.step(batch.split(2))
     plain(batch.ids).square().mean().backward()
     torch.optim.SGD(plain.parameters(), lr=0.5).step()

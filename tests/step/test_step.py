@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from strategies import configs, random_inputs, random_model
 from torch.testing import assert_close
 
-from glassformer.config.optimizer import Tuning
+from glassformer.config.optimizer import OptimizerConfig
 from glassformer.config.presets import PRESETS
 from glassformer.config.workload import Workload, loss_chunk_rows
 from glassformer.model import Transformer
@@ -60,7 +60,7 @@ def test_three_steps_equal_pytorchs_optimizer(name):
     config = PRESETS["tiny-llama"]
     ours, batch = Transformer(config).double(), random_batch(config)
     theirs = copy.deepcopy(ours)
-    tuning = Tuning(rate=0.01, weight_decay=0.1, clip=0.5)
+    tuning = OptimizerConfig(rate=0.01, weight_decay=0.1, clip=0.5)
     learner = Learner(ours, Workload(optimizer=name), tuning)
     groups = [{"params": [p], "weight_decay": 0.1 * (p.ndim == 2)} for p in theirs.parameters()]
     optimizer = {"adamw": torch.optim.AdamW, "sgd": torch.optim.SGD}[name](groups, lr=0.005)
@@ -92,7 +92,9 @@ def test_orthogonalizing_keeps_the_directions_and_evens_the_lengths():
 def test_micro_batches_with_unequal_counts_equal_one_batch(config, rows):
     batch, results = random_batch(config), []
     for parts in ([batch], batch.split(rows)):
-        learner = Learner(random_model(config).double(), Workload(optimizer="sgd"), Tuning(rate=1))
+        learner = Learner(
+            random_model(config).double(), Workload(optimizer="sgd"), OptimizerConfig(rate=1)
+        )
         results.append((learner.step(parts), learner.model.state_dict()))
     assert_close(*results)
 
@@ -100,7 +102,7 @@ def test_micro_batches_with_unequal_counts_equal_one_batch(config, rows):
 @pytest.mark.parametrize("optimizer", ["adamw", "muon", "sgd"])
 def test_a_batch_with_no_scored_token_gives_no_nan(optimizer):
     model, ids = Transformer(PRESETS["tiny-gpt"]), torch.ones(2, 3, dtype=torch.long)
-    learner = Learner(model, Workload(optimizer=optimizer), Tuning())
+    learner = Learner(model, Workload(optimizer=optimizer), OptimizerConfig())
     assert learner.step([Batch(ids, torch.full_like(ids, IGNORE))]) == 0
     assert all(parameter.isfinite().all() for parameter in model.parameters())
 
@@ -111,7 +113,9 @@ def test_a_batch_with_no_scored_token_gives_no_nan(optimizer):
 def test_muon_learns_a_batch_in_every_precision(device, precision, preset):
     config = PRESETS[preset].replace(vocab_size=30, d_model=16, d_ff=24, n_layers=1)
     workload = Workload(precision=precision, optimizer="muon", device=device)
-    learner = Learner(Transformer(config), workload, Tuning(rate=0.02), torch.device(device))
+    learner = Learner(
+        Transformer(config), workload, OptimizerConfig(rate=0.02), torch.device(device)
+    )
     batch = random_batch(config)
     losses = [learner.step([batch]).item() for _ in range(20)]
     assert losses[-1] < losses[0] / 2
@@ -119,7 +123,7 @@ def test_muon_learns_a_batch_in_every_precision(device, precision, preset):
 
 def test_bf16_keeps_updates_that_are_too_small_for_bf16():
     config = PRESETS["tiny-gpt"].replace(d_model=16, n_layers=1)
-    learner = Learner(Transformer(config), Workload(precision="bf16"), Tuning(rate=1e-5))
+    learner = Learner(Transformer(config), Workload(precision="bf16"), OptimizerConfig(rate=1e-5))
     learner.step([random_batch(config)])
     slot = next(slot for slot in learner.optimizer.slots if slot.name == "decoder.norm.weight")
     assert (slot.parameter == 1).all()
@@ -130,7 +134,7 @@ def test_bf16_keeps_updates_that_are_too_small_for_bf16():
 def test_a_merged_lora_model_computes_the_same(config):
     adapted, plain, batch = random_model(config), random_model(config), random_batch(config)
     before = plain(batch.ids, source=batch.source)
-    learner = Learner(adapted, Workload(lora_rank=2), Tuning(rate=0.05))
+    learner = Learner(adapted, Workload(lora_rank=2), OptimizerConfig(rate=0.05))
     learner.step([batch])
     assert torch.equal(adapted.head.weight, plain.head.weight)
     plain.load_state_dict(merge_lora(adapted.state_dict(), learner.adapted.layers))

@@ -15,7 +15,7 @@ import torch.distributed as dist
 
 from glassformer import Transformer, Workload, resume, train
 from glassformer.config.model import ModelConfig
-from glassformer.config.optimizer import Tuning
+from glassformer.config.optimizer import OptimizerConfig
 from glassformer.config.presets import PRESETS
 from glassformer.edits.apply import apply_edit
 from glassformer.step.batch import Batch
@@ -67,7 +67,7 @@ def on_copies(collective):
 
 
 def peak_of_step(config, workload):
-    learner = Learner(Transformer(config), workload, Tuning(), parallelism="fsdp")
+    learner = Learner(Transformer(config), workload, OptimizerConfig(), parallelism="fsdp")
     ids = torch.ones(workload.batch, workload.seq, dtype=torch.long)
     step = partial(learner.step, [Batch(ids, ids)] * workload.accumulation)
     moments = [moment for slot in learner.optimizer.slots for moment in slot.moments]
@@ -82,7 +82,7 @@ def drift_in_mixed_precision(config):
         torch.manual_seed(0)
         model, ids = Transformer(config), torch.randint(config.vocab_size, (1, 4))
         start = torch.cat([x.detach().flatten() for x in model.parameters()])
-        Learner(model, workload, Tuning(rate=0.1), CPU, way).step([Batch(ids, ids)] * 2)
+        Learner(model, workload, OptimizerConfig(rate=0.1), CPU, way).step([Batch(ids, ids)] * 2)
         ends.append(torch.cat([whole(x.detach()).flatten() for x in model.parameters()]))
     return float((ends[1] - ends[0]).norm() / (ends[0] - start).norm())
 
@@ -90,7 +90,7 @@ def drift_in_mixed_precision(config):
 def passes_counted(config):
     """A buffer, which each process moves in its own way."""
     apply_edit(model := Transformer(config), Path(__file__).with_name("experts.py"))
-    learner = Learner(model, Workload(), Tuning(), CPU, "ddp")
+    learner = Learner(model, Workload(), OptimizerConfig(), CPU, "ddp")
     model.decoder.blocks[0].ffn.n_passes += 5 * dist.get_rank()
     ids = torch.full((1, 4), dist.get_rank())
     learner.step([Batch(ids, ids)])
@@ -103,7 +103,7 @@ def peak_of_building(config):
     def build():
         with Outlining():
             model = Transformer(config)
-        Learner(model, Workload(optimizer="sgd"), Tuning(), CPU, "fsdp")
+        Learner(model, Workload(optimizer="sgd"), OptimizerConfig(), CPU, "fsdp")
 
     total = bytes_held(Transformer(config).parameters())
     return watch_allocator(build, CPU).allocator / total
@@ -126,7 +126,9 @@ for name, options in jobs.items():
 # What this process holds of a model's weights, gradients and optimizer state.
 config = PRESETS["tiny-transformer"].replace(vocab_size=51, d_ff=21)
 for way in ("ddp", "fsdp"):
-    learner = Learner(Transformer(config), Workload(optimizer="muon"), Tuning(), parallelism=way)
+    learner = Learner(
+        Transformer(config), Workload(optimizer="muon"), OptimizerConfig(), parallelism=way
+    )
     ids = torch.ones(1, 4, dtype=torch.long)
     learner.loss(Batch(ids, ids, ids)).backward()
     tensors = {

@@ -14,7 +14,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from glassformer import Transformer, UserError, Workload, evaluate, load, preview, resume, train
-from glassformer.config.optimizer import Tuning
+from glassformer.config.optimizer import OptimizerConfig
 from glassformer.config.presets import PRESETS
 from glassformer.edits.apply import apply_edit
 from glassformer.model import FusedAttention
@@ -25,7 +25,7 @@ from glassformer.training.events import Note, Planned, Stepped
 from glassformer.training.fitting import fit_changed_step
 from glassformer.training.interrupts import Interrupted
 from glassformer.training.machine import Machine
-from glassformer.training.recipe import Wishes
+from glassformer.training.recipe import Overrides
 from glassformer.training.trials import saved_bytes
 from glassformer.verify.instruments import SavedTensors, bytes_held, watch_allocator
 
@@ -270,8 +270,8 @@ def widened():
 def test_a_changed_models_batch_is_split_by_its_own_memory():
     budget, model = 12_000_000, widened()
     machine = Machine("cpu", 1, "fp32", budget, can_compile=False, prefers_explicit=False)
-    workload = fit_changed_step(model, Workload(8, 96), machine, Wishes({}), print)
-    learner, ids = Learner(model, workload, Tuning()), torch.ones(8, 96).long()
+    workload = fit_changed_step(model, Workload(8, 96), machine, Overrides({}), print)
+    learner, ids = Learner(model, workload, OptimizerConfig()), torch.ones(8, 96).long()
     step = partial(learner.step, Batch(ids, ids).split(workload.batch))
     peak = 3 * bytes_held(model.parameters()) + watch_allocator(step, learner.device).tensors
     assert budget * workload.batch / (workload.batch + 1) < peak <= budget
@@ -284,5 +284,7 @@ def test_a_model_that_cannot_be_traced_is_estimated_with_a_note():
     assert saved_bytes(model, 96) == pytest.approx(saved.total, rel=0.02)
     apply_edit(model, EXPERTS)
     machine = Machine("cpu", 1, "fp32", 2_000_000, can_compile=False, prefers_explicit=False)
-    assert fit_changed_step(model, Workload(64, 96), machine, Wishes({}), events.append).batch < 64
+    assert (
+        fit_changed_step(model, Workload(64, 96), machine, Overrides({}), events.append).batch < 64
+    )
     assert "only estimated" in notes_in(events)

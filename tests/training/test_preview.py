@@ -12,9 +12,9 @@ import transformers
 from glassformer import UserError, evaluate, load, preview, train
 from glassformer.step.batch import IGNORE
 from glassformer.store.folder import save_folder
-from glassformer.training.batches import Table
+from glassformer.training.batches import ExampleTable
 from glassformer.training.events import Note, Planned
-from glassformer.training.shelf import Shelf
+from glassformer.training.token_store import TokenStore
 
 
 def saved(path, records):
@@ -29,7 +29,7 @@ def chat(*said, **more):
     } | more
 
 
-def shelved(out, **arguments):
+def tokenized(out, **arguments):
     """The scored text of each split's rows, and the notes, of a real run."""
     rows, notes = {}, []
 
@@ -38,7 +38,7 @@ def shelved(out, **arguments):
             notes.append(event.text)
         elif isinstance(event, Planned):
             for split in ("training", "validation"):
-                table = Table(Shelf(out / "checkpoint" / "data"), split)
+                table = ExampleTable(TokenStore(out / "checkpoint" / "data"), split)
                 batch = table.batch((table.widths <= event.recipe.feed.seq).nonzero()[0])
                 rows[split] = [row[row != IGNORE].tolist() for row in batch.labels]
 
@@ -56,7 +56,7 @@ def test_training_and_eval_learn_and_count_what_the_preview_says(tmp_path, chat_
     arguments = {"pairs": path} if start == "translator" else {"files": path}
     arguments |= {"base": chat_model} if start == "base" else {}
     shown = preview(**arguments, steps=2)
-    rows, notes = shelved(tmp_path / "m", **arguments)
+    rows, notes = tokenized(tmp_path / "m", **arguments)
     learned = [*rows["training"], *rows["validation"]]
     assert shown.n_examples == len(learned) == 198
     assert [re.findall(r"\d+", x.text)[0] for x in shown.examples] == list("03456")
@@ -170,7 +170,7 @@ def test_answers_that_the_template_does_not_write_are_no_loss_of_zero(tmp_path, 
 def test_copies_never_lie_on_both_sides_and_a_given_overlap_is_counted(tmp_path):
     records = [chat(f"Say {n % 25}." + " " * (n % 2), f"It is {n % 25}.") for n in range(100)]
     path = saved(tmp_path / "a.jsonl", records)
-    rows, _ = shelved(tmp_path / "m", files=path)
+    rows, _ = tokenized(tmp_path / "m", files=path)
     assert (len(rows["training"]), len(rows["validation"])) == (92, 8)
     assert not set(rows["training"]) & set(rows["validation"])
     given = saved(tmp_path / "b.jsonl", [records[0], chat("New?", "New.")])

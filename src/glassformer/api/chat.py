@@ -4,17 +4,17 @@ import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
-from glassformer.decode.conversation import Conversation
+from glassformer.decode.conversation import ChatSession
 from glassformer.decode.engines import load_to_decode
 from glassformer.decode.keeper import EngineKeeper
 from glassformer.decode.sample import Sampling
 from glassformer.edits.apply import Edit
 from glassformer.render.writing import pairs_html
 from glassformer.store.bundle import Bundle
-from glassformer.text.files import Note
+from glassformer.text.files import Notify
 
 
-class Chat(Conversation):
+class Chat(ChatSession):
     """`say` gives an answer whole, and `stream` in pieces. `messages` holds all that was said."""
 
     def say(self, message: str) -> str:
@@ -39,7 +39,7 @@ def chat(
     edit: Edit | str | Path | None = None,
     quantize: str | None = None,
     device: str | None = None,
-    note: Note = warnings.warn,
+    note: Notify = warnings.warn,
 ) -> Chat:
     """Open a conversation, in the model's chat template. A setting that is None is the model's."""
     sampling = Sampling.among(locals())

@@ -80,7 +80,7 @@ def evaluate(
 
     from glassformer.model.devices import limited_threads
     from glassformer.store.load import load
-    from glassformer.training.material import describe, read_contents, report, supervised
+    from glassformer.training.dataset import describe, read_contents, report, supervised
 
     data, account = Data.of(files, pairs, source, target, columns, field, encoding), Account()
     bundle = load(model, device, torch.float32 if data.files else None, edit)
@@ -113,8 +113,8 @@ def _score_likelihood(
     account: Account,
     listen: Listener,
 ) -> TextScores:
+    from glassformer.training.dataset import report
     from glassformer.training.likelihood import score_answers, score_text
-    from glassformer.training.material import report
 
     if isinstance(found, list):
         total = score_answers(bundle, found, account, listen)

@@ -14,7 +14,7 @@ from glassformer.decode.sample import Sampling
 from glassformer.edits.apply import Edit
 from glassformer.render.writing import continuations_html
 from glassformer.store.bundle import Bundle
-from glassformer.text.files import Note
+from glassformer.text.files import Notify
 
 
 @dataclass(frozen=True)
@@ -75,7 +75,7 @@ def generate(
     edit: Edit | str | Path | None = None,
     quantize: str | None = None,
     device: str | None = None,
-    note: Note = warnings.warn,
+    note: Notify = warnings.warn,
 ) -> Generation:
     """Continue one prompt or several, as given, with no chat template.
 
@@ -105,7 +105,7 @@ def stream(
     edit: Edit | str | Path | None = None,
     quantize: str | None = None,
     device: str | None = None,
-    note: Note = warnings.warn,
+    note: Notify = warnings.warn,
 ) -> Iterator[str]:
     """The text that `generate` gives, in pieces as it is written."""
     sampling = Sampling.among(locals())
@@ -120,7 +120,7 @@ def complete(
     sampling: Sampling,
     batch: int,
     quantize: str | None,
-    note: Note,
+    note: Notify,
 ) -> Generation:
     require("batch", batch, 1, whole=True)
     plan = DecodingPlan(bundle, sampling, note)
@@ -138,7 +138,7 @@ def complete(
 
 
 def complete_in_pieces(
-    bundle: Bundle, prompt: str, sampling: Sampling, quantize: str | None, note: Note
+    bundle: Bundle, prompt: str, sampling: Sampling, quantize: str | None, note: Notify
 ) -> Iterator[str]:
     plan = DecodingPlan(bundle, sampling, note)
     (row,) = start_rows(plan, [prompt])

@@ -12,7 +12,7 @@ from glassformer.decode.translate import Candidate, Choices, Translator
 from glassformer.edits.apply import Edit
 from glassformer.render.writing import pairs_html
 from glassformer.store.bundle import Bundle
-from glassformer.text.files import Note, group_lines, read_chunks
+from glassformer.text.files import Notify, group_lines, read_chunks
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ def translate(
     edit: Edit | str | Path | None = None,
     quantize: str | None = None,
     device: str | None = None,
-    note: Note = warnings.warn,
+    note: Notify = warnings.warn,
 ) -> Translations:
     """Translate each line of a text, of a file given as a Path, or of a list, by beam search.
 

@@ -9,7 +9,7 @@ _BelowOne = Annotated[float, Range(0, 0.99999)]
 
 
 @dataclass(frozen=True)
-class Tuning:
+class OptimizerConfig:
     rate: NonNegative = 1e-3  # of AdamW or SGD
     embedding_rate: NonNegative | None = None  # unset, the same
     muon_rate: NonNegative = 0.02

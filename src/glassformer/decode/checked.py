@@ -29,7 +29,7 @@ from glassformer.edits.probe import ONE_AT_A_TIME
 from glassformer.errors import UserError
 from glassformer.model.devices import limited_threads, own_random_state, seed_device
 from glassformer.model.transformer import Transformer
-from glassformer.text.files import Note
+from glassformer.text.files import Notify
 
 SHORTEST_TRIAL = 16  # tokens
 FEW_ROWS = 3
@@ -49,7 +49,7 @@ class Shortcuts(NamedTuple):
 
 class CheckedEngine:
     def __init__(
-        self, model: Transformer, changed: Departures, note: Note, seed: int | None = None
+        self, model: Transformer, changed: Departures, note: Notify, seed: int | None = None
     ) -> None:
         self.model, self.config, self.note = model, model.config, note
         self.random = Random(seed)  # for whatever the model itself draws

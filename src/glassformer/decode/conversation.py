@@ -13,7 +13,7 @@ from glassformer.decode.sample import Sampling
 from glassformer.decode.state import Engine, State
 from glassformer.errors import UserError
 from glassformer.text.chat import encode_chat, for_chat, without_preamble
-from glassformer.text.files import Note
+from glassformer.text.files import Notify
 
 if TYPE_CHECKING:
     from glassformer.store.bundle import Bundle
@@ -26,7 +26,7 @@ class _Turn(NamedTuple):
     state: State
 
 
-class Conversation:
+class ChatSession:
     """`current_engine` is asked at each turn, since the model may be changed between two."""
 
     def __init__(
@@ -35,7 +35,7 @@ class Conversation:
         current_engine: Callable[[], Engine],
         sampling: Sampling,
         system: str | None,
-        note: Note,
+        note: Notify,
     ) -> None:
         if bundle.model.config.has_encoder:
             raise UserError("This model turns one text into another: use `translate`.")

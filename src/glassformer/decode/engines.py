@@ -23,7 +23,7 @@ from glassformer.model.devices import pick_device
 from glassformer.model.transformer import Transformer
 from glassformer.store.bundle import Bundle
 from glassformer.store.load import load, load_companions, load_edited, locate_trained
-from glassformer.text.files import Note
+from glassformer.text.files import Notify
 
 # A first job waits for the kernels if it would take longer than this without them. That is twice
 # what compiling takes, since they save only a part of a job's time, and a text may end early.
@@ -73,7 +73,7 @@ def load_to_decode(
 def open_engine(
     bundle: Bundle,
     quantize: str | None = None,
-    note: Note = warnings.warn,
+    note: Notify = warnings.warn,
     size: JobSize | None = None,
     seed: int | None = None,
 ) -> Engine:
@@ -86,7 +86,7 @@ def choose_engine(
     model: Transformer,
     changed: Departures,
     quantize: str | None,
-    note: Note,
+    note: Notify,
     size: JobSize | None = None,
     seed: int | None = None,  # of any random numbers that a changed model draws
 ) -> Engine:
@@ -136,7 +136,7 @@ def _faster_twin(stock: Transformer) -> Transformer:
     return twin
 
 
-def _has_kernels(model: Transformer, size: JobSize, note: Note) -> bool:
+def _has_kernels(model: Transformer, size: JobSize, note: Notify) -> bool:
     """A short job does without them, while another process compiles them for the next."""
     if native.is_compiled():
         return True

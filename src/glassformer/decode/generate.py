@@ -15,7 +15,7 @@ from glassformer.decode.rules import Rules, first_set
 from glassformer.decode.sample import Sampling, Vector, choose
 from glassformer.decode.state import Engine, State
 from glassformer.errors import UserError
-from glassformer.text.files import Note
+from glassformer.text.files import Notify
 
 if TYPE_CHECKING:
     from glassformer.store.bundle import Bundle
@@ -29,7 +29,7 @@ class DecodingPlan:
     """The user's choices, settled against one model's own."""
 
     def __init__(
-        self, bundle: "Bundle", sampling: Sampling, note: Note, max_tokens: int = MAX_TOKENS
+        self, bundle: "Bundle", sampling: Sampling, note: Notify, max_tokens: int = MAX_TOKENS
     ) -> None:
         self.tokenizer, self.config, self.note = bundle.tokenizer, bundle.model.config, note
         rules = Rules.of(bundle, note)

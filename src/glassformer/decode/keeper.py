@@ -6,13 +6,15 @@ from glassformer.decode.state import Engine
 from glassformer.edits.departures import Departures, departures
 from glassformer.model.transformer import Transformer
 from glassformer.store.bundle import Bundle
-from glassformer.text.files import Note
+from glassformer.text.files import Notify
 
 
 class EngineKeeper:
     engine: Engine
 
-    def __init__(self, bundle: Bundle, quantize: str | None, note: Note, seed: int | None) -> None:
+    def __init__(
+        self, bundle: Bundle, quantize: str | None, note: Notify, seed: int | None
+    ) -> None:
         self.bundle, self.quantize, self.note, self.seed = bundle, quantize, note, seed
         self.fingerprint: object = None
         self.current()  # a refusal or a note comes before the first part

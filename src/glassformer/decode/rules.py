@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from glassformer.decode.state import Logits
 from glassformer.errors import UserError
-from glassformer.text.files import Note
+from glassformer.text.files import Notify
 
 if TYPE_CHECKING:
     from glassformer.store.bundle import Bundle
@@ -58,7 +58,7 @@ class Rules:
     renormalize: bool = False  # whether beam search shares out what was forbidden
 
     @classmethod
-    def of(cls, bundle: "Bundle", note: Note) -> "Rules":
+    def of(cls, bundle: "Bundle", note: Notify) -> "Rules":
         settings, config = dict(bundle.generation), bundle.model.config
         if ignored := [key for key, off in _UNSUPPORTED.items() if settings.get(key, off) != off]:
             note(f"These generation settings of the model are not applied: {', '.join(ignored)}.")

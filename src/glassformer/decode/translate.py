@@ -18,7 +18,7 @@ from glassformer.decode.state import Engine
 from glassformer.errors import UserError
 from glassformer.store.bundle import Bundle
 from glassformer.text.chat import encode_chat, for_chat, without_preamble
-from glassformer.text.files import Note
+from glassformer.text.files import Notify
 from glassformer.text.sentences import join_parts
 
 MAX_BEAM = 1_024
@@ -51,7 +51,7 @@ def translate_lines(
     lines: Sequence[str],
     beam: int | None = None,
     batch: int | None = None,
-    note: Note | None = None,
+    note: Notify | None = None,
 ) -> list[str]:
     """The best translation of each line."""
     translator = Translator(bundle, Choices(beam, batch=batch), note or (lambda message: None))
@@ -63,7 +63,7 @@ def translate_lines(
 class Translator:
     """Translates any number of lines, in as many calls as they take to arrive."""
 
-    def __init__(self, bundle: Bundle, choices: Choices, note: Note) -> None:
+    def __init__(self, bundle: Bundle, choices: Choices, note: Notify) -> None:
         self.bundle, self.choices, self.note = bundle, choices, note
         self.tokenizer, self.config = bundle.tokenizer, bundle.model.config
         if not (self.config.has_encoder or self.tokenizer.chat_template):

@@ -17,12 +17,14 @@ from glassformer.model.block import Block
 from glassformer.model.lora import LoRALinear
 from glassformer.model.transformer import Transformer
 
-Kind = Literal["replaced", "added", "removed", "hooked", "patched", "setting", "tensor", "source"]
+DepartureKind = Literal[
+    "replaced", "added", "removed", "hooked", "patched", "setting", "tensor", "source"
+]
 
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _MODES = ("training", "recompute")  # these say how a model runs, and not what it computes
 _EVERY_MODULES = frozenset(vars(nn.Module()))  # PyTorch's own attributes
-_WORDS: dict[Kind, str] = {
+_WORDS: dict[DepartureKind, str] = {
     "replaced": "is replaced by {}",
     "added": "is an added {}",
     "removed": "is removed",
@@ -36,7 +38,7 @@ _WORDS: dict[Kind, str] = {
 
 class Departure(NamedTuple):
     path: str  # of the module; "" is the whole model
-    kind: Kind
+    kind: DepartureKind
     detail: str = ""  # the name of a class, a method, a setting or a tensor
 
     def __str__(self) -> str:

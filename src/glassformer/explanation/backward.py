@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from glassformer.config.optimizer import Tuning
+from glassformer.config.optimizer import OptimizerConfig
 from glassformer.config.workload import Workload
 from glassformer.explanation.outline import depths_of
 from glassformer.explanation.prediction import stream_paths
@@ -19,7 +19,9 @@ from glassformer.step.learner import Learner
 
 
 def train_once(model: Transformer, batch: Batch) -> Training:
-    tuning = Tuning(rate=_gentle_rate(sum(tensor.numel() for tensor in model.parameters())))
+    tuning = OptimizerConfig(
+        rate=_gentle_rate(sum(tensor.numel() for tensor in model.parameters()))
+    )
     workload = Workload(seq=batch.ids.shape[1], device=batch.ids.device.type)  # type: ignore[arg-type]
     learner = Learner(model, workload, tuning)
     model.eval()  # without dropout, this is the forward pass that the trace shows
@@ -108,7 +110,9 @@ def _is_table(rows: list[Array], n_rows: int) -> bool:
     return len(rows) == n_rows and len(set(map(len, rows))) == 1
 
 
-def _adam_by_hand(name: str, before: float, gradient: float, real: float, tuning: Tuning) -> Update:
+def _adam_by_hand(
+    name: str, before: float, gradient: float, real: float, tuning: OptimizerConfig
+) -> Update:
     mean, square = (1 - tuning.beta1) * gradient, (1 - tuning.beta2) * gradient**2
     corrected_mean, corrected_square = mean / (1 - tuning.beta1), square / (1 - tuning.beta2)
     after = before - tuning.rate * corrected_mean / (math.sqrt(corrected_square) + tuning.eps)

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from glassformer.config.model import ModelConfig
-from glassformer.config.optimizer import Tuning
+from glassformer.config.optimizer import OptimizerConfig
 from glassformer.errors import UserError
 
 if TYPE_CHECKING:
@@ -178,7 +178,7 @@ class Update(NamedTuple):
 class Training:
     """One training step, taken by a copy of the model."""
 
-    tuning: Tuning
+    tuning: OptimizerConfig
     loss_before: float
     loss_after: float
     gradients: Mapping[str, float]  # the norm for each parameter tensor

@@ -6,7 +6,7 @@ from contextlib import nullcontext
 import torch
 from torch import Tensor, nn
 
-from glassformer.config.optimizer import Tuning
+from glassformer.config.optimizer import OptimizerConfig
 from glassformer.config.workload import Parallelism, Workload
 from glassformer.edits.code import patched_method
 from glassformer.edits.cores import switch_cores
@@ -35,7 +35,7 @@ class Learner:
         self,
         model: Transformer,
         workload: Workload,
-        tuning: Tuning,
+        tuning: OptimizerConfig,
         device: torch.device | None = None,
         parallelism: Parallelism | None = None,
         objective: MakeObjective = CrossEntropy,

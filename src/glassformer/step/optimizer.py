@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
-from glassformer.config.optimizer import Tuning
+from glassformer.config.optimizer import OptimizerConfig
 from glassformer.config.workload import Workload, muon_stack_size
 from glassformer.model.devices import has_fast_bf16
 from glassformer.model.roles import Role, roles
@@ -52,7 +52,7 @@ class Optimizer:
     With bf16 precision, making one keeps the fp32 weights here and narrows the model's.
     """
 
-    def __init__(self, model: Transformer, workload: Workload, tuning: Tuning) -> None:
+    def __init__(self, model: Transformer, workload: Workload, tuning: OptimizerConfig) -> None:
         self.tuning, self.n_steps = tuning, 0
         self.sgd: list[Slot] = []
         self.adamw: list[Slot] = []

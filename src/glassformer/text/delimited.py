@@ -16,7 +16,7 @@ from glassformer.text.tables import (
     MAX_COLUMNS,
     MAX_TITLE_ROWS,
     SAMPLE_ROWS,
-    Row,
+    Cells,
     Table,
     find_header,
     too_wide,
@@ -97,11 +97,11 @@ def _find_separator(text: str, wanted: Collection[str], min_columns: int) -> str
     return best if regularity.get(best, 0) >= 2 / 3 else _ONE_COLUMN
 
 
-def _split(text: str, separator: str) -> Iterator[Row]:
+def _split(text: str, separator: str) -> Iterator[Cells]:
     return _split_stream(iter([text]), separator, len(text), "The sample")
 
 
-def _split_stream(batches: Iterator[str], separator: str, size: int, name: str) -> Iterator[Row]:
+def _split_stream(batches: Iterator[str], separator: str, size: int, name: str) -> Iterator[Cells]:
     """Each batch but the last ends with a line, and at least `size` is split at a time."""
     has_quoting = True if separator in ",;" else None  # until the first quotes decide
     held, is_last = "", False
@@ -128,7 +128,7 @@ def _split_stream(batches: Iterator[str], separator: str, size: int, name: str) 
             yield tuple(map(str.strip, row))
 
 
-def _split_quoted(text: str, separator: str, may_go_on: bool) -> Generator[Row, None, int]:
+def _split_quoted(text: str, separator: str, may_go_on: bool) -> Generator[Cells, None, int]:
     """As `csv` does, except that a quote with no partner is text, and swallows no later rows.
 
     Returns where it stopped: before a row whose quote the text that follows may close.

@@ -21,7 +21,7 @@ _NEAR_TIE = 0.9
 _PACKED_SUFFIX = re.compile(r"\.(gz|xz|bz2|zstd?|zip)$")
 _DECLARED_ENCODING = re.compile(rb"<\?xml[^>]*encoding=.([\w-]+)[^>]*>\s*<(!DOCTYPE )?tmx")
 
-Note = Callable[[str], None]
+Notify = Callable[[str], None]
 
 
 class Empty(UserError):
@@ -32,19 +32,21 @@ def has_suffix(path: Path | str, suffixes: tuple[str, ...]) -> bool:
     return _PACKED_SUFFIX.sub("", str(path).lower()).endswith(suffixes)
 
 
-def read_chunks(path: Path, encoding: str | None = None, note: Note | None = None) -> Iterator[str]:
+def read_chunks(
+    path: Path, encoding: str | None = None, note: Notify | None = None
+) -> Iterator[str]:
     """The text of a file, a part at a time. `note` hears of an encoding that is only a guess."""
     yield from decode(_only_text(File.open(path)), encoding, note)
 
 
 def decode_stream(
-    stream: BufferedReader, name: str, encoding: str | None = None, note: Note | None = None
+    stream: BufferedReader, name: str, encoding: str | None = None, note: Notify | None = None
 ) -> Iterator[str]:
     """As `read_chunks`, for a stream that stays open."""
     yield from decode(_only_text(File(stream, name, borrowed=True)), encoding, note)
 
 
-def read_text(path: Path, encoding: str | None = None, note: Note | None = None) -> str:
+def read_text(path: Path, encoding: str | None = None, note: Notify | None = None) -> str:
     return join_text(read_chunks(path, encoding, note), str(path))
 
 
@@ -119,7 +121,7 @@ def group_lines(chunks: Iterable[str], name: str) -> Iterator[list[str]]:
         yield [unfinished]
 
 
-def decode(file: File, encoding: str | None = None, note: Note | None = None) -> Iterator[str]:
+def decode(file: File, encoding: str | None = None, note: Notify | None = None) -> Iterator[str]:
     """Text with "\\n" for line ends and no BOM. What a pipe has delivered is never held back."""
     if not file.sample:
         return

@@ -29,7 +29,7 @@ from glassformer.text.parts import Source, as_source
 from glassformer.text.tables import (
     EXTRA_CELLS,
     SAMPLE_ROWS,
-    Row,
+    Cells,
     Scalar,
     Table,
     join_tables,
@@ -96,7 +96,7 @@ def read_pairs(
             own.leave_out(f"rows that their {table.name_of(index)} rejects", n_rows - len(rows))
     _count_unread(table, rows, used, verdicts, own)
     own.note(_describe(table, used))
-    sides: Iterable[Row] = map(itemgetter(*used), rows)
+    sides: Iterable[Cells] = map(itemgetter(*used), rows)
     if len(used) == 3:
         gap = "\n\n" if keep_lines else " "
         sides = ((f"{task.rstrip()}{gap}{trim(detail)}", answer) for task, detail, answer in sides)
@@ -172,7 +172,7 @@ def _read_tables(source: Source, wanted: list[str], account: Account) -> Table:
     return join_tables(tables, "file", str(source.path), account, wanted)
 
 
-def _find_verdicts(rows: list[Row], header: Row) -> dict[int, re.Pattern[str]]:
+def _find_verdicts(rows: list[Cells], header: Cells) -> dict[int, re.Pattern[str]]:
     """The columns that say whether to learn a row. A `label` of other words is plain text."""
     verdicts = {}
     for index, name in enumerate(header):
@@ -186,7 +186,7 @@ def _find_verdicts(rows: list[Row], header: Row) -> dict[int, re.Pattern[str]]:
 
 
 def _choose_columns(
-    table: Table, rows: list[Row], columns: str | None, verdicts: Iterable[int], name: str
+    table: Table, rows: list[Cells], columns: str | None, verdicts: Iterable[int], name: str
 ) -> list[int]:
     """The source and the target, and between them an Alpaca record's input."""
     header, width = table.header or (), len(rows[0])
@@ -205,7 +205,7 @@ def _choose_columns(
     return list(guess_columns(sample, header, width, name))
 
 
-def _refuse_mostly_nested(table: Table, rows: list[Row], name: str) -> None:
+def _refuse_mostly_nested(table: Table, rows: list[Cells], name: str) -> None:
     """The plain fields beside a list that holds most of the text may only be its labels."""
     if table.nested.total() > sum(map(len, chain.from_iterable(rows))):
         largest = ", ".join(f"{field!r:.40}" for field, _ in table.nested.most_common(4))
@@ -216,7 +216,7 @@ def _refuse_mostly_nested(table: Table, rows: list[Row], name: str) -> None:
 
 
 def _count_unread(
-    table: Table, rows: list[Row], used: list[int], verdicts: Container[int], account: Account
+    table: Table, rows: list[Cells], used: list[int], verdicts: Container[int], account: Account
 ) -> None:
     for index in range(len(rows[0]) if rows else 0):
         if index in used:
@@ -244,7 +244,7 @@ def _check_like(table: Table, used: list[int], like: Pairs, is_chosen: bool, nam
         )
 
 
-def _collect(sides: Iterable[Row], keep_lines: bool, name: str, account: Account) -> Pairs:
+def _collect(sides: Iterable[Cells], keep_lines: bool, name: str, account: Account) -> Pairs:
     sources, targets, n_flattened = [], [], 0
     for raw_source, raw_target in sides:
         if (shorter := without_end(raw_target)) is not None:

@@ -31,7 +31,7 @@ MAX_TITLE_ROWS = 10
 MAX_COLUMNS = 1_000
 EXTRA_CELLS = "more columns than the other rows"
 
-Row = tuple[str, ...]
+Cells = tuple[str, ...]
 
 
 class Scalar(str):
@@ -40,8 +40,8 @@ class Scalar(str):
 
 @dataclass
 class Table:
-    rows: Iterable[Row]  # none is empty, or ends with an empty cell
-    header: Row | None
+    rows: Iterable[Cells]  # none is empty, or ends with an empty cell
+    header: Cells | None
     form: str  # in words
     noun: str = "column"  # or "field", or "language"
     nested: Counter[str] = field(default_factory=Counter)  # characters in no cell, by field
@@ -57,7 +57,7 @@ class Table:
 
 
 def find_header(
-    rows: Iterator[Row], form: str, name: str, account: Account, wanted: Collection[str] = ()
+    rows: Iterator[Cells], form: str, name: str, account: Account, wanted: Collection[str] = ()
 ) -> Table:
     """The table below any titles, which are counted."""
     first, size = [], 0
@@ -76,7 +76,7 @@ def find_header(
     return Table(filter(None, chain(first[start + has_header :], rows)), header, form)
 
 
-def as_row(cells: list[str]) -> Row:
+def as_row(cells: list[str]) -> Cells:
     while cells and not cells[-1].strip():
         cells.pop()
     return tuple(map(trim, cells))  # unlike lists, these cost the garbage collector nothing
@@ -116,8 +116,10 @@ def records_as_table(
     cell = partial(_cell, nested=nested, account=account)
     if sought := {word for word in wanted if not word.isdigit()}:
         records = chain.from_iterable(_open_lists(x, sought, cell) for x in records)
-    kept: list[tuple[Row | None, Row]] = []
-    shapes: dict[Row, Row] = {}  # the names in a record, held once for all records that have them
+    kept: list[tuple[Cells | None, Cells]] = []
+    shapes: dict[
+        Cells, Cells
+    ] = {}  # the names in a record, held once for all records that have them
     size = 0
     for record in records:
         if isinstance(record, list):
@@ -155,7 +157,7 @@ def unique_names(names: Sequence[str]) -> list[str]:
     return sorted(places, key=places.__getitem__)
 
 
-def width_of(header: Row, rows: Sequence[Row], name: str) -> int:
+def width_of(header: Cells, rows: Sequence[Cells], name: str) -> int:
     """A row with more cells than this has a separator inside one, and nothing says in which."""
     usual = Counter(map(len, rows)).most_common(1)[0][0] if rows else 0
     if max(len(header), usual) > MAX_COLUMNS:
@@ -167,8 +169,8 @@ def join_tables(
     tables: dict[str, Table], kind: str, name: str, account: Account, wanted: Collection[str]
 ) -> Table:
     """As one, the tables with the columns that are `wanted`, or that hold most of the text."""
-    groups: dict[Row, dict[str, Table]] = {}
-    sizes: Counter[Row] = Counter()
+    groups: dict[Cells, dict[str, Table]] = {}
+    sizes: Counter[Cells] = Counter()
     for title, table in tables.items():
         size = table.hold()
         if rows := list(table.rows):
@@ -205,7 +207,7 @@ def too_wide(name: str) -> UserError:
     return UserError(f"{name} has over {MAX_COLUMNS:,} columns. Give each pair a row of its own.")
 
 
-def _show(row: Row) -> str:
+def _show(row: Cells) -> str:
     text = ", ".join(cell for cell in row if cell)
     return repr(text if len(text) <= 80 else f"{text[:79]}…")
 
@@ -241,7 +243,7 @@ def _cell(field: str | int, value: Any, nested: Counter[str], account: Account) 
     return Scalar(str(value).lower() if is_verdict else cell_of(value) or "")
 
 
-def _spread(cells: dict[str, str], header: Row) -> Row:
+def _spread(cells: dict[str, str], header: Cells) -> Cells:
     return tuple([cells.get(name, "") for name in header])
 
 
@@ -254,7 +256,7 @@ def _refuse_uneven_columns(fields: dict[str, Any], name: str) -> None:
         )
 
 
-def _in_order(table: Table, header: Row | None) -> Iterable[Row]:
+def _in_order(table: Table, header: Cells | None) -> Iterable[Cells]:
     """The rows of a table that has the same columns as `header`, perhaps in another order."""
     ours, theirs = (unique_names([x.lower() for x in row or ()]) for row in (table.header, header))
     if ours == theirs:
@@ -264,7 +266,7 @@ def _in_order(table: Table, header: Row | None) -> Iterable[Row]:
     return (as_row([*(row[index] for index in order), *row[width:]]) for row in padded)
 
 
-def _find_start(rows: list[Row], wanted: Collection[str]) -> tuple[int, bool]:
+def _find_start(rows: list[Cells], wanted: Collection[str]) -> tuple[int, bool]:
     """The first row below any titles and comments, and whether it is a header."""
     names = {name for name in wanted if not name.isdigit()}
     for index, row in enumerate(rows[: MAX_TITLE_ROWS + 1]):
@@ -287,7 +289,7 @@ def _find_start(rows: list[Row], wanted: Collection[str]) -> tuple[int, bool]:
     return min(full, default=0), False
 
 
-def _is_title(row: Row) -> bool:
+def _is_title(row: Cells) -> bool:
     """Also an empty row, a comment, or a detail such as "Author:, Ann"."""
     cells = [cell for cell in row if cell]
     if len(cells) < 2 or cells[0].startswith("# "):

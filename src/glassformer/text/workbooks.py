@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from glassformer.errors import UserError
 from glassformer.text.account import Account
 from glassformer.text.archives import File, NotText, damaged
-from glassformer.text.tables import Row, Table, as_row, find_header, join_tables
+from glassformer.text.tables import Cells, Table, as_row, find_header, join_tables
 
 # calamine fills the rectangle around a sheet's cells, at 32 bytes for each place in it.
 MAX_EMPTY_CELLS = 1 << 24
@@ -20,7 +20,7 @@ _SHARED_STRING = re.compile(rb"<(?:\w+:)?si\b")
 
 class Sheet(NamedTuple):
     name: str
-    rows: list[Row]
+    rows: list[Cells]
     is_hidden: bool
 
 

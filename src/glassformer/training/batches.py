@@ -1,4 +1,4 @@
-"""Shelved tokens -> batches. A step's batch follows from the seed and the step's number alone,
+"""Stored tokens -> batches. A step's batch follows from the seed and the step's number alone,
 so a run needs no saved state to go on from where it was, on any number of processes."""
 
 from collections.abc import Callable, Iterator
@@ -14,7 +14,7 @@ from glassformer.errors import UserError
 from glassformer.step.batch import IGNORE, Batch
 from glassformer.text.tokenizer import Tokenizer
 from glassformer.training.recipe import Feed
-from glassformer.training.shelf import Ints, Shelf
+from glassformer.training.token_store import Ints, TokenStore
 
 Longs = NDArray[np.int64]
 Order = TypeVar("Order")
@@ -23,9 +23,11 @@ Order = TypeVar("Order")
 class Windows:
     """Running text, cut afresh in each epoch into windows that come in a shuffled order."""
 
-    def __init__(self, shelf: Shelf, feed: Feed, tokenizer: Tokenizer) -> None:
+    def __init__(self, token_store: TokenStore, feed: Feed, tokenizer: Tokenizer) -> None:
         self._feed, self._tokenizer = feed, tokenizer
-        self._tokens, self._held_out = map(shelf.read, ("training.tokens", "validation.tokens"))
+        self._tokens, self._held_out = map(
+            token_store.read, ("training.tokens", "validation.tokens")
+        )
         if len(self._tokens) <= feed.seq:
             raise UserError(f"seq is {feed.seq:,}, but the text has {len(self._tokens):,} tokens.")
         self._n_windows = max(1, (len(self._tokens) - 1) // feed.seq - 1)
@@ -65,8 +67,8 @@ def windows_of(tokens: Ints, seq: int, tokenizer: Tokenizer) -> Batch:
 class Ragged:
     """Rows of different lengths, stored end to end."""
 
-    def __init__(self, shelf: Shelf, name: str) -> None:
-        self._values, self.lengths = shelf.read(name), shelf.read(f"{name}.lengths")
+    def __init__(self, token_store: TokenStore, name: str) -> None:
+        self._values, self.lengths = token_store.read(name), token_store.read(f"{name}.lengths")
         self._starts = np.cumsum(self.lengths) - self.lengths
 
     def padded(self, rows: Longs, filler: int) -> torch.Tensor:
@@ -75,12 +77,12 @@ class Ragged:
         return _tensor(np.where(columns < self.lengths[rows, None], values, filler))
 
 
-class Table:
+class ExampleTable:
     """The examples of one split."""
 
-    def __init__(self, shelf: Shelf, split: str) -> None:
+    def __init__(self, token_store: TokenStore, split: str) -> None:
         self.ids, self.labels, self.source = (
-            Ragged(shelf, f"{split}.{part}") for part in ("ids", "labels", "source")
+            Ragged(token_store, f"{split}.{part}") for part in ("ids", "labels", "source")
         )
         self.widths = np.maximum(self.ids.lengths, self.source.lengths)
         self._has_sources = bool(self.source.lengths.any())
@@ -106,10 +108,13 @@ class Table:
 class Buckets:
     """Examples in batches by length, which wastes little on padding. Too long ones are left out."""
 
-    def __init__(self, shelf: Shelf, feed: Feed) -> None:
-        require_scored(shelf)
+    def __init__(self, token_store: TokenStore, feed: Feed) -> None:
+        require_scored(token_store)
         self._feed = feed
-        self._training, self._held_out = Table(shelf, "training"), Table(shelf, "validation")
+        self._training, self._held_out = (
+            ExampleTable(token_store, "training"),
+            ExampleTable(token_store, "validation"),
+        )
         self._rows = np.flatnonzero(self._training.widths <= feed.seq)
         if not len(self._rows) or self._held_out.widths.min() > feed.seq:
             shortest = max(self._training.widths.min(), self._held_out.widths.min())
@@ -141,10 +146,10 @@ class Buckets:
         return map(self._held_out.batch, self._held_out.group(rows[: n_within + 1], self._n_tokens))
 
 
-def require_scored(shelf: Shelf) -> None:
+def require_scored(token_store: TokenStore) -> None:
     """A loss over no tokens would be 0, which looks like a perfect model."""
     for split in ("training", "validation"):
-        if shelf.read(f"{split}.labels").max(initial=IGNORE) == IGNORE:
+        if token_store.read(f"{split}.labels").max(initial=IGNORE) == IGNORE:
             raise _nothing_to_score(split)
 
 

@@ -16,7 +16,7 @@ from glassformer.training.events import Listener, Note
 from glassformer.training.fitting import fit_changed_step
 from glassformer.training.machine import Machine
 from glassformer.training.origin import Origin
-from glassformer.training.recipe import Change, Recipe, Wishes
+from glassformer.training.recipe import Change, Overrides, Recipe
 from glassformer.training.start import Start, starting_point
 
 _TOLERANCE = 1e-3  # of the largest logit. Another processor rounds otherwise.
@@ -45,23 +45,23 @@ def adapt(
     model: Transformer,
     machine: Machine,
     device: torch.device,
-    wishes: Wishes,
+    overrides: Overrides,
     listen: Listener,
 ) -> Recipe:
     """Of the ways to save time or memory, keep those that are shown to suit this model."""
     changed, whole = departures(model), recipe.workload
     for text in trials.mistakes(model):
         listen(Note(text))
-    if whole.precision != "fp32" and "precision" not in wishes:
+    if whole.precision != "fp32" and "precision" not in overrides:
         # Plain bf16 would narrow a user's buffers too, and a count in bf16 stops at 256.
         whole = replace(whole, precision="bf16-mixed")
         if not trials.runs_in_mixed_precision(model, device):
             whole = replace(whole, precision="fp32")
             listen(Note(f"The run uses fp32, since the model fails in bf16: {changed}."))
-    if recipe.compile and "compile" not in wishes:
+    if recipe.compile and "compile" not in overrides:
         listen(Note(f"The run is not compiled, since {changed}. To try: --set compile=true."))
         recipe = replace(recipe, compile=False)
-    return replace(recipe, workload=fit_changed_step(model, whole, machine, wishes, listen))
+    return replace(recipe, workload=fit_changed_step(model, whole, machine, overrides, listen))
 
 
 def require_recomputable(recipe: Recipe, model: Transformer) -> None:

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from glassformer.errors import UserError
 from glassformer.training.folder import RunFolder, read_record, write_record
-from glassformer.training.team import Team
+from glassformer.training.processes import Processes
 
 N_KEPT = 2  # the older one stands in if the newer is found damaged
 _RECORD = "progress.json"
@@ -26,19 +26,23 @@ _FILE_BYTES = 2**29
 
 
 def save_checkpoint(
-    folder: RunFolder, step: int, tensors: dict[str, Tensor], progress: dict[str, Any], team: Team
+    folder: RunFolder,
+    step: int,
+    tensors: dict[str, Tensor],
+    progress: dict[str, Any],
+    processes: Processes,
 ) -> None:
     partial, whole = folder.state / "saving.partial", folder.state / f"step-{step:010}"
-    if team.leads:
+    if processes.leads:
         shutil.rmtree(partial, ignore_errors=True)
-    team.wait()
+    processes.wait()
     try:
         with _engine() as dcp:
             writer = dcp.HuggingFaceStorageWriter(
                 str(partial), _file_numbers(tensors), save_distributed=True
             )
-            dcp.save(tensors, storage_writer=writer, no_dist=team.size == 1)
-        if team.leads:
+            dcp.save(tensors, storage_writer=writer, no_dist=processes.size == 1)
+        if processes.leads:
             write_record(partial / _RECORD, {"progress": progress, "files": checksums(partial)})
             shutil.rmtree(whole, ignore_errors=True)  # only a damaged one can be here
             partial.rename(whole)
@@ -73,11 +77,11 @@ def find_checkpoint(
     return None
 
 
-def load_checkpoint(path: Path, tensors: dict[str, Tensor], team: Team) -> None:
+def load_checkpoint(path: Path, tensors: dict[str, Tensor], processes: Processes) -> None:
     """Fill `tensors` in place."""
     with _engine() as dcp:
         reader = dcp.HuggingFaceStorageReader(str(path))
-        dcp.load(tensors, storage_reader=reader, no_dist=team.size == 1)
+        dcp.load(tensors, storage_reader=reader, no_dist=processes.size == 1)
 
 
 def checksums(folder: Path) -> dict[str, int]:

@@ -1,4 +1,4 @@
-"""Running text on its way to the shelf: spooled, sampled, split and tokenized, all as streams."""
+"""Running text on its way to tokens: spooled, sampled, split and tokenized, all as streams."""
 
 import hashlib
 import tempfile
@@ -11,8 +11,8 @@ from glassformer.errors import UserError
 from glassformer.text.corpus import Piece
 from glassformer.text.tokenizer import Tokenizer
 from glassformer.training.events import Listener, Note, Preparing
-from glassformer.training.shelf import Shelf
 from glassformer.training.tasks.text import TextTask
+from glassformer.training.token_store import TokenStore
 
 MIN_BYTES = 100
 DOCUMENT_END = b"\xff"  # a byte that UTF-8 never uses
@@ -87,11 +87,13 @@ class Corpus:
         for span in _thin(self._training, n_bytes / self.n_bytes):
             yield from self._text.documents(span)
 
-    def encode(self, tokenizer: Tokenizer, shelf: Shelf, share: float) -> None:
+    def encode(self, tokenizer: Tokenizer, token_store: TokenStore, share: float) -> None:
         """Write the tokens of the validation text, and of this share of the training text."""
         training = _thin(self._training, share)
-        shelf.write("training.tokens", self._tokens(self._text, training, tokenizer))
-        shelf.write("validation.tokens", self._tokens(self._validation, self._held_out, tokenizer))
+        token_store.write("training.tokens", self._tokens(self._text, training, tokenizer))
+        token_store.write(
+            "validation.tokens", self._tokens(self._validation, self._held_out, tokenizer)
+        )
 
     def _tokens(self, spool: Spool, spans: list[Span], tokenizer: Tokenizer) -> Iterator[list[int]]:
         between = between_documents(tokenizer)

@@ -14,13 +14,13 @@ from glassformer.text.account import Account
 from glassformer.text.parts import Part, Source
 from glassformer.text.tokenizer import Tokenizer
 from glassformer.training.corpus import DOCUMENT_END
+from glassformer.training.dataset import read_dataset
 from glassformer.training.events import Listener, Note
 from glassformer.training.examples import SPLITS, Examples
-from glassformer.training.material import read_material
 from glassformer.training.recipe import Recipe
 from glassformer.training.request import Data, Request
-from glassformer.training.shelf import Shelf
 from glassformer.training.tasks import TextTask, task_of
+from glassformer.training.token_store import TokenStore
 
 _WORD = re.compile(r"[^\W\d_]+")
 _ESCAPE = re.compile(r"\\(?:u\w{4}|.)")
@@ -32,7 +32,7 @@ def has_changed(
     recipe: Recipe,
     digest: str,
     tokenizer: Tokenizer,
-    shelf: Shelf,
+    token_store: TokenStore,
     scratch: Path,
     listen: Listener,
 ) -> bool:
@@ -44,7 +44,7 @@ def has_changed(
             raise UserError(f"There is no file or folder {path}. Put it back to resume.")
     try:
         base = tokenizer if request.base else None
-        fresh = read_material(request, recipe.model.has_encoder, base, scratch, lambda _: None)
+        fresh = read_dataset(request, recipe.model.has_encoder, base, scratch, lambda _: None)
     except UserError:
         fresh = None  # today's rules refuse some files that the earlier ones took
     if fresh and fresh.digest == digest:
@@ -55,13 +55,13 @@ def has_changed(
             is_other = "".join(_digest_as_running_text(x, account) for x in datas) != digest
             is_other &= not account.notes  # an encoding may have been guessed otherwise
         else:
-            is_other = _lacks_words(datas, _learned_words(recipe, tokenizer, shelf))
+            is_other = _lacks_words(datas, _learned_words(recipe, tokenizer, token_store))
     except UserError:
         is_other = False  # a file that cannot be opened tells nothing
     if isinstance(fresh, Examples) and fresh.task.kind == task.kind and recipe.feed.data_share == 1:
-        n_shelved = sum(len(shelf.read(f"{split}.ids.lengths")) for split in SPLITS)
+        n_stored = sum(len(token_store.read(f"{split}.ids.lengths")) for split in SPLITS)
         # In each file, a first pair may have been taken for a header.
-        is_other |= sum(map(len, fresh.splits.values())) > n_shelved + len(datas) * bool(
+        is_other |= sum(map(len, fresh.splits.values())) > n_stored + len(datas) * bool(
             request.data.pairs
         )
     if not is_other:
@@ -91,8 +91,8 @@ def _digest_as_running_text(data: Data, account: Account) -> str:
     return digest.hexdigest()
 
 
-def _learned_words(recipe: Recipe, tokenizer: Tokenizer, shelf: Shelf) -> set[str]:
-    tokens = shelf.read(task_of(recipe.kind).scored_tokens)
+def _learned_words(recipe: Recipe, tokenizer: Tokenizer, token_store: TokenStore) -> set[str]:
+    tokens = token_store.read(task_of(recipe.kind).scored_tokens)
     marks = {*tokenizer.special_ids.values(), *tokenizer.end_ids}
     space = tokenizer.encode(" ")[:1]
     ids = [[x] if x >= 0 and x not in marks else space for x in tokens[:_N_SAMPLED].tolist()]

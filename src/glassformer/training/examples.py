@@ -1,4 +1,4 @@
-"""Pairs and conversations on their way to the shelf: each example is one row of a batch."""
+"""Pairs and conversations on their way to the token store: each example is one row of a batch."""
 
 import hashlib
 import json
@@ -14,7 +14,7 @@ from glassformer.text.chat import Encoded, RefusedConversation, encode_conversat
 from glassformer.text.fields import strings_in
 from glassformer.text.messages import Conversation
 from glassformer.text.tokenizer import Tokenizer
-from glassformer.training.shelf import Shelf
+from glassformer.training.token_store import TokenStore
 
 if TYPE_CHECKING:
     from glassformer.training.tasks.task import ExampleTask
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 SPLITS = ("training", "validation")
 
 
-class Row(NamedTuple):
+class EncodedExample(NamedTuple):
     ids: list[int]
     labels: list[int]
     source: list[int]
@@ -57,25 +57,25 @@ class Examples:
         last_two = (example.messages[-2:] for example in self.splits["training"])
         return ((said[0]["content"], said[-1]["content"]) for said in last_two)
 
-    def encode(self, tokenizer: Tokenizer, shelf: Shelf, share: float) -> Account:
+    def encode(self, tokenizer: Tokenizer, token_store: TokenStore, share: float) -> Account:
         """Write the rows of the validation examples, and of this share of the others."""
         account = Account()
         for split, examples in self.splits.items():
             n_kept = max(1, round(share * len(examples))) if split == "training" else len(examples)
-            arrays = {name: (array("i"), array("i")) for name in Row._fields}
+            arrays = {name: (array("i"), array("i")) for name in EncodedExample._fields}
             for row in self.task.rows(tokenizer, examples[:n_kept], account):
                 for (values, lengths), ids in zip(arrays.values(), row, strict=True):
                     values.extend(ids)
                     lengths.append(len(ids))
             for name, (values, lengths) in arrays.items():
-                shelf.write(f"{split}.{name}", [values])
-                shelf.write(f"{split}.{name}.lengths", [lengths])
+                token_store.write(f"{split}.{name}", [values])
+                token_store.write(f"{split}.{name}.lengths", [lengths])
         return account
 
 
 def answer_rows(
     tokenizer: Tokenizer, conversations: Sequence[Conversation], account: Account
-) -> Iterator[Row]:
+) -> Iterator[EncodedExample]:
     """Whole conversations, in which only the answers have labels. Each has at least one."""
     for encoded in encode_named(tokenizer, conversations):
         ids, scored = encoded.ids, encoded.scored
@@ -85,7 +85,7 @@ def answer_rows(
         for what, count in encoded.dropped.items():
             account.leave_out(f"{what} that the chat template does not write", count)
         labels = [token if counts else IGNORE for token, counts in zip(ids, scored, strict=True)]
-        yield Row(ids[:-1], labels[1:], [])
+        yield EncodedExample(ids[:-1], labels[1:], [])
 
 
 def encode_named(tokenizer: Tokenizer, conversations: Sequence[Conversation]) -> Iterator[Encoded]:

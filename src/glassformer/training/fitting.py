@@ -16,7 +16,7 @@ from glassformer.model.transformer import Transformer
 from glassformer.training import trials
 from glassformer.training.events import Listener, Note
 from glassformer.training.machine import Machine
-from glassformer.training.recipe import Wishes
+from glassformer.training.recipe import Overrides
 
 # For a rough estimate: a weight's own bytes, its gradient's and two moments', with room for a
 # copy, and the multiple of what autograd saves that the backward pass is allowed.
@@ -24,11 +24,15 @@ _BYTES_PER_WEIGHT, _HEADROOM = 20, 2
 
 
 def fit_step(
-    config: ModelConfig, whole: Workload, machine: Machine, wishes: Wishes, may_shard: bool = True
+    config: ModelConfig,
+    whole: Workload,
+    machine: Machine,
+    overrides: Overrides,
+    may_shard: bool = True,
 ) -> tuple[Workload, Parallelism]:
     """`whole` is one process's part of a step. It comes back as micro-batches that fit."""
     budget = machine.memory_bytes
-    for job in _ways(config, whole, machine, wishes, may_shard):
+    for job in _ways(config, whole, machine, overrides, may_shard):
         if rows := largest_share(job, budget):
             break
     else:  # this refuses, and says what to change
@@ -39,10 +43,10 @@ def fit_step(
 
 
 def fit_changed_step(
-    model: Transformer, whole: Workload, machine: Machine, wishes: Wishes, listen: Listener
+    model: Transformer, whole: Workload, machine: Machine, overrides: Overrides, listen: Listener
 ) -> Workload:
     """No formula describes this model. It is traced, unless a rough estimate leaves no doubt."""
-    ways, budget = _ways(model.config, whole, machine, wishes, False), machine.memory_bytes
+    ways, budget = _ways(model.config, whole, machine, overrides, False), machine.memory_bytes
     first, changed = ways[0], departures(model)
     switch_cores(model, first.workload.attention, changed)
     room = budget - _BYTES_PER_WEIGHT * sum(p.numel() for p in model.parameters())
@@ -70,17 +74,21 @@ def fit_changed_step(
 
 
 def _ways(
-    config: ModelConfig, whole: Workload, machine: Machine, wishes: Wishes, may_shard: bool
+    config: ModelConfig, whole: Workload, machine: Machine, overrides: Overrides, may_shard: bool
 ) -> list[Job]:
     """The steps of `cost`'s advice that keep to the user's choices, and to what is learned."""
-    fixed = {"precision", "lora_rank", *wishes.of(Workload)}
-    if not may_shard or wishes.parallelism or ("precision" in wishes and whole.precision == "bf16"):
+    fixed = {"precision", "lora_rank", *overrides.of(Workload)}
+    if (
+        not may_shard
+        or overrides.parallelism
+        or ("precision" in overrides and whole.precision == "bf16")
+    ):
         fixed.add("sharding")
     job = Job(
         config,
         replace(whole, batch=math.ceil(whole.batch / whole.accumulation)),
         gpus=machine.processes,
-        sharding="zero3" if wishes.parallelism == "fsdp" else "ddp",
+        sharding="zero3" if overrides.parallelism == "fsdp" else "ddp",
         has_bf16=machine.has_bf16,
     )
     return list(dict.fromkeys(ever_leaner(job, fixed)))

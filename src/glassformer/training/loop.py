@@ -13,7 +13,7 @@ from glassformer.training.events import Listener, Note, Stepped, Validated
 from glassformer.training.folder import RunFolder
 from glassformer.training.interrupts import Interrupted, Signals
 from glassformer.training.schedule import Schedule
-from glassformer.training.shelf import Shelf
+from glassformer.training.token_store import TokenStore
 from glassformer.training.trainer import Trainer
 
 _N_POINTS = 400  # about how many steps the history keeps
@@ -59,7 +59,7 @@ class Loop:
     def __init__(
         self, trainer: Trainer, folder: RunFolder, clock: Clock, limits: Limits, listen: Listener
     ) -> None:
-        self.trainer, self.team, self.folder = trainer, trainer.team, folder
+        self.trainer, self.processes, self.folder = trainer, trainer.processes, folder
         self.clock, self.limits, self.listen = clock, limits, listen
         self.progress = Progress(trainer.recipe.schedule)
         self._plan_next_save(took=0)
@@ -69,16 +69,16 @@ class Loop:
     def restore(self) -> None:
         """Go back to the newest whole checkpoint, if there is one."""
         found = None
-        if self.team.leads:
+        if self.processes.leads:
             found = find_checkpoint(self.folder, lambda text: self.listen(Note(text)))
-        if not (found := self.team.follow(found)):
+        if not (found := self.processes.follow(found)):
             return
         self.progress = Progress.from_dict(found[1])
         # A checkpoint's `rate` may be a share of the full rate, so the rates are worked out anew.
         self.progress.steps = [replace(x, **self._rates(x.step - 1)) for x in self.progress.steps]
         if self.progress.validations:
             self.trainer.remember_best()  # makes the tensors for the checkpoint to fill
-        load_checkpoint(found[0], self.trainer.state(), self.team)
+        load_checkpoint(found[0], self.trainer.state(), self.processes)
         self.trainer.restored(self.progress.step)
         self.clock.started -= self.progress.seconds
         self.listen(Note(f"Going on from step {self.progress.step:,}."))
@@ -96,7 +96,7 @@ class Loop:
             self.listen(event)
             self._keep_time()
             is_due = time.monotonic() >= self._next_save
-            progress.schedule, is_due, caught = self.team.follow(
+            progress.schedule, is_due, caught = self.processes.follow(
                 (progress.schedule, is_due, signals.caught)
             )
             is_last = progress.step == progress.schedule.steps
@@ -112,10 +112,10 @@ class Loop:
             raise self._diverged()
         started = time.monotonic()
         self.trainer.close_data()
-        self.team.wait()
-        self.folder.replace_old_run(self.team.leads)
-        self.team.wait()
-        self.trainer.open_data(Shelf(self.folder.data))
+        self.processes.wait()
+        self.folder.replace_old_run(self.processes.leads)
+        self.processes.wait()
+        self.trainer.open_data(TokenStore(self.folder.data))
         self.clock.skip(time.monotonic() - started)
 
     def _rates(self, step: int) -> dict[str, Any]:
@@ -184,7 +184,7 @@ class Loop:
         started, progress = time.monotonic(), self.progress
         progress.seconds = self.clock.elapsed
         save_checkpoint(
-            self.folder, progress.step, self.trainer.state(), asdict(progress), self.team
+            self.folder, progress.step, self.trainer.state(), asdict(progress), self.processes
         )
         took = time.monotonic() - started
         self.clock.skip(took)

@@ -9,7 +9,7 @@ from shutil import which
 import torch
 
 from glassformer.config.model import ModelConfig
-from glassformer.config.optimizer import Tuning
+from glassformer.config.optimizer import OptimizerConfig
 from glassformer.config.workload import AttentionKernel, DeviceType, Precision, Workload
 from glassformer.costing.fit import train_step_flops
 from glassformer.edits.apply import blaming
@@ -61,7 +61,7 @@ def _timed(machine: Machine, device: torch.device) -> Machine:
     attention: AttentionKernel = "explicit" if machine.prefers_explicit else "fused"
     workload = Workload(rows, 128, precision=machine.precision, optimizer="sgd")
     workload = replace(workload, attention=attention, device=machine.device)
-    learner = Learner(Transformer(config), workload, Tuning(), device)
+    learner = Learner(Transformer(config), workload, OptimizerConfig(), device)
 
     def seconds(n_rows: int) -> float:
         ids, started = torch.randint(512, (n_rows, 128)), time.perf_counter()

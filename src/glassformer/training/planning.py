@@ -1,4 +1,4 @@
-"""Make a recipe: the sizing rules, bent to the user's wishes and to the machine's memory."""
+"""Make a recipe: the sizing rules, bent to the user's overrides and to the machine's memory."""
 
 import math
 from dataclasses import dataclass, replace
@@ -12,11 +12,11 @@ from glassformer.errors import UserError
 from glassformer.text.bpe import MIN_VOCAB_SIZE
 from glassformer.training import sizing
 from glassformer.training.machine import Machine
-from glassformer.training.recipe import Feed, Recipe, Wishes
+from glassformer.training.recipe import Feed, Overrides, Recipe
 from glassformer.training.schedule import Schedule
-from glassformer.training.shelf import Shelf
 from glassformer.training.sizing import MAX_SEQ
 from glassformer.training.tasks.task import Bounds, Extent, Task
+from glassformer.training.token_store import TokenStore
 
 _SECONDS_WORTH_COMPILING = 240
 
@@ -24,9 +24,9 @@ _SECONDS_WORTH_COMPILING = 240
 @dataclass(frozen=True)
 class Planner:
     task: Task
-    scale: sizing.Scale
+    scale: sizing.RunScale
     machine: Machine
-    wishes: Wishes
+    overrides: Overrides
     steps: int | None  # if the user gave them
     given: ModelConfig | None  # if the user named a model
     is_fine_tuning: bool
@@ -34,7 +34,7 @@ class Planner:
 
     def shape(self) -> ModelConfig:
         """The model, as far as it can be known before the data is tokenized."""
-        changes = self.wishes.of(ModelConfig)
+        changes = self.overrides.of(ModelConfig)
         if self.is_built and changes:
             raise UserError(
                 f"The model that was passed in has its own {min(changes)}. Leave it out."
@@ -43,7 +43,7 @@ class Planner:
             if fixed := sorted(changes.keys() - {"dropout", "attention_dropout"}):
                 raise UserError(f"The weights of --from decide {fixed[0]}, so it cannot be set.")
             return self.given.replace(**changes)
-        if "lora_rank" in self.wishes:
+        if "lora_rank" in self.overrides:
             raise UserError("--lora adapts a trained model. Name one with --from.")
         if self.given and self.is_built:
             return self.given
@@ -58,10 +58,10 @@ class Planner:
             d_model = convert("d_model", changes["d_model"], int)
             following = {"d_ff": d_model * config.d_ff // config.d_model}
             changes = following | {"n_heads": sizing.heads(d_model)} | changes
-        if "seq" in self.wishes:
-            changes = {"context": self.wishes.of(Feed)["seq"]} | changes
+        if "seq" in self.overrides:
+            changes = {"context": self.overrides.of(Feed)["seq"]} | changes
         config = config.replace(**changes)
-        if config.vocab_size < MIN_VOCAB_SIZE and "vocab_size" in self.wishes:
+        if config.vocab_size < MIN_VOCAB_SIZE and "vocab_size" in self.overrides:
             raise UserError(f"vocab_size must be at least {MIN_VOCAB_SIZE}, to hold every byte.")
         if config.has_encoder != self.task.has_encoder:
             raise UserError("Pairs need n_encoder_layers of 1 or more, and plain text needs 0.")
@@ -69,24 +69,26 @@ class Planner:
 
     def data_share(self, config: ModelConfig) -> float:
         """Tokenizing more than the run can read would only use up its time."""
-        feed = self.wishes.applied_to(Feed(1, min(config.context, MAX_SEQ)))
-        if "data_share" in self.wishes:
+        feed = self.overrides.applied_to(Feed(1, min(config.context, MAX_SEQ)))
+        if "data_share" in self.overrides:
             return feed.data_share
         n_tokens = self._affordable_tokens(config, min(feed.seq, 256))
         n_tokens = max(n_tokens, (self.steps or 0) * feed.batch * feed.seq)
         generous_bytes = max(2**22, 10 * n_tokens)
         return min(1.0, float(f"{generous_bytes / self.scale.n_bytes:.2g}"))
 
-    def recipe(self, config: ModelConfig, shelf: Shelf, data_share: float) -> tuple[Recipe, int]:
+    def recipe(
+        self, config: ModelConfig, token_store: TokenStore, data_share: float
+    ) -> tuple[Recipe, int]:
         """The recipe, and the most steps that are worth taking however much time is left.
 
         Its workload is one process's whole part of a step, which is yet to be fitted to memory.
         """
-        config, extent = self.fit_to_data(config, shelf)
+        config, extent = self.fit_to_data(config, token_store)
         most_tokens = sizing.most_tokens(extent.n_tokens, self.is_fine_tuning)
         run_tokens = min(most_tokens, self._affordable_tokens(config, round(extent.mean_length)))
         batch = round(self._tokens_per_step(config, run_tokens) / extent.mean_length)
-        batch = self.wishes.applied_to(Feed(max(self.machine.processes, batch), 1)).batch
+        batch = self.overrides.applied_to(Feed(max(self.machine.processes, batch), 1)).batch
         step_tokens = batch * extent.mean_length
         steps = self.steps or math.ceil(run_tokens / step_tokens)
         course = sizing.Course(self.task.rules, steps, steps * step_tokens / extent.n_tokens)
@@ -103,11 +105,11 @@ class Planner:
             config,
             self._feed(batch, extent, course, data_share),
             workload,
-            self.wishes.applied_to(tuning),
-            self.wishes.applied_to(Schedule(((0, steps),), warmup=round(steps * warmup))),
+            self.overrides.applied_to(tuning),
+            self.overrides.applied_to(Schedule(((0, steps),), warmup=round(steps * warmup))),
             compile=self._repays_compiling(config, workload, steps * batch),
         )
-        return self.wishes.applied_to(recipe), self.steps or math.ceil(most_tokens / step_tokens)
+        return self.overrides.applied_to(recipe), self.steps or math.ceil(most_tokens / step_tokens)
 
     def _tokens_per_step(self, config: ModelConfig, run_tokens: float) -> float:
         """Where a small step is no quicker than a large one, the steps grow to read all in time."""
@@ -134,7 +136,7 @@ class Planner:
             validate_every=max(5, steps // 20, round(validation_steps / 0.02)),
             validation_tokens=most_scored,
         )
-        return replace(self.wishes.applied_to(feed), seq=extent.seq)
+        return replace(self.overrides.applied_to(feed), seq=extent.seq)
 
     def _regularized(
         self, config: ModelConfig, course: sizing.Course, n_tokens: int
@@ -143,32 +145,36 @@ class Planner:
         choices: dict[str, Any] = {"dropout": course.rules.dropout.at(course.epochs)}
         if not self.given:
             choices["tie_embeddings"] = course.ties_embeddings(n_tokens / config.vocab_size)
-        return config.replace(**{key: choices[key] for key in choices if key not in self.wishes})
+        return config.replace(**{key: choices[key] for key in choices if key not in self.overrides})
 
     def _affordable_tokens(self, config: ModelConfig, seq: int) -> float:
         if self.steps:
             return sizing.tokens_for_steps(self.steps)
-        workload = self.wishes.applied_to(Workload(1, max(1, min(seq, config.context))))
+        workload = self.overrides.applied_to(Workload(1, max(1, min(seq, config.context))))
         per_token = train_step_flops(config, replace(workload, optimizer="sgd", accumulation=1))
         return self.scale.flops / per_token * workload.seq
 
-    def fit_to_data(self, config: ModelConfig, shelf: Shelf) -> tuple[ModelConfig, Extent]:
+    def fit_to_data(
+        self, config: ModelConfig, token_store: TokenStore
+    ) -> tuple[ModelConfig, Extent]:
         """The context follows the data, unless the weights or the user have fixed it."""
-        asked = self.wishes.applied_to(Feed(1, 1)).seq if "seq" in self.wishes else None
+        asked = self.overrides.applied_to(Feed(1, 1)).seq if "seq" in self.overrides else None
         if asked and asked > config.context:
             raise UserError(f"--seq is {asked}, but the model's context is {config.context}.")
         usual = config.context
         if self.is_fine_tuning or self.is_built:
             usual = min(usual, 512 if self.is_fine_tuning else MAX_SEQ)
-        is_free = not (self.is_fine_tuning or self.is_built or "context" in self.wishes)
-        return self.task.measure(config, shelf, Bounds(asked, usual, bool(self.given), is_free))
+        is_free = not (self.is_fine_tuning or self.is_built or "context" in self.overrides)
+        return self.task.measure(
+            config, token_store, Bounds(asked, usual, bool(self.given), is_free)
+        )
 
     def _workload(self, batch: int, extent: Extent) -> Workload:
         machine = self.machine
         rows = math.ceil(batch * extent.mean_length / extent.seq / machine.processes)
         if not self.task.has_even_batches:
             rows += 1  # a batch by length may run a little over
-        is_narrow_and_sharded = machine.precision == "bf16" and self.wishes.parallelism == "fsdp"
+        is_narrow_and_sharded = machine.precision == "bf16" and self.overrides.parallelism == "fsdp"
         workload = Workload(
             rows,
             extent.seq,
@@ -177,7 +183,7 @@ class Planner:
             attention="explicit" if machine.prefers_explicit and extent.seq <= MAX_SEQ else "fused",
             device=machine.device,
         )
-        return self.wishes.applied_to(workload)
+        return self.overrides.applied_to(workload)
 
     def _repays_compiling(self, config: ModelConfig, workload: Workload, n_rows: int) -> bool:
         """Batches by length change shape all the time, so only running text is compiled."""

@@ -23,38 +23,40 @@ from glassformer.training.batches import require_scored
 from glassformer.training.checkpoint import checksums
 from glassformer.training.clock import Clock
 from glassformer.training.corpus import Corpus
+from glassformer.training.dataset import Dataset, read_dataset, report
 from glassformer.training.earlier import has_changed
 from glassformer.training.events import Listener, Note
 from glassformer.training.fitting import fit_step
 from glassformer.training.folder import RunFolder, read_settings, write_record
 from glassformer.training.machine import measure_machine
-from glassformer.training.material import Material, read_material, report
 from glassformer.training.origin import Origin
 from glassformer.training.planning import Planner
+from glassformer.training.processes import Processes
 from glassformer.training.recipe import Recipe
 from glassformer.training.request import Request
-from glassformer.training.shelf import Shelf
 from glassformer.training.source_lengths import record_source_lengths, with_source_lengths
 from glassformer.training.tasks import Task, task_of
-from glassformer.training.team import Team
+from glassformer.training.token_store import TokenStore
 
 _TOKENIZER = "tokenizer.json"
 _READING = 2  # raise this whenever the same files give another digest
 
 
 @dataclass(frozen=True)
-class Plan:
+class RunPlan:
     recipe: Recipe
     most_steps: int
     data_digest: str
-    shelf_checksums: str
+    shelf_checksums: str  # of the token store's files; saved plans spell it so
     reading: int = 1  # the version of the rules by which the files were read for the digest
 
     def __post_init__(self) -> None:
         normalize(self)
 
 
-def prepare(origin: Origin, folder: RunFolder, team: Team, clock: Clock, listen: Listener) -> None:
+def prepare(
+    origin: Origin, folder: RunFolder, processes: Processes, clock: Clock, listen: Listener
+) -> None:
     """Leave a plan and tokenized data in the folder, or check those that a stopped run left."""
     request = origin.request
     stored = read_plan(folder) if folder.plan_file.exists() else None
@@ -62,13 +64,13 @@ def prepare(origin: Origin, folder: RunFolder, team: Team, clock: Clock, listen:
     given, tokenizer = named_model(origin, recipe)
     if recipe:
         recipe = _with_same_model(origin, recipe, folder if stored else None)
-    has_encoder, shelf = given.has_encoder if given else None, Shelf(folder.data)
+    has_encoder, token_store = given.has_encoder if given else None, TokenStore(folder.data)
     is_intact = stored and stored.shelf_checksums == json.dumps(checksums(folder.data))
     if stored and is_intact and stored.reading < _READING:
         _check_earlier_run(origin, stored, folder, listen)
         return
-    material = read_material(request, has_encoder, tokenizer, folder.state, listen)
-    digest = material.digest + origin.fingerprint()
+    dataset = read_dataset(request, has_encoder, tokenizer, folder.state, listen)
+    digest = dataset.digest + origin.fingerprint()
     if stored and stored.data_digest != digest:
         if stored.reading < _READING:
             raise UserError(
@@ -79,22 +81,25 @@ def prepare(origin: Origin, folder: RunFolder, team: Team, clock: Clock, listen:
     if is_intact:
         return
     if recipe:
-        require_task(recipe, material.task)
-        _shelve(origin, material, tokenizer, recipe.model, recipe.feed.data_share, shelf, listen)
+        require_task(recipe, dataset.task)
+        _tokenize(
+            origin, dataset, tokenizer, recipe.model, recipe.feed.data_share, token_store, listen
+        )
         most_steps = stored.most_steps if stored else recipe.schedule.steps
     else:
-        planner = make_planner(origin, material, given, team.device, team.size, clock)
+        planner = make_planner(origin, dataset, given, processes.device, processes.size, clock)
         config = planner.shape()
         share = planner.data_share(config)
         if share < 1:
             listen(Note(describe_share(share)))
-        config = _shelve(origin, material, tokenizer, config, share, shelf, listen)
-        recipe, most_steps = planner.recipe(config, shelf, share)
-        recipe = _fitted(origin, recipe, planner, team.device, listen)
+        config = _tokenize(origin, dataset, tokenizer, config, share, token_store, listen)
+        recipe, most_steps = planner.recipe(config, token_store, share)
+        recipe = _fitted(origin, recipe, planner, processes.device, listen)
     base = "MODEL" if origin.bundle else request.base  # an object has no name
-    recipe, shelved = replace(recipe, base=base), json.dumps(checksums(folder.data))
+    recipe, stored_sums = replace(recipe, base=base), json.dumps(checksums(folder.data))
     write_record(
-        folder.plan_file, {"plan": asdict(Plan(recipe, most_steps, digest, shelved, _READING))}
+        folder.plan_file,
+        {"plan": asdict(RunPlan(recipe, most_steps, digest, stored_sums, _READING))},
     )
 
 
@@ -102,13 +107,17 @@ def _fitted(
     origin: Origin, recipe: Recipe, planner: Planner, device: torch.device, listen: Listener
 ) -> Recipe:
     """With a way to run its step that suits the model and fits the machine."""
-    machine, wishes, start = planner.machine, planner.wishes, changed.trial_model(origin, recipe)
+    machine, overrides, start = (
+        planner.machine,
+        planner.overrides,
+        changed.trial_model(origin, recipe),
+    )
     if start:
         recipe = replace(recipe, change=changed.change_of(origin, start))
     if start and departures(start.model):
         changed.require_recomputable(recipe, start.model)
-        return changed.adapt(recipe, start.model, machine, device, wishes, listen)
-    workload, parallelism = fit_step(recipe.model, recipe.workload, machine, wishes, not start)
+        return changed.adapt(recipe, start.model, machine, device, overrides, listen)
+    workload, parallelism = fit_step(recipe.model, recipe.workload, machine, overrides, not start)
     return replace(recipe, workload=workload, parallelism=parallelism)
 
 
@@ -141,7 +150,7 @@ def named_model(
         raise UserError(f"The recipe is for fine-tuning. Add --from {recipe.base}.")
     if recipe and not recipe.base and origin.request.is_fine_tuning:
         raise UserError("The recipe is not for fine-tuning. Leave out --from.")
-    changed.refuse_sharding(origin, (recipe or origin.request.wishes).parallelism)
+    changed.refuse_sharding(origin, (recipe or origin.request.overrides).parallelism)
     # This comes first, since it settles which commit of a Hub model the config comes from.
     companions = origin.companions()
     return recipe.model if recipe else origin.config(), companions[0] if companions else None
@@ -156,32 +165,40 @@ def describe_share(share: float) -> str:
     return f"The run cannot read all of the data, so it uses {100 * share:.2g}%."
 
 
-def read_plan(folder: RunFolder) -> Plan:
-    return read_settings(Plan, folder.plan_file, "plan")
+def read_plan(folder: RunFolder) -> RunPlan:
+    return read_settings(RunPlan, folder.plan_file, "plan")
 
 
 def read_recipe(path: str | None) -> Recipe | None:
     return read_settings(Recipe, Path(path), "recipe") if path else None
 
 
-def open_companions(origin: Origin, task: Task, shelf: Shelf) -> tuple[Tokenizer, dict[str, Any]]:
+def open_companions(
+    origin: Origin, task: Task, token_store: TokenStore
+) -> tuple[Tokenizer, dict[str, Any]]:
     """The run's tokenizer, and the decoding defaults that come with a base model."""
     if inherited := origin.companions():
         tokenizer, generation = inherited
     else:
-        backend = tokenizers.Tokenizer.from_file(str(shelf.folder / _TOKENIZER))
+        backend = tokenizers.Tokenizer.from_file(str(token_store.folder / _TOKENIZER))
         tokenizer, generation = wrap_backend(backend), {}
-    tokenizer = with_source_lengths(tokenizer, shelf.folder, task.has_encoder and not inherited)
+    tokenizer = with_source_lengths(
+        tokenizer, token_store.folder, task.has_encoder and not inherited
+    )
     return task.tokenizer(tokenizer), generation
 
 
-def _check_earlier_run(origin: Origin, plan: Plan, folder: RunFolder, listen: Listener) -> None:
-    request, fingerprint, shelf = origin.request, origin.fingerprint(), Shelf(folder.data)
+def _check_earlier_run(origin: Origin, plan: RunPlan, folder: RunFolder, listen: Listener) -> None:
+    request, fingerprint, token_store = (
+        origin.request,
+        origin.fingerprint(),
+        TokenStore(folder.data),
+    )
     digest = plan.data_digest.removesuffix(fingerprint)
     if digest == plan.data_digest:
         raise _changed(request, folder)
-    tokenizer, _ = open_companions(origin, task_of(plan.recipe.kind), shelf)
-    if has_changed(request, plan.recipe, digest, tokenizer, shelf, folder.state, listen):
+    tokenizer, _ = open_companions(origin, task_of(plan.recipe.kind), token_store)
+    if has_changed(request, plan.recipe, digest, tokenizer, token_store, folder.state, listen):
         raise _changed(request, folder)
 
 
@@ -195,26 +212,26 @@ def _changed(request: Request, folder: RunFolder) -> UserError:
 
 def make_planner(
     origin: Origin,
-    material: Material,
+    dataset: Dataset,
     given: ModelConfig | None,
     device: torch.device,
     n_processes: int,
     clock: Clock,
 ) -> Planner:
-    request, wishes = origin.request, origin.request.wishes
-    precision = wishes.applied_to(Workload()).precision if "precision" in wishes else None
+    request, overrides = origin.request, origin.request.overrides
+    precision = overrides.applied_to(Workload()).precision if "precision" in overrides else None
     machine = measure_machine(device, n_processes, precision, timed=clock.seconds is not None)
     if clock.seconds and machine.flops_per_second:
         flops = machine.flops_per_second * max(0.2, clock.seconds - clock.elapsed - 1)
     else:
         flops = sizing.flops_for_steps(request.steps or 1)
-    scale = sizing.Scale(flops, material.n_bytes, _count_wide_characters(material))
+    scale = sizing.RunScale(flops, dataset.n_bytes, _count_wide_characters(dataset))
     is_built = origin.model is not None
     return Planner(
-        material.task,
+        dataset.task,
         scale,
         machine,
-        wishes,
+        overrides,
         request.steps,
         given,
         request.is_fine_tuning,
@@ -222,51 +239,49 @@ def make_planner(
     )
 
 
-def _count_wide_characters(material: Material) -> int:
+def _count_wide_characters(dataset: Dataset) -> int:
     """How many different characters of several bytes are common enough to deserve a token."""
-    counts = Counter(re.findall(r"[^\x00-\x7f]", "".join(material.sample(2**20))))
+    counts = Counter(re.findall(r"[^\x00-\x7f]", "".join(dataset.sample(2**20))))
     return sum(count >= 3 for count in counts.values())
 
 
-def new_tokenizer(
-    material: Material, config: ModelConfig, share: float, is_built: bool
-) -> Tokenizer:
+def new_tokenizer(dataset: Dataset, config: ModelConfig, share: float, is_built: bool) -> Tokenizer:
     # The sample does not depend on the vocabulary's size, which may come out smaller than
     # was asked: a recipe then still gives the same tokenizer.
-    sample = material.sample(round(min(2**25, max(2**21, share * material.n_bytes / 4))))
+    sample = dataset.sample(round(min(2**25, max(2**21, share * dataset.n_bytes / 4))))
     size = max(
         MIN_VOCAB_SIZE, sizing.smallest_vocabulary(config) if is_built else config.vocab_size
     )
-    return train_tokenizer(sample, size, end_sources=material.task.has_encoder)
+    return train_tokenizer(sample, size, end_sources=dataset.task.has_encoder)
 
 
-def _shelve(
+def _tokenize(
     origin: Origin,
-    material: Material,
+    dataset: Dataset,
     base_tokenizer: Tokenizer | None,
     config: ModelConfig,
     share: float,
-    shelf: Shelf,
+    token_store: TokenStore,
     listen: Listener,
 ) -> ModelConfig:
     """Tokenize the data. Returns the config with the size of the vocabulary that came out."""
-    shutil.rmtree(shelf.folder, ignore_errors=True)
-    shelf.folder.mkdir()
+    shutil.rmtree(token_store.folder, ignore_errors=True)
+    token_store.folder.mkdir()
     if base_tokenizer:
-        tokenizer = material.task.tokenizer(base_tokenizer)
+        tokenizer = dataset.task.tokenizer(base_tokenizer)
     else:
-        backend = new_tokenizer(material, config, share, origin.model is not None).backend
-        (shelf.folder / _TOKENIZER).write_text(backend.to_str(), encoding="utf-8")
+        backend = new_tokenizer(dataset, config, share, origin.model is not None).backend
+        (token_store.folder / _TOKENIZER).write_text(backend.to_str(), encoding="utf-8")
         size = backend.get_vocab_size()
         if origin.model is None:  # an object keeps its rows, even if some are left over
             source_size = config.source_vocab_size and size
             config = replace(config, vocab_size=size, source_vocab_size=source_size)
-        tokenizer, _ = open_companions(origin, material.task, shelf)
-    if isinstance(material, Corpus):
-        material.encode(tokenizer, shelf, share)
+        tokenizer, _ = open_companions(origin, dataset.task, token_store)
+    if isinstance(dataset, Corpus):
+        dataset.encode(tokenizer, token_store, share)
         return config
-    report(material.encode(tokenizer, shelf, share), listen)
-    require_scored(shelf)
-    if material.task.has_encoder or not origin.request.data.files:
-        record_source_lengths(material.pairs(), tokenizer, shelf.folder)
+    report(dataset.encode(tokenizer, token_store, share), listen)
+    require_scored(token_store)
+    if dataset.task.has_encoder or not origin.request.data.files:
+        record_source_lengths(dataset.pairs(), tokenizer, token_store.folder)
     return config

@@ -13,12 +13,10 @@ from glassformer.text.corpus import PIECE, Piece
 from glassformer.text.messages import Conversation, Preference
 from glassformer.text.pairs import Pairs
 from glassformer.text.tokenizer import Tokenizer
-from glassformer.training.batches import Table
+from glassformer.training.batches import ExampleTable
 from glassformer.training.clock import Clock
 from glassformer.training.corpus import Corpus, require_enough_text
-from glassformer.training.events import Listener, Preparing
-from glassformer.training.examples import SPLITS, Examples, too_long
-from glassformer.training.material import (
+from glassformer.training.dataset import (
     Supervised,
     as_conversations,
     read_contents,
@@ -27,6 +25,8 @@ from glassformer.training.material import (
     split,
     task_for,
 )
+from glassformer.training.events import Listener, Preparing
+from glassformer.training.examples import SPLITS, Examples, too_long
 from glassformer.training.origin import Origin
 from glassformer.training.prepare import (
     describe_share,
@@ -37,13 +37,13 @@ from glassformer.training.prepare import (
     require_task,
 )
 from glassformer.training.recipe import Recipe
-from glassformer.training.shelf import Ints, Shelf
 from glassformer.training.shown import Example, Survey
+from glassformer.training.token_store import Ints, TokenStore
 
 N_SHOWN = 5
 
 
-class _ShelfInMemory(Shelf):
+class _TokensInMemory(TokenStore):
     def __init__(self) -> None:
         super().__init__(Path())
         self._arrays: dict[str, Ints] = {}
@@ -152,12 +152,12 @@ def _measure(
         account.note(f"{describe_share(share)} The counts here are of all of it.")
     tokenizer = tokenizer or new_tokenizer(examples, config, share, origin.model is not None)
     tokenizer = examples.task.tokenizer(tokenizer)
-    shelf = _ShelfInMemory()
-    account.add(examples.encode(tokenizer, shelf, share=1))
-    widths = [Table(shelf, name).widths for name in SPLITS]
+    token_store = _TokensInMemory()
+    account.add(examples.encode(tokenizer, token_store, share=1))
+    widths = [ExampleTable(token_store, name).widths for name in SPLITS]
     seq = recipe.feed.seq if recipe else config.context
     if planner and len(widths[0]):
-        seq = planner.fit_to_data(config, shelf)[1].seq
+        seq = planner.fit_to_data(config, token_store)[1].seq
     return tokenizer, seq, widths
 
 

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 from glassformer.config.fields import Range, Share, Size, convert, normalize
 from glassformer.config.model import ModelConfig
-from glassformer.config.optimizer import Tuning
+from glassformer.config.optimizer import OptimizerConfig
 from glassformer.config.workload import Parallelism, Workload
 from glassformer.errors import UserError, unknown_name
 from glassformer.training.schedule import Schedule
@@ -49,7 +49,7 @@ class Recipe:
     model: ModelConfig
     feed: Feed
     workload: Workload  # of one forward pass, which may be a part of a step
-    tuning: Tuning
+    tuning: OptimizerConfig
     schedule: Schedule
     parallelism: Parallelism = "ddp"  # if there are several processes
     compile: bool = False
@@ -70,13 +70,13 @@ _OWNERS = {
     ModelConfig: _names(ModelConfig),
     Feed: _names(Feed),
     Workload: _names(Workload, "batch", "seq", "source_seq", "device"),
-    Tuning: _names(Tuning),
+    OptimizerConfig: _names(OptimizerConfig),
     Schedule: _names(Schedule, "ends"),
     Recipe: {"parallelism", "compile"},
 }
 
 
-class Wishes:
+class Overrides:
     """The user's own choices, each of which overrides an automatic one."""
 
     def __init__(self, changes: Mapping[str, Any]) -> None:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple
 from glassformer.config.fields import NonNegative, Range, normalize
 from glassformer.config.model import ModelConfig
 from glassformer.errors import UserError
-from glassformer.training.recipe import Wishes
+from glassformer.training.recipe import Overrides
 
 if TYPE_CHECKING:
     from glassformer.edits.apply import Edit
@@ -145,7 +145,7 @@ class Request:
         changes: Mapping[str, Any],
         device: str | None,
     ) -> "Request":
-        Wishes(changes)  # refuses an unknown key before anything is read or written
+        Overrides(changes)  # refuses an unknown key before anything is read or written
         if model is not None and base is not None:
             raise UserError("Give --model to train from scratch or --from to fine-tune, not both.")
         if isinstance(base, ModelConfig):
@@ -180,8 +180,8 @@ class Request:
         return self.edit_function and f"edit={self.edit_function}"
 
     @property
-    def wishes(self) -> Wishes:
-        return Wishes(json.loads(self.changes))
+    def overrides(self) -> Overrides:
+        return Overrides(json.loads(self.changes))
 
     @property
     def is_fine_tuning(self) -> bool:

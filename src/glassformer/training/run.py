@@ -20,13 +20,13 @@ from glassformer.training.folder import RunFolder
 from glassformer.training.interrupts import Signals
 from glassformer.training.loop import Limits, Loop, Progress
 from glassformer.training.origin import Origin
-from glassformer.training.prepare import Plan, open_companions, prepare, read_plan
+from glassformer.training.prepare import RunPlan, open_companions, prepare, read_plan
+from glassformer.training.processes import Processes, join_processes
 from glassformer.training.recipe import Recipe
 from glassformer.training.request import Request
-from glassformer.training.shelf import Shelf
 from glassformer.training.start import end_point, starting_point
 from glassformer.training.tasks import task_of
-from glassformer.training.team import Team, assemble_team
+from glassformer.training.token_store import TokenStore
 from glassformer.training.trainer import Trainer
 
 
@@ -46,24 +46,28 @@ def run(
     """Train, and save the model. Only the leading process has an outcome."""
     request = origin.request
     clock = Clock(started, request.seconds)
-    with assemble_team(request.device) as team, own_random_state(team.device), limited_threads():
-        if team.leads:
-            prepare(origin, folder, team, clock, listen)
-        folder.state = folder.path / team.follow(folder.state.name)  # the others wait here
+    with (
+        join_processes(request.device) as processes,
+        own_random_state(processes.device),
+        limited_threads(),
+    ):
+        if processes.leads:
+            prepare(origin, folder, processes, clock, listen)
+        folder.state = folder.path / processes.follow(folder.state.name)  # the others wait here
         plan = read_plan(folder)
-        loop = _set_up(origin, plan, folder, team, clock, listen)
+        loop = _set_up(origin, plan, folder, processes, clock, listen)
         loop.restore()
         if request.is_fine_tuning and not loop.progress.validations:
             loop.validate()  # the score to improve on
         loop.run(signals)
         weights = loop.trainer.best_weights(folder.path)
-        if not team.leads:
+        if not processes.leads:
             return None
         progress, held_out = loop.progress, loop.trainer.validation
         recipe = replace(loop.trainer.recipe, schedule=progress.schedule)
         del loop  # its model may be narrowed, sharded or adapted, so a plain one gets the weights
-        end = end_point(origin, recipe, team.shards(recipe.parallelism), weights)
-    companions = open_companions(origin, task_of(recipe.kind), Shelf(folder.data))
+        end = end_point(origin, recipe, processes.shards(recipe.parallelism), weights)
+    companions = open_companions(origin, task_of(recipe.kind), TokenStore(folder.data))
     bundle = Bundle(end.model, *companions, end.edit)
     save_folder(bundle, folder.path)
     reason = _why_early(request, plan, progress, clock)
@@ -71,28 +75,39 @@ def run(
 
 
 def _set_up(
-    origin: Origin, plan: Plan, folder: RunFolder, team: Team, clock: Clock, listen: Listener
+    origin: Origin,
+    plan: RunPlan,
+    folder: RunFolder,
+    processes: Processes,
+    clock: Clock,
+    listen: Listener,
 ) -> Loop:
-    workload = replace(plan.recipe.workload, device=device_type(team.device))
-    recipe, shelf = replace(plan.recipe, workload=workload), Shelf(folder.data)
-    if workload.precision != "fp32" and not has_fast_bf16(team.device):
-        listen(Note(f"This run uses bf16, which this {team.device.type} computes very slowly."))
+    workload = replace(plan.recipe.workload, device=device_type(processes.device))
+    recipe, token_store = replace(plan.recipe, workload=workload), TokenStore(folder.data)
+    if workload.precision != "fp32" and not has_fast_bf16(processes.device):
+        listen(
+            Note(f"This run uses bf16, which this {processes.device.type} computes very slowly.")
+        )
     if clock.seconds and clock.elapsed > clock.seconds / 2:
         listen(
             Note(f"Getting ready took {clock.elapsed:.0f} s. Give more --minutes to train well.")
         )
-    start = starting_point(origin, recipe, team.shards(recipe.parallelism))
+    start = starting_point(origin, recipe, processes.shards(recipe.parallelism))
     n_parameters = sum(parameter.numel() for parameter in start.model.parameters())
-    tokenizer, _ = open_companions(origin, task_of(recipe.kind), shelf)
-    trainer = Trainer(start, tokenizer, recipe, shelf, team)
+    tokenizer, _ = open_companions(origin, task_of(recipe.kind), token_store)
+    trainer = Trainer(start, tokenizer, recipe, token_store, processes)
     for text in _notes_on_changes(trainer.learner):
         listen(Note(text))
     batches = trainer.batches
     if isinstance(batches, Buckets) and batches.n_left_out:
         listen(Note(f"Left out, {too_long(recipe.feed.seq)}: {batches.n_left_out:,}."))
     epochs = recipe.schedule.steps / batches.steps_per_epoch
-    listen(Planned(recipe, n_parameters, epochs, team.size, is_timed=clock.seconds is not None))
-    return Loop(trainer, folder, clock, _limits(origin.request, plan, n_parameters, team), listen)
+    listen(
+        Planned(recipe, n_parameters, epochs, processes.size, is_timed=clock.seconds is not None)
+    )
+    return Loop(
+        trainer, folder, clock, _limits(origin.request, plan, n_parameters, processes), listen
+    )
 
 
 def _notes_on_changes(learner: Learner) -> Iterator[str]:
@@ -107,23 +122,23 @@ def _notes_on_changes(learner: Learner) -> Iterator[str]:
         )
 
 
-def _limits(request: Request, plan: Plan, n_parameters: int, team: Team) -> Limits:
+def _limits(request: Request, plan: RunPlan, n_parameters: int, processes: Processes) -> Limits:
     recipe, share_of_peak = plan.recipe, None
     workload = recipe.workload
     has_formulas = not recipe.change
     if (
         has_formulas
-        and team.device.type == "cuda"
-        and (peak := peak_flops(torch.cuda.get_device_name(team.device), workload.precision))
+        and processes.device.type == "cuda"
+        and (peak := peak_flops(torch.cuda.get_device_name(processes.device), workload.precision))
     ):
         plain = replace(workload, recompute=False, optimizer="sgd", accumulation=1)
         flops_per_token = train_step_flops(recipe.model, plain) / (workload.batch * workload.seq)
-        share_of_peak = flops_per_token / (peak * team.size)
+        share_of_peak = flops_per_token / (peak * processes.size)
     closing = 0.2 + 3.5e-8 * n_parameters + 0.01 * (request.seconds or 0)
     return Limits(plan.most_steps, closing, request.checkpoint_seconds, share_of_peak)
 
 
-def _why_early(request: Request, plan: Plan, progress: Progress, clock: Clock) -> str | None:
+def _why_early(request: Request, plan: RunPlan, progress: Progress, clock: Clock) -> str | None:
     if progress.is_overfitting:
         return "the validation loss had begun to rise, as the model learned the data by heart"
     if request.seconds and clock.elapsed < 0.85 * request.seconds:

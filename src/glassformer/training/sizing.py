@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from glassformer.config.model import ModelConfig
-from glassformer.config.optimizer import Tuning
+from glassformer.config.optimizer import OptimizerConfig
 from glassformer.config.workload import OptimizerName
 from glassformer.model.initialize import embedding_spread
 from glassformer.text.bpe import MIN_VOCAB_SIZE
@@ -24,7 +24,7 @@ def flops_for_steps(steps: int) -> float:
 
 
 @dataclass(frozen=True)
-class Scale:
+class RunScale:
     flops: float
     n_bytes: int
     n_wide_characters: int  # common ones of several bytes, each of which needs a token
@@ -35,19 +35,19 @@ class Scale:
         return min(self.flops, 1.1e14 * (self.n_bytes / 1e6) ** 1.45) / _HALF_MINUTE
 
 
-def vocabulary_of_pieces(scale: Scale) -> int:
+def vocabulary_of_pieces(scale: RunScale) -> int:
     """More tokens mean fewer positions to compute, but a dearer head and fewer examples of each."""
     size = min(2048 * max(1, scale.compute) ** 0.25, 1536 * max(1, scale.n_bytes / 1e6) ** 0.5)
     return _vocabulary(size + 1.5 * scale.n_wide_characters, scale)
 
 
-def vocabulary_of_words(scale: Scale) -> int:
+def vocabulary_of_words(scale: RunScale) -> int:
     """Whole words are much easier to translate than their parts."""
     size = min(5600 * scale.compute**0.3, 4200 * (scale.n_bytes / 1e6) ** 0.5)
     return _vocabulary(size + scale.n_wide_characters / 2, scale)
 
 
-def _vocabulary(wanted: float, scale: Scale) -> int:
+def _vocabulary(wanted: float, scale: RunScale) -> int:
     return max(MIN_VOCAB_SIZE, _multiple(min(wanted, scale.n_bytes / 24, 2**15), 128))
 
 
@@ -56,7 +56,7 @@ def smallest_vocabulary(config: ModelConfig) -> int:
     return min(config.vocab_size, config.source_vocab_size or config.vocab_size)
 
 
-def decoder(scale: Scale, vocab_size: int) -> ModelConfig:
+def decoder(scale: RunScale, vocab_size: int) -> ModelConfig:
     """With Qwen3's switches."""
     size = _size_of_blocks(scale)
     d_model = _width(128 * (size / 4.9e5) ** 0.32)
@@ -66,7 +66,7 @@ def decoder(scale: Scale, vocab_size: int) -> ModelConfig:
     return ModelConfig(vocab_size, d_model, n_layers, heads(d_model), d_ff, context, qk_norm=True)
 
 
-def translator(scale: Scale, vocab_size: int) -> ModelConfig:
+def translator(scale: RunScale, vocab_size: int) -> ModelConfig:
     """An encoder-decoder of the same blocks."""
     size = _size_of_blocks(scale)
     d_model = _width(128 * (size / 9e5) ** 0.4)
@@ -83,11 +83,11 @@ def translator(scale: Scale, vocab_size: int) -> ModelConfig:
     )
 
 
-def _size_of_blocks(scale: Scale) -> float:
+def _size_of_blocks(scale: RunScale) -> float:
     return min(4.7e5 * scale.compute**0.5, 1.2e6 * (scale.n_bytes / 1e6) ** 0.55)
 
 
-def _context(scale: Scale) -> int:
+def _context(scale: RunScale) -> int:
     return 2 ** round(math.log2(_clamp(128 * scale.compute**0.3, 64, 1024)))
 
 
@@ -126,8 +126,8 @@ class Ramp(NamedTuple):
 class Rules(NamedTuple):
     """Those that differ with the kind of data. Each task names its own."""
 
-    vocabulary: Callable[[Scale], int] = vocabulary_of_pieces
-    shape: Callable[[Scale, int], ModelConfig] = decoder
+    vocabulary: Callable[[RunScale], int] = vocabulary_of_pieces
+    shape: Callable[[RunScale, int], ModelConfig] = decoder
     dropout: Ramp = Ramp(5, 0.17)
     input_noise: Ramp = Ramp(6, 0.05)
     token_splitting: Ramp = Ramp(5, 0.0)
@@ -149,7 +149,7 @@ class Course:
         """One matrix for input and output pays when most tokens are rare, and often reread."""
         return self.rules.always_ties_embeddings or (tokens_per_entry < 80 and self.epochs > 4)
 
-    def tuning(self, config: ModelConfig, optimizer: OptimizerName) -> Tuning:
+    def tuning(self, config: ModelConfig, optimizer: OptimizerName) -> OptimizerConfig:
         haste = (500 / _clamp(self.steps, 150, 50_000)) ** 0.5  # short runs take bolder steps
         narrowness = (128 / config.d_model) ** 0.5
         is_post_norm = config.norm_placement == "post"
@@ -169,7 +169,7 @@ class Course:
         # Decay forgets about half of the weights in each pass, or in a run of one pass or less.
         forgetting = _clamp(0.25 * self.epochs**0.6, 0.25, 0.6)
         steps_per_pass = max(self.rules.least_steps_per_pass, self.steps / max(1, self.epochs))
-        return Tuning(
+        return OptimizerConfig(
             rate=_tidy(rate),
             embedding_rate=_tidy(embedding_spread(config) * embedding_rate),
             muon_rate=_tidy(matrix_rate),
@@ -183,13 +183,13 @@ class Course:
         )
 
 
-def fine_tuning(config: ModelConfig, optimizer: OptimizerName, lora: bool) -> Tuning:
+def fine_tuning(config: ModelConfig, optimizer: OptimizerName, lora: bool) -> OptimizerConfig:
     """Wider models need gentler rates, and LoRA's thin matrices about ten times the full ones."""
     if optimizer == "sgd":
         lora_rate = 8 if config.has_encoder else 24
-        return Tuning(_tidy((lora_rate if lora else 2.4) / config.d_model**0.5), clip=1.0)
+        return OptimizerConfig(_tidy((lora_rate if lora else 2.4) / config.d_model**0.5), clip=1.0)
     rate = _tidy((0.4 if lora else 0.05) / config.d_model)
-    return Tuning(rate, muon_rate=_tidy(10 * rate), beta2=0.99, clip=1.0)
+    return OptimizerConfig(rate, muon_rate=_tidy(10 * rate), beta2=0.99, clip=1.0)
 
 
 def _width(wanted: float) -> int:

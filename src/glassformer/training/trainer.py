@@ -21,28 +21,33 @@ from glassformer.text.tokenizer import Tokenizer
 from glassformer.training.augment import Augmenter
 from glassformer.training.events import Validated
 from glassformer.training.likelihood import scored_bytes
+from glassformer.training.processes import Processes
 from glassformer.training.recipe import Recipe
-from glassformer.training.shelf import Shelf
 from glassformer.training.spill import spilled
 from glassformer.training.start import Start
 from glassformer.training.tasks import task_of
-from glassformer.training.team import Team
+from glassformer.training.token_store import TokenStore
 
 
 class Trainer:
     def __init__(
-        self, start: Start, tokenizer: Tokenizer, recipe: Recipe, shelf: Shelf, team: Team
+        self,
+        start: Start,
+        tokenizer: Tokenizer,
+        recipe: Recipe,
+        token_store: TokenStore,
+        processes: Processes,
     ) -> None:
-        self.recipe, self.team, self._task = recipe, team, task_of(recipe.kind)
+        self.recipe, self.processes, self._task = recipe, processes, task_of(recipe.kind)
         self._tokenizer = tokenizer
-        self.open_data(shelf)
+        self.open_data(token_store)
         self._augment = Augmenter(recipe, tokenizer)
-        parallelism = recipe.parallelism if team.size > 1 else None
+        parallelism = recipe.parallelism if processes.size > 1 else None
         self.learner = Learner(
             start.model,
             recipe.workload,
             recipe.tuning,
-            team.device,
+            processes.device,
             parallelism,
             self._task.objective,
             start.new,
@@ -57,8 +62,8 @@ class Trainer:
         self._shapes = {name: tensor.shape for name, tensor in self._untrained().items()}
         self.best: dict[str, Tensor] = {}
 
-    def open_data(self, shelf: Shelf) -> None:
-        self.batches = self._task.batches(shelf, self.recipe.feed, self._tokenizer)
+    def open_data(self, token_store: TokenStore) -> None:
+        self.batches = self._task.batches(token_store, self.recipe.feed, self._tokenizer)
 
     def close_data(self) -> None:
         """Unmap the token files, without which Windows would not move them."""
@@ -67,15 +72,15 @@ class Trainer:
     def step(self, step: int, rate: float) -> tuple[float, int]:
         """Returns the loss for each scored token, and how many tokens the step read."""
         feed = self.recipe.feed
-        seed_device(self.team.device, hash((feed.seed, step)))
+        seed_device(self.processes.device, hash((feed.seed, step)))
         batch = self._augment(self.batches.batch(step), rate)
-        if self.team.rank:  # every process drops out differently
-            seed_device(self.team.device, hash((feed.seed, step, self.team.rank)))
-        n_scored = max(1, self.learner.objective.count(batch)) / self.team.size
+        if self.processes.rank:  # every process drops out differently
+            seed_device(self.processes.device, hash((feed.seed, step, self.processes.rank)))
+        n_scored = max(1, self.learner.objective.count(batch)) / self.processes.size
         with self._explaining_errors():
             loss = self.learner.step(self._micro_batches(batch), rate, n_scored)
         self._require_same_buffers()
-        return self.team.total(loss) / self.team.size, batch.ids.numel()
+        return self.processes.total(loss) / self.processes.size, batch.ids.numel()
 
     @contextmanager
     def _explaining_errors(self) -> Iterator[None]:
@@ -85,14 +90,14 @@ class Trainer:
             except (torch.OutOfMemoryError, MemoryError) as error:
                 more = 2 * self.recipe.workload.accumulation
                 raise UserError(
-                    f"{self.team.device} ran out of memory. Free some and resume, or train again "
-                    f"with --set accumulation={more} or --recompute."
+                    f"{self.processes.device} ran out of memory. Free some and resume, or train "
+                    f"again with --set accumulation={more} or --recompute."
                 ) from error
 
     def _untrained(self) -> dict[str, Tensor]:
         """A changed model's buffers, which a step may move, and a user's frozen parameters."""
         model = self.learner.model
-        if not self.learner.departures or self.team.shards(self.recipe.parallelism):
+        if not self.learner.departures or self.processes.shards(self.recipe.parallelism):
             return {}
         own = {name: p for name, p in model.named_parameters() if p in self._new}
         frozen = {name: parameter for name, parameter in own.items() if not parameter.requires_grad}
@@ -108,7 +113,7 @@ class Trainer:
 
     def _micro_batches(self, batch: Batch) -> list[Batch]:
         """This process's share, in parts that each fit into memory."""
-        mine, workload = self.team.share(batch), self.recipe.workload
+        mine, workload = self.processes.share(batch), self.recipe.workload
         width = max(mine.ids.shape[1], 0 if mine.source is None else mine.source.shape[1])
         n_parts = math.ceil(len(mine.ids) / max(1, workload.batch * workload.seq // width))
         return mine.split(math.ceil(len(mine.ids) / n_parts))
@@ -119,7 +124,7 @@ class Trainer:
         parts = [part for batch in self.validation for part in self._micro_batches(batch)]
         with self._explaining_errors():
             losses = [self.learner.loss(part) for part in parts]
-        nats = self.team.total(torch.stack(losses).sum())
+        nats = self.processes.total(torch.stack(losses).sum())
         self.learner.objective.train()
         self.learner.share_buffers()
         n_scored = sum(map(self.learner.objective.count, self.validation))
@@ -155,9 +160,9 @@ class Trainer:
         Under FSDP they are all of a plain model's, and may be more than a machine's memory. So
         they wait in a file within `folder`, and only the leader has them.
         """
-        if not self.team.shards(self.recipe.parallelism):
+        if not self.processes.shards(self.recipe.parallelism):
             return self.best
-        if self.team.leads:
+        if self.processes.leads:
             return spilled(self._gathered(), folder)
         for _ in self._gathered():  # every process must give its rows
             pass
@@ -170,5 +175,5 @@ class Trainer:
             layers[name.rpartition(".")[0]][name] = tensor.detach()
         adapted = set(self.learner.adapted.layers)
         for path, layer in layers.items():
-            gathered = {name: whole(x.to(self.team.device)) for name, x in layer.items()}
+            gathered = {name: whole(x.to(self.processes.device)) for name, x in layer.items()}
             yield from merge_lora(gathered, {path} & adapted).items()

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from glassformer.config.model import MAX_LAYERS, ModelConfig
-from glassformer.config.optimizer import Tuning
+from glassformer.config.optimizer import OptimizerConfig
 from glassformer.config.workload import Workload
 from glassformer.errors import UserError
 from glassformer.model.cache import KVCache
@@ -46,7 +46,7 @@ class OwnHarness:
             self.model: Any = Transformer(model) if isinstance(model, ModelConfig) else model
             config = self.model.config
             added = [x for name, x in self.model.named_parameters() if name in new]
-            tuning = Tuning(rate=1e-5, muon_rate=1e-5)
+            tuning = OptimizerConfig(rate=1e-5, muon_rate=1e-5)
             self.learner = Learner(self.model, workload, tuning, new=added)
             self.batches = [_random_batch(config, workload) for _ in range(workload.accumulation)]
         self.batch = [part for batch in self.batches for part in batch if part is not None]

@@ -8,7 +8,7 @@ from glassformer.text.account import Account
 from glassformer.text.chat import for_training, without_preamble
 from glassformer.text.messages import Conversation
 from glassformer.text.tokenizer import Tokenizer
-from glassformer.training.examples import Row, answer_rows, encode_named
+from glassformer.training.examples import EncodedExample, answer_rows, encode_named
 from glassformer.training.shown import Example
 from glassformer.training.sizing import Rules
 from glassformer.training.tasks.task import ExampleTask
@@ -24,7 +24,7 @@ class ConversationTask(ExampleTask):
 
     def rows(
         self, tokenizer: Tokenizer, examples: Sequence[Conversation], account: Account
-    ) -> Iterator[Row]:
+    ) -> Iterator[EncodedExample]:
         return answer_rows(tokenizer, examples, account)
 
     def shown(

@@ -8,7 +8,7 @@ from glassformer.text.account import Account
 from glassformer.text.messages import Conversation
 from glassformer.text.tokenizer import Tokenizer
 from glassformer.training import sizing
-from glassformer.training.examples import Row, in_groups
+from glassformer.training.examples import EncodedExample, in_groups
 from glassformer.training.shown import Example
 from glassformer.training.tasks.task import ExampleTask, Split
 
@@ -29,12 +29,12 @@ class PairTask(ExampleTask):
 
     def rows(
         self, tokenizer: Tokenizer, examples: Sequence[Conversation], account: Account
-    ) -> Iterator[Row]:
+    ) -> Iterator[EncodedExample]:
         for group in in_groups(examples, 20_000):
             sources = tokenizer.encode_sources([pair.messages[0]["content"] for pair in group])
             targets = tokenizer.encode_targets([pair.messages[1]["content"] for pair in group])
             for source, target in zip(sources, targets, strict=True):
-                yield Row([tokenizer.start_id, *target[:-1]], target, source)
+                yield EncodedExample([tokenizer.start_id, *target[:-1]], target, source)
 
     def shown(
         self, tokenizer: Tokenizer, example: Conversation, rejected: Sequence[Conversation]

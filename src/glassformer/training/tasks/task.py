@@ -15,12 +15,12 @@ from glassformer.store.bundle import Bundle
 from glassformer.text.account import Account
 from glassformer.text.messages import Conversation
 from glassformer.text.tokenizer import Tokenizer
-from glassformer.training.batches import Buckets, Table, Windows
-from glassformer.training.examples import SPLITS, Row
+from glassformer.training.batches import Buckets, ExampleTable, Windows
+from glassformer.training.examples import SPLITS, EncodedExample
 from glassformer.training.recipe import Feed
-from glassformer.training.shelf import Shelf
 from glassformer.training.shown import Example
 from glassformer.training.sizing import MAX_SEQ, Rules
+from glassformer.training.token_store import TokenStore
 
 Split = Callable[[Tensor], Tensor]  # writes some of each row's tokens as their two halves
 
@@ -57,12 +57,14 @@ class Task(ABC):
 
     @abstractmethod
     def measure(
-        self, config: ModelConfig, shelf: Shelf, bounds: Bounds
+        self, config: ModelConfig, token_store: TokenStore, bounds: Bounds
     ) -> tuple[ModelConfig, Extent]:
         """The config with a context that suits the data, and how much data there is."""
 
     @abstractmethod
-    def batches(self, shelf: Shelf, feed: Feed, tokenizer: Tokenizer) -> Windows | Buckets: ...
+    def batches(
+        self, token_store: TokenStore, feed: Feed, tokenizer: Tokenizer
+    ) -> Windows | Buckets: ...
 
     def with_split_tokens(self, batch: Batch, split: Split, seq: int) -> Batch:
         return batch
@@ -80,7 +82,7 @@ class ExampleTask(Task):
     @abstractmethod
     def rows(
         self, tokenizer: Tokenizer, examples: Sequence[Conversation], account: Account
-    ) -> Iterator[Row]: ...
+    ) -> Iterator[EncodedExample]: ...
 
     @abstractmethod
     def shown(
@@ -89,9 +91,9 @@ class ExampleTask(Task):
         """An example as the preview shows it."""
 
     def measure(
-        self, config: ModelConfig, shelf: Shelf, bounds: Bounds
+        self, config: ModelConfig, token_store: TokenStore, bounds: Bounds
     ) -> tuple[ModelConfig, Extent]:
-        widths, held_out = (Table(shelf, split).widths for split in SPLITS)
+        widths, held_out = (ExampleTable(token_store, split).widths for split in SPLITS)
         may_grow = bounds.is_free and not bounds.is_named
         limit = MAX_SEQ if may_grow else min(config.context, MAX_SEQ)
         # A few freak examples should not set the memory that every batch is allowed.
@@ -102,5 +104,5 @@ class ExampleTask(Task):
         kept = widths[widths <= seq] if widths.min() <= seq else widths
         return config, Extent(seq, float(kept.mean()), int(kept.sum()), int(held_out.sum()))
 
-    def batches(self, shelf: Shelf, feed: Feed, tokenizer: Tokenizer) -> Buckets:
-        return Buckets(shelf, feed)
+    def batches(self, token_store: TokenStore, feed: Feed, tokenizer: Tokenizer) -> Buckets:
+        return Buckets(token_store, feed)

@@ -10,9 +10,9 @@ from glassformer.text.tokenizer import Tokenizer
 from glassformer.training import sizing
 from glassformer.training.batches import Windows
 from glassformer.training.recipe import Feed
-from glassformer.training.shelf import Shelf
 from glassformer.training.tasks.task import Bounds, Extent, Split, Task
 from glassformer.training.tasks.writing import continuation
+from glassformer.training.token_store import TokenStore
 
 _MIN_TOKENS = 8
 
@@ -24,17 +24,17 @@ class TextTask(Task):
     scored_tokens = "training.tokens"
 
     def measure(
-        self, config: ModelConfig, shelf: Shelf, bounds: Bounds
+        self, config: ModelConfig, token_store: TokenStore, bounds: Bounds
     ) -> tuple[ModelConfig, Extent]:
-        n_tokens = len(shelf.read("training.tokens"))
+        n_tokens = len(token_store.read("training.tokens"))
         if n_tokens < _MIN_TOKENS:
             raise UserError(f"The text makes only {n_tokens} tokens. Give it more text.")
         seq = min(bounds.asked or bounds.usual, n_tokens // 4)
-        extent = Extent(seq, seq, n_tokens, len(shelf.read("validation.tokens")))
+        extent = Extent(seq, seq, n_tokens, len(token_store.read("validation.tokens")))
         return config.replace(context=seq) if bounds.is_free else config, extent
 
-    def batches(self, shelf: Shelf, feed: Feed, tokenizer: Tokenizer) -> Windows:
-        return Windows(shelf, feed, tokenizer)
+    def batches(self, token_store: TokenStore, feed: Feed, tokenizer: Tokenizer) -> Windows:
+        return Windows(token_store, feed, tokenizer)
 
     def with_split_tokens(self, batch: Batch, split: Split, seq: int) -> Batch:
         labels = split(batch.labels)[:, : batch.labels.shape[1]]

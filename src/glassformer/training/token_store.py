@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 Ints = NDArray[np.int32]
 
 
-class Shelf:
+class TokenStore:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
 

@@ -20,7 +20,7 @@ from glassformer.training.request import Data, Request
 from glassformer.training.tasks import ConversationTask, PairTask
 from glassformer.training.tasks.task import ExampleTask
 
-Material = Corpus | Examples
+Dataset = Corpus | Examples
 Contents = Iterator[Piece] | Pairs | Dialogues
 Supervised = Pairs | list[Conversation]
 
@@ -28,13 +28,13 @@ Supervised = Pairs | list[Conversation]
 _SPLIT_SEED = 0
 
 
-def read_material(
+def read_dataset(
     request: Request,
     has_encoder: bool | None,
     tokenizer: Tokenizer | None,
     scratch: Path,
     listen: Listener,
-) -> Material:
+) -> Dataset:
     """`has_encoder` and `tokenizer` are those of the model which the user named, if any."""
     account = Account()
     found = read_contents(request.data, has_encoder, tokenizer, account)

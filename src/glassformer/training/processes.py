@@ -23,7 +23,7 @@ _PATIENCE = timedelta(hours=12)  # the others wait while the first process token
 
 
 @dataclass(frozen=True)
-class Team:
+class Processes:
     device: torch.device
     rank: int = 0
     size: int = 1
@@ -66,10 +66,10 @@ class Team:
 
 
 @contextmanager
-def assemble_team(device_name: str | None) -> Iterator[Team]:
+def join_processes(device_name: str | None) -> Iterator[Processes]:
     device, size = pick_device(device_name), int(os.environ.get("WORLD_SIZE", 1))
     if size == 1:
-        yield Team(device)
+        yield Processes(device)
         return
     if device.type == "cuda":
         device = pick_device(f"cuda:{os.environ.get('LOCAL_RANK', 0)}")
@@ -78,7 +78,9 @@ def assemble_team(device_name: str | None) -> Iterator[Team]:
     if is_ours:
         dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
     try:
-        yield Team(device, dist.get_rank(), size, dist.new_group(backend="gloo", timeout=_PATIENCE))
+        yield Processes(
+            device, dist.get_rank(), size, dist.new_group(backend="gloo", timeout=_PATIENCE)
+        )
     except RuntimeError as error:
         if isinstance(error, dist.DistError) or "by peer" in str(error):
             raise UserError(
