@@ -259,3 +259,13 @@ def test_every_text_is_used_or_reported_and_nothing_unwanted_is_scored(tmp_path,
     for name, unread in writer.stray.items():
         counted = sum(n for reason, n in shown.left_out.items() if repr(name) in reason)
         assert counted == len(unread & kept)
+
+
+def test_it_asks_before_the_usual_length_drops_most_examples(tmp_path):
+    long = [chat(f"Count from {n}.", " ".join(map(str, range(n, n + 900)))) for n in range(8)]
+    path = saved(tmp_path / "long.jsonl", [*long, chat("Hi.", "Hello."), chat("Bye.", "Bye.")])
+    with pytest.raises(UserError, match="8 of the 10 examples") as refusal:
+        train(path, out=tmp_path / "m", steps=1, progress=False)
+    keep_all, keep_short = map(int, re.findall(r"--seq (\d+)", str(refusal.value)))
+    assert preview(path, steps=1, seq=keep_all).n_examples == 10
+    assert preview(path, steps=1, seq=keep_short).n_examples == 2

@@ -9,6 +9,7 @@ import numpy as np
 from torch import Tensor
 
 from glassformer.config.model import ModelConfig
+from glassformer.errors import UserError
 from glassformer.step.batch import Batch
 from glassformer.step.objective import CrossEntropy, Objective
 from glassformer.store.bundle import Bundle
@@ -99,6 +100,13 @@ class ExampleTask(Task):
         # A few freak examples should not set the memory that every batch is allowed.
         every = np.concatenate([widths, held_out])
         seq = bounds.asked or min(limit, int(every.max()), 4 * int(np.quantile(every, 0.99)))
+        longest = int(every.max()) if may_grow else min(config.context, int(every.max()))
+        n_lost = int(((every > seq) & (every <= longest)).sum())
+        if not bounds.asked and n_lost > (every <= seq).sum():
+            raise UserError(
+                f"{n_lost:,} of the {len(every):,} examples are longer than the usual {seq:,} "
+                f"tokens. Give --seq {longest} to keep them, or --seq {seq} to leave them out."
+            )
         if may_grow and not bounds.asked:
             config = config.replace(context=max(64, 2 ** math.ceil(math.log2(1.25 * seq))))
         kept = widths[widths <= seq] if widths.min() <= seq else widths
