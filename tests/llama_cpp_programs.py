@@ -15,30 +15,37 @@ needed = pytest.mark.skipif(
 _EXACT = ["-t", "1", "-c", "256", "-ctk", "f32", "-ctv", "f32", "-fa", "off", "--no-warmup"]
 
 
-def _run(program, model, *options, text=""):
+def _run(program, model, *options, text="", is_whole=lambda done: True):
     command = [program, "-m", model, "--no-escape", *map(str, options)]
-    done = subprocess.run(command, input=text.encode(), capture_output=True, timeout=120)
-    assert done.returncode == 0, done.stderr.decode(errors="replace")[-2000:]
-    return done.stdout.decode(errors="replace")
+    for _ in range(30):  # on a busy machine it may exit before its printing thread has finished
+        done = subprocess.run(command, input=text.encode(), capture_output=True, timeout=120)
+        done.stdout, done.stderr = (x.decode(errors="replace") for x in (done.stdout, done.stderr))
+        assert done.returncode == 0, done.stderr[-2000:]
+        if is_whole(done):
+            break
+    return done
+
+
+def _complete(model, *options):
+    def has_timings(done):  # which it prints after the text
+        return "total time" in done.stderr
+
+    return _run("llama-completion", model, *options, *_EXACT, is_whole=has_timings)
 
 
 def tokenize(model, text):
-    return json.loads(_run("llama-tokenize", model, "--stdin", "--ids", "--log-disable", text=text))
+    done = _run("llama-tokenize", model, "--stdin", "--ids", "--log-disable", text=text)
+    return json.loads(done.stdout)
 
 
 def complete(model, prompt, n_tokens, chat=False):
     mode = ["--jinja", "-cnv", "-st"] if chat else ["-no-cnv", "--no-display-prompt"]
-    options = ["-p", prompt, "-n", n_tokens, "--temp", 0, *mode, *_EXACT]
-    for _ in range(3):  # on a busy machine it may exit before its printing thread has finished
-        if (text := _run("llama-completion", model, *options)).endswith("\n\n"):
-            break
-    return text
+    return _complete(model, "-p", prompt, "-n", n_tokens, "--temp", 0, *mode).stdout
 
 
 def log_of_sampling(model):
     """What llama.cpp says of its sampler, when no flag sets any part of that."""
-    command = ["llama-completion", "-m", model, "-p", "Hello", "-n", "8", "-no-cnv", *_EXACT]
-    return subprocess.run(command, capture_output=True, timeout=120).stderr.decode(errors="replace")
+    return _complete(model, "-p", "Hello", "-n", 8, "-no-cnv").stderr
 
 
 def last_logits(model, prompt):

@@ -7,6 +7,8 @@ import tomllib
 from importlib.metadata import packages_distributions
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).parents[1]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
 
@@ -41,3 +43,13 @@ def test_every_import_is_declared_and_pinned():
 def test_the_licence():
     assert PROJECT["license"] == "MIT"
     assert PROJECT["authors"][0]["name"] in (ROOT / "LICENSE").read_text(encoding="utf-8")
+
+
+@pytest.mark.parametrize("name", ["transformer", "block", "attention", "layers", "positions"])
+def test_the_models_core_is_a_textbook(name):
+    """It has no gradient of its own, no branch on the device and no bit trick."""
+    tree = ast.parse((ROOT / f"src/glassformer/model/{name}.py").read_text(encoding="utf-8"))
+    used = {node.attr for node in ast.walk(tree) if isinstance(node, ast.Attribute)}
+    assert not used & {"autograd", "Function", "is_cuda", "is_cpu", "is_meta", "is_mps", "type"}
+    assert not used & {"int16", "int32", "random_", "bitwise_and"}
+    assert not any(isinstance(node, ast.LShift | ast.RShift) for node in ast.walk(tree))
