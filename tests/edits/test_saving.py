@@ -1,6 +1,7 @@
 """A changed model is saved and opened whole, or refused. It is never taken for a stock one."""
 
 import json
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -8,8 +9,8 @@ import torch
 from torch import nn
 from torch.testing import assert_close
 
-from glassformer import UserError, export, load, save
-from glassformer.edits.apply import digest_of
+from glassformer import Transformer, UserError, explain, export, load, save
+from glassformer.edits.digest import digest_of
 from glassformer.model import layers
 from glassformer.model.lora import add_lora
 
@@ -171,3 +172,80 @@ def test_an_edit_may_return_a_part_of_the_model_but_no_other_one():
 
 def test_a_decorated_edit_is_known_by_its_own_code():
     assert digest_of(torch.no_grad()(halve_head)) == digest_of(halve_head)
+
+
+def zero_row(model, row):
+    model.head.weight[row] = 0
+
+
+class ZeroRow:
+    def __init__(self, row):
+        self.row = row
+
+    def __call__(self, model):
+        zero_row(model, self.row)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda row: partial(zero_row, row=row),
+        lambda row: lambda model: zero_row(model, row),
+        lambda row: lambda model, rows=(row,): zero_row(model, list(rows)),
+        lambda row: eval("lambda model: zero_row(model, ROWS)", globals() | {"ROWS": [row]}),
+        ZeroRow,
+        lambda row: ZeroRow(row).__call__,
+    ],
+)
+def test_the_same_code_with_other_settings_is_another_edit(make, tmp_path):
+    folder = save(load(STOCK, "cpu", edit=make(3)), tmp_path / "ablated")
+    assert not load(folder, "cpu", edit=make(4)).model.head.weight[3:5].any()
+    assert digest_of(make(3)) == digest_of(make(3))
+
+
+def test_an_edit_that_keeps_a_log_is_still_the_same_edit():
+    seen, by_name, n_calls = [], {}, 0
+
+    def edit(model):
+        nonlocal n_calls
+        n_calls += 1
+        seen.append(model)
+        by_name[n_calls] = model
+
+    before = digest_of(edit)
+    edit(None)
+    assert digest_of(edit) == before
+
+
+def test_a_subclass_is_opened_by_an_edit_that_sets_the_class(tmp_path):
+    class Doubled(Transformer):
+        def forward(self, ids, **rest):
+            return 2 * super().forward(ids, **rest)
+
+    def edit(model):
+        model.__class__ = Doubled
+
+    folder = save(load(STOCK, "cpu", edit=edit), tmp_path / "doubled")
+    assert_close(load(folder, "cpu", edit=edit).model(IDS), 2 * load(STOCK, "cpu").model(IDS))
+
+
+@pytest.mark.parametrize("edit", [nn.ReLU, nn.ReLU(), json])
+def test_what_is_no_edit_is_refused(edit):
+    with pytest.raises(UserError, match="takes a function"):
+        load(STOCK, "cpu", edit=edit)
+
+
+def test_what_is_no_model_is_refused(tmp_path):
+    model = load(STOCK, "cpu").model
+    with pytest.raises(UserError, match="type Transformer"):
+        export(model, "hf", tmp_path / "out")
+    with pytest.raises(UserError, match="type Sequential"):
+        explain(nn.Sequential(model))
+
+
+def test_weights_that_do_not_fit_changed_blocks_are_not_blamed_on_the_config(monkeypatch):
+    for norm in (layers.RMSNorm, layers.LayerNorm):
+        monkeypatch.setattr(norm, "__init__", lambda self, *_: nn.Module.__init__(self))
+        monkeypatch.setattr(norm, "forward", lambda self, x: x)
+    with pytest.raises(UserError, match="code of the blocks is changed"):
+        load(STOCK, "cpu")

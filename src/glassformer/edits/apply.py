@@ -7,13 +7,13 @@ from contextlib import contextmanager
 from hashlib import sha256
 from importlib.machinery import SourceFileLoader
 from importlib.util import module_from_spec, spec_from_loader
-from inspect import unwrap
+from os import PathLike
 from pathlib import Path
-from types import CodeType
 from typing import NamedTuple
 
 import torch
 
+from glassformer.edits.digest import digest_of
 from glassformer.errors import UserError
 from glassformer.model.attention import CORES, MultiHeadAttention
 from glassformer.model.transformer import Transformer
@@ -41,8 +41,13 @@ class Applied(NamedTuple):
 
 def as_edit(edit: Edit | str | Path) -> Edit:
     """The function itself, or the one named `edit` in a Python file, which this runs."""
-    if callable(edit):
+    if callable(edit) and not isinstance(edit, type | torch.nn.Module):
         return edit
+    if not isinstance(edit, str | PathLike):
+        raise UserError(
+            "edit= takes a function that changes the model in place, or the name of a Python file. "
+            "To put in a module, write: def edit(model): model.decoder.blocks[0].ffn = Mine()"
+        )
     path = Path(edit).expanduser().absolute()
     if not path.is_file():
         raise UserError(f"There is no file {edit}. --edit takes a Python file with edit(model).")
@@ -75,19 +80,6 @@ def apply_edit(model: Transformer, edit: Edit | str | Path, seed: int = 0) -> Ap
         module.training = model.training
     model.to(device, dtype)
     return Applied(digest_of(function), seed)
-
-
-def digest_of(edit: Edit) -> str:
-    """Of the names and constants that it uses, which outlast comments and versions of Python."""
-
-    def parts(value: object) -> object:
-        if isinstance(value, CodeType):
-            return value.co_names, [parts(constant) for constant in value.co_consts]
-        return sorted(map(repr, value)) if isinstance(value, frozenset) else value
-
-    function = unwrap(edit)  # a decorator has the same code, whatever it wraps
-    code = getattr(function, "__code__", type(function).__name__)
-    return sha256(repr(parts(code)).encode()).hexdigest()[:16]
 
 
 @contextmanager

@@ -19,6 +19,8 @@ def scaled_dot_product_attention(
 
     `mask` broadcasts to (…, T, S). Booleans or integers say who may attend; floats are added
     to the scores. A query that may see nothing gets zeros.
+
+    A model does not call this function. To change its attention, edit the class below.
     """
     return ExplicitAttention()(q, k, v, mask)
 

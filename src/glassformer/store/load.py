@@ -9,9 +9,11 @@ from typing import Any
 import torch
 
 from glassformer.config.model import ModelConfig
-from glassformer.edits.apply import Applied, Edit, apply_edit, as_edit, digest_of, require_runs
+from glassformer.edits.apply import Applied, Edit, apply_edit, as_edit, require_runs
 from glassformer.edits.copying import copy_of
 from glassformer.edits.cores import use_edited_core
+from glassformer.edits.digest import digest_of
+from glassformer.edits.probe import Findings, probe
 from glassformer.errors import UserError
 from glassformer.model.devices import has_fast_bf16, pick_device
 from glassformer.model.transformer import Transformer
@@ -82,7 +84,16 @@ def load_model(
         raise location.needs_edit()
     family = location.reading().family if location.is_hugging_face else None
     config = config or location.config()
-    model = assemble(config, family, open_weights(location), device, dtype, convert)
+    files = open_weights(location)
+    try:
+        model = assemble(config, family, files, device, dtype, convert)
+    except UserError as error:
+        if probe(config) == Findings():
+            raise
+        raise UserError(
+            f"{error} Or the cause is that the code of the blocks is changed, while "
+            f"{location.name} was saved from the stock ones. Then train anew, or undo the change."
+        ) from error
     use_edited_core(model)
     return model
 

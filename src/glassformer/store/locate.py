@@ -107,6 +107,11 @@ class Location:
 
 def locate(model: str | Path) -> Location:
     """Find a MODEL and read its config. No weights are read or downloaded."""
+    if not isinstance(model, str | os.PathLike):
+        raise UserError(
+            f"This cannot take a model of the type {type(model).__name__}. Give a model folder, a "
+            "Hub name, or what glassformer.load returns."
+        )
     name, path = str(model), Path(os.path.expanduser(model))  # noqa: PTH111
     if name and os.path.exists(path):  # noqa: PTH110 (which, unlike pathlib, takes any name)
         return _on_disk(name, path)

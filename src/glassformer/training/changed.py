@@ -96,7 +96,7 @@ def require_same_change(saved: Change, found: Change | None, run: str, remedy: s
     elif not _are_close(saved.logits, found.logits):
         difference = "with the same weights, this one gives other logits"
     elif saved.digest != found.digest:
-        difference = "the function edit has other code"
+        difference = "the function edit has other code or settings"
     else:
         return
     raise UserError(
