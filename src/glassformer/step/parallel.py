@@ -1,5 +1,6 @@
 """Spread one model over the processes that torchrun started, from outside the model."""
 
+import warnings
 from contextlib import AbstractContextManager, nullcontext
 
 import torch
@@ -34,12 +35,15 @@ def shard(objective: nn.Module, device: torch.device, mixed: bool) -> None:
 
 def replicate(objective: nn.Module, may_skip_parameters: bool) -> nn.Module:
     """Looking for parameters that a pass did not use costs time, so it is done only if asked."""
-    return nn.parallel.DistributedDataParallel(
-        objective,
-        broadcast_buffers=False,
-        find_unused_parameters=may_skip_parameters,
-        gradient_as_bucket_view=True,
-    )
+    with warnings.catch_warnings():
+        # PyTorch 2.13 has a new name for this argument, which the versions before it lack.
+        warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated", FutureWarning)
+        return nn.parallel.DistributedDataParallel(
+            objective,
+            broadcast_buffers=False,
+            find_unused_parameters=may_skip_parameters,
+            gradient_as_bucket_view=True,
+        )
 
 
 def share_buffers(model: nn.Module) -> None:
