@@ -242,6 +242,9 @@ def test_a_window_that_is_patched_into_the_masks(bundle, monkeypatch):
 
     monkeypatch.setattr("glassformer.model.transformer.decoder_mask", windowed)
     (note,) = check_generate(bundle, PROMPTS[:1], 40)
+    assert "core.masked does not compute its formula" in note
+    monkeypatch.setattr("glassformer.edits.probe.LONG_LENGTH", 20)  # as for a wider window
+    (note,) = check_generate(bundle, PROMPTS[:1], 40)
     assert "in decoder, there is no kernel for this mask" in note
 
 

@@ -16,7 +16,7 @@ from glassformer.edits.copying import copy_of
 from glassformer.edits.cores import edited_core, switch_cores
 from glassformer.edits.departures import Departure, departures
 from glassformer.faster.stand_in import shallow_copy, use_faster_equals
-from glassformer.model import ExplicitAttention, FusedAttention, attention, layers
+from glassformer.model import ExplicitAttention, FusedAttention, attention, layers, transformer
 from glassformer.model.lora import add_lora
 from glassformer.model.transformer import Stack
 
@@ -131,6 +131,13 @@ def test_source_that_forgets_the_gain_is_found_though_fresh_gains_are_one(model,
     found = departures(model)
     assert {each.kind for each in found} == {"source"}
     assert [each.path.rpartition(".")[2] for each in found] == ["norm"] * 5
+
+
+def test_a_wide_window_in_the_source_is_found(edit_source):
+    model, narrow = random_model(LLAMA.replace(context=512)), transformer.decoder_mask
+    assert not departures(model)
+    edit_source(transformer, "decoder_mask", lambda t, s, _, *rest: narrow(t, s, 256, *rest))
+    assert departures(model) == (Departure("decoder.blocks.0.attention.core.masked", "source"),)
 
 
 def test_an_edited_core_is_never_swapped_for_the_other(model, edit_source):

@@ -1,7 +1,8 @@
 """Edited source shows in no type, so a tiny twin of the model is held against the formulas.
 
 The twin has the model's switches, depth and head width, and all of its weights are random, gains
-and biases too. It cannot see an edit that only acts at a greater width, length or depth.
+and biases too. A shallower twin reads a longer text, on which a sliding window shows. Neither can
+see an edit that only acts at a greater width, length or depth.
 """
 
 import os
@@ -24,7 +25,7 @@ from glassformer.model.blank import with_repeated_blocks
 from glassformer.model.devices import limited_threads
 from glassformer.model.transformer import Transformer
 
-MAX_DEPTH, LENGTH = 48, 17
+MAX_DEPTH, LENGTH, LONG_LENGTH = 48, 17, 272
 TOLERANCE = 1e-5  # of a tensor's largest value. Positions' angles have only 32 bits.
 
 # Held while PyTorch's random state, which all threads share, is set aside. A fork waits for it.
@@ -48,18 +49,25 @@ class Findings(NamedTuple):
 @while_code_is_unchanged
 def probe(config: ModelConfig) -> Findings:
     with apart():
-        twin = _Twin(with_repeated_blocks(tiny(config), Transformer))
-        explicit, fused = twin.logits("explicit"), twin.logits("fused")
-        cores_agree = agree(explicit, fused)
-        if cores_agree and agree(twin.by_formulas(), explicit):
-            return Findings()
-        faults = _Twin(Transformer(tiny(config))).faults()  # hooks need each block to be its own
-        if cores_agree:
-            return Findings(faults, faults)
-        if agree(twin.by_formulas(), fused):
-            return Findings(faults, (), cores_agree)
-        cores = tuple(node.name for node in twin.nodes if node.operation == "mix")
-        return Findings(faults, faults or cores, cores_agree)
+        findings = _findings(tiny(config))
+        if findings == Findings() and config.context > LENGTH:
+            return _findings(_long(config))
+        return findings
+
+
+def _findings(config: ModelConfig) -> Findings:
+    twin = _Twin(with_repeated_blocks(config, Transformer))
+    explicit, fused = twin.logits("explicit"), twin.logits("fused")
+    cores_agree = twin.agree(explicit, fused)
+    if cores_agree and twin.agree(twin.by_formulas(), explicit):
+        return Findings()
+    faults = _Twin(Transformer(config)).faults()  # hooks need each block to be its own
+    if cores_agree:
+        return Findings(faults, faults)
+    if twin.agree(twin.by_formulas(), fused):
+        return Findings(faults, (), cores_agree)
+    cores = tuple(node.name for node in twin.nodes if node.operation == "mix")
+    return Findings(faults, faults or cores, cores_agree)
 
 
 @contextmanager
@@ -79,10 +87,10 @@ def apart() -> Iterator[None]:
         yield
 
 
-def agree(expected: Tensor | None, found: Tensor | None) -> bool:
+def agree(expected: Tensor | None, found: Tensor | None, tolerance: float = TOLERANCE) -> bool:
     if expected is None or found is None:
         return False
-    return largest_gap(expected, found) <= TOLERANCE * size_of(expected)
+    return largest_gap(expected, found) <= tolerance * size_of(expected)
 
 
 def tiny(config: ModelConfig, depth: int = MAX_DEPTH) -> ModelConfig:
@@ -106,6 +114,13 @@ def tiny(config: ModelConfig, depth: int = MAX_DEPTH) -> ModelConfig:
     )
 
 
+def _long(config: ModelConfig) -> ModelConfig:
+    """One block with one head, since the time goes with the square of the length."""
+    return replace(
+        tiny(config, 1), n_heads=1, n_kv_heads=1, context=min(config.context, LONG_LENGTH)
+    )
+
+
 class _Twin:
     def __init__(self, model: Transformer) -> None:
         self.model, self.weights = model.double().eval(), model.state_dict()
@@ -115,12 +130,17 @@ class _Twin:
             elif tensor.is_floating_point():
                 tensor.normal_(mean=0.5, std=0.5)
         self.nodes = forward_pass(model.config)[:-1]  # the model stops at the logits
-        self.lengths = {"encoder": LENGTH - 4, "decoder": LENGTH}
+        length = model.config.context
+        self.lengths = {"encoder": length - 4, "decoder": length}
         self.ids = {
             node.name: torch.randint(19, (1, self.lengths[node.stack]))
             for node in self.nodes
             if node.operation == "ids"
         }
+
+    def agree(self, expected: Tensor | None, found: Tensor | None) -> bool:
+        """An angle's rounding error grows with its position."""
+        return agree(expected, found, TOLERANCE * self.lengths["decoder"] / LENGTH)
 
     def logits(self, kernel: AttentionKernel) -> Tensor | None:
         """None if the model's code fails, as an edit that was written for one size may."""
@@ -152,6 +172,6 @@ class _Twin:
                 values[node.name] = found = value_at(sites[node.name], calls)
             except (KeyError, IndexError, RuntimeError):  # nothing after it can be compared
                 return (*faults, node.name)
-            if not agree(expected, found):
+            if not self.agree(expected, found):
                 faults.append(node.name)
-        return (*faults, "") if not agree(values["head"], logits) else tuple(faults)
+        return (*faults, "") if not self.agree(values["head"], logits) else tuple(faults)
