@@ -1,3 +1,4 @@
+import gc
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
@@ -23,6 +24,12 @@ settings.register_profile(
 settings.load_profile("seeded")
 torch.backends.mps.is_available = lambda: False  # on a Mac too, they compare tensors on the CPU
 torch.set_num_threads(1)  # the models are tiny, and the tests run in parallel
+
+
+def pytest_collection_finish():
+    """Otherwise each full collection goes through all that torch and transformers have loaded."""
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 def pytest_runtest_setup(item):

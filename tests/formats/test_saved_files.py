@@ -14,16 +14,20 @@ SAVED = Path(__file__).parent / "1"
 OUTPUTS = json.loads((SAVED / "outputs.json").read_text(encoding="utf-8"))
 
 
-@pytest.fixture
-def desk(tmp_path):
-    """A copy in which the stopped runs find their data, which they name by its full path."""
-    folder = shutil.copytree(SAVED, tmp_path / "saved")
+def copy_of(version, tmp_path):
+    """One in which the stopped runs find their data, which they name by its full path."""
+    folder = shutil.copytree(SAVED.with_name(str(version)), tmp_path / "saved")
     for path in folder.glob("*/checkpoint/request.json"):
-        text = path.read_text(encoding="utf-8").replace("/format-1", folder.as_posix())
+        text = path.read_text(encoding="utf-8").replace(f"/format-{version}", folder.as_posix())
         record = json.loads(text)
         del record["checksum"]
         path.write_text(json.dumps(record), encoding="utf-8")
     return folder
+
+
+@pytest.fixture
+def desk(tmp_path):
+    return copy_of(1, tmp_path)
 
 
 def assert_same_logits(folder, name):
@@ -112,3 +116,13 @@ def test_a_recipe_repeats_its_run(tmp_path):
     assert (run.steps, run.parameters) == (summary["steps"], summary["parameters"])
     # Another processor rounds otherwise, and 200 steps let that grow.
     assert run.validation_loss == pytest.approx(summary["validation_loss"], rel=0.02)
+
+
+def test_a_changed_model_opens_and_its_stopped_run_finishes(tmp_path):
+    folder = copy_of(2, tmp_path)
+    edit, expected = folder / "edit.py", load_file(folder / "logits.safetensors")["changed-model"]
+    glassformer.resume(folder / "stopped-changed", edit=edit, progress=False)
+    for name in ("changed-model", "stopped-changed"):
+        bundle = glassformer.load(folder / name, "cpu", edit=edit)
+        ids = torch.tensor([bundle.tokenizer.encode_prompt("The pear is")])
+        torch.testing.assert_close(bundle.model(ids), expected, atol=1e-3, rtol=0)

@@ -22,7 +22,7 @@ def kv_cache(job: Job) -> list[CacheLayer]:
     sizes, layers = sizes_of(job.config, job.workload), layers_of(job.config, "decoder")
     width = 4 if job.workload.precision == "fp32" else 2
     token = "Ca" if job.config.latent else "2·G·E"
-    cross = f" + {width}·B·S·{token}" * job.config.has_encoder
+    cross = f" + {width}·B·S·{token}" if job.config.has_encoder else ""
 
     def one(layer: Layer) -> CacheLayer:
         # transformers drops a key as soon as no later query can see it, one token before we do.

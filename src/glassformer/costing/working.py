@@ -21,8 +21,9 @@ class Equation(NamedTuple):
     value: int
 
     def __str__(self) -> str:
-        numbers = f" = {self.numbers}" * (self.numbers != self.formula)
-        return f"{self.label}{': ' * bool(self.label)}{self.formula}{numbers} = {self.value:,}"
+        numbers = f" = {self.numbers}" if self.numbers != self.formula else ""
+        label = f"{self.label}: " if self.label else ""
+        return f"{label}{self.formula}{numbers} = {self.value:,}"
 
 
 def equation(sizes: Sizes, formula: str, count: int = 1, label: str = "") -> Equation:

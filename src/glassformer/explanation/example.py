@@ -86,7 +86,7 @@ class ExampleMaker:
                 self.notes.append(LessonNote("copied_target"))
             source = self._cut("cut_text", *self.source_words.encode(text))
             ids, total = self.words.encode(target)
-            labels = self._cut("cut_target", ids + [END] * (len(ids) == total), total + 1)
+            labels = self._cut("cut_target", [*ids, END] if len(ids) == total else ids, total + 1)
             return self._shifted(text, target, source, [START, *(labels or [END])])
         tokenizer = self.bundle.tokenizer
         whole = tokenizer.encode_sources([text.strip()])[0]

@@ -57,7 +57,7 @@ def _plan(
 ) -> dict[Link, list[str]]:
     """For each tensor that is needed, the stored ones that hold it. Nothing may be left over."""
     if family is None:
-        plan = {Link(name, (name,), "same"): [name] * (name in stored) for name in aliases}
+        plan = {Link(name, (name,), "same"): [name] if name in stored else [] for name in aliases}
         _check_complete(
             [place.theirs for place in plan if not plan[place]], set(stored) - set(aliases)
         )
@@ -91,7 +91,7 @@ def _check_complete(missing: Collection[str], leftover: Collection[str]) -> None
     faults = []
     for verb, names in (("they lack", missing), ("it has no place for", leftover)):
         if names:
-            more = f" and {len(names) - 1} more" * (len(names) > 1)
+            more = f" and {len(names) - 1} more" if len(names) > 1 else ""
             faults.append(f"{verb} {min(names):.120}{more}")
     if faults:
         raise _mismatch("; ".join(faults))

@@ -59,7 +59,7 @@ class Tokenizer:
         plain text unless `markup` is set, as it is for the output of a chat template.
         """
         if self.sentence_pieces:
-            return self.sentence_pieces.target.encode(texts, [self.end_id] * framed)
+            return self.sentence_pieces.target.encode(texts, [self.end_id] if framed else [])
         self.backend.encode_special_tokens = not markup
         try:
             encodings = self.backend.encode_batch_fast(list(texts), add_special_tokens=framed)

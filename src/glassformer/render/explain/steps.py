@@ -81,8 +81,8 @@ def _sample(trace: Trace, step: Step) -> str:
     value, is_mask = trace[step.name], step.operation == "mask"
     row = value.reshape(-1, *value.shape[-2:])[0, 0 if is_mask else -1]
     numbers = map("{:.2g}".format if step.operation == "softmax" else screen.number, row[:3])
-    whose = f"{trace.tokens_along('T')[0]} → " * is_mask
-    return f"{whose}[{' '.join(numbers)}{' …' * (len(row) > 3)}]"
+    whose = f"{trace.tokens_along('T')[0]} → " if is_mask else ""
+    return f"{whose}[{' '.join(numbers)}{' …' if len(row) > 3 else ''}]"
 
 
 def _costs(story: Story, step: Step) -> list[str]:

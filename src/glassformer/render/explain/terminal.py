@@ -84,7 +84,7 @@ def _introduce(trace: Trace, story: Story) -> None:
     texts = {"source" if example.source else "text": example.text, "target": example.target}
     for key, text in texts.items():
         if text is not None:
-            quoted = text[:MAX_QUOTED] + "…" * (len(text) > MAX_QUOTED)
+            quoted = text[:MAX_QUOTED] + "…" if len(text) > MAX_QUOTED else text
             screen.paragraph(story.labels[key] + story.labels["colon"] + quoted, "green")
     for note in story.notes:
         screen.paragraph(note, "italic")
@@ -142,7 +142,7 @@ def _forward(trace: Trace, story: Story, full: bool) -> None:
                 if is_notable(step):
                     screen.paragraph(step.name, "cyan")
                 is_drawn = step.topic.endswith("_weights") or (full and step.topic == "masked")
-                show_step(trace, story, step, heads=[0] * is_drawn)
+                show_step(trace, story, step, heads=[0] if is_drawn else [])
 
 
 def _as_before(story: Story, steps: list[Step], full: bool, is_changed: bool) -> None:

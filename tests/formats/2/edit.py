@@ -1,0 +1,5 @@
+from torch import nn
+
+
+def edit(model):
+    model.decoder.blocks[0].ffn.activation = nn.PReLU()
