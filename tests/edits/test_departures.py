@@ -18,7 +18,7 @@ from glassformer.edits.departures import Departure, departures
 from glassformer.faster.stand_in import shallow_copy, use_faster_equals
 from glassformer.model import ExplicitAttention, FusedAttention, attention, layers, transformer
 from glassformer.model.lora import add_lora
-from glassformer.model.transformer import Stack
+from glassformer.model.transformer import Stack, Transformer
 
 LLAMA = PRESETS["tiny-llama"].replace(vocab_size=30, dropout=0.1, tie_embeddings=True)
 BLOCK = "decoder.blocks.1"
@@ -138,6 +138,13 @@ def test_a_wide_window_in_the_source_is_found(edit_source):
     assert not departures(model)
     edit_source(transformer, "decoder_mask", lambda t, s, _, *rest: narrow(t, s, 256, *rest))
     assert departures(model) == (Departure("decoder.blocks.0.attention.core.masked", "source"),)
+
+
+@pytest.mark.parametrize("owner", [layers.RMSNorm, layers.FeedForward, Transformer])
+def test_a_clamp_in_the_source_is_found(model, edit_source, owner):
+    forward = owner.forward
+    edit_source(owner, "forward", lambda *args, **more: forward(*args, **more).clamp(-50, 50))
+    assert {each.kind for each in departures(model)} == {"source"}
 
 
 def test_an_edited_core_is_never_swapped_for_the_other(model, edit_source):

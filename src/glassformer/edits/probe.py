@@ -1,8 +1,8 @@
 """Edited source shows in no type, so a tiny twin of the model is held against the formulas.
 
 The twin has the model's switches, depth and head width, and all of its weights are random, gains
-and biases too. A shallower twin reads a longer text, on which a sliding window shows. Neither can
-see an edit that only acts at a greater width, length or depth.
+and biases too. Two more twins have one block: a long text shows a sliding window, and large values
+show a clamp. None can see an edit that only acts at a greater width, length or depth.
 """
 
 import os
@@ -26,6 +26,7 @@ from glassformer.model.devices import limited_threads
 from glassformer.model.transformer import Transformer
 
 MAX_DEPTH, LENGTH, LONG_LENGTH = 48, 17, 272
+LARGE_GAIN = 100.0
 TOLERANCE = 1e-5  # of a tensor's largest value. Positions' angles have only 32 bits.
 
 # Held while PyTorch's random state, which all threads share, is set aside. A fork waits for it.
@@ -48,20 +49,21 @@ class Findings(NamedTuple):
 
 @while_code_is_unchanged
 def probe(config: ModelConfig) -> Findings:
+    twins = [(tiny(config), 1.0), (tiny(config, 1), LARGE_GAIN)]
+    if config.context > LENGTH:
+        twins.append((_long(config), 1.0))
     with apart():
-        findings = _findings(tiny(config))
-        if findings == Findings() and config.context > LENGTH:
-            return _findings(_long(config))
-        return findings
+        found = (_findings(*twin) for twin in twins)
+        return next((findings for findings in found if findings != Findings()), Findings())
 
 
-def _findings(config: ModelConfig) -> Findings:
-    twin = _Twin(with_repeated_blocks(config, Transformer))
+def _findings(config: ModelConfig, gain: float) -> Findings:
+    twin = _Twin(with_repeated_blocks(config, Transformer), gain)
     explicit, fused = twin.logits("explicit"), twin.logits("fused")
     cores_agree = twin.agree(explicit, fused)
     if cores_agree and twin.agree(twin.by_formulas(), explicit):
         return Findings()
-    faults = _Twin(Transformer(config)).faults()  # hooks need each block to be its own
+    faults = _Twin(Transformer(config), gain).faults()  # hooks need each block to be its own
     if cores_agree:
         return Findings(faults, faults)
     if twin.agree(twin.by_formulas(), fused):
@@ -122,13 +124,13 @@ def _long(config: ModelConfig) -> ModelConfig:
 
 
 class _Twin:
-    def __init__(self, model: Transformer) -> None:
+    def __init__(self, model: Transformer, gain: float) -> None:
         self.model, self.weights = model.double().eval(), model.state_dict()
         for tensor in (*model.parameters(), *model.buffers()):
             if tensor.ndim > 1:
                 tensor.normal_(std=tensor.shape[-1] ** -0.5)
             elif tensor.is_floating_point():
-                tensor.normal_(mean=0.5, std=0.5)
+                tensor.normal_(mean=gain / 2, std=gain / 2)
         self.nodes = forward_pass(model.config)[:-1]  # the model stops at the logits
         length = model.config.context
         self.lengths = {"encoder": length - 4, "decoder": length}
