@@ -78,7 +78,10 @@ def notes_in(events):
 
 
 @pytest.fixture
-def fit(book, tmp_path):
+def fit(book, tmp_path, monkeypatch):
+    """In fp32 on every processor, since these tests compare numbers closely."""
+    monkeypatch.setattr("glassformer.training.machine.has_fast_bf16", lambda device: False)
+
     def call(name="m", steps=8, progress=False, **options):
         if not options.keys() & {"base", "recipe"}:
             options.setdefault("model", CONFIG)
