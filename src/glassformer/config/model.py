@@ -218,6 +218,11 @@ class ModelConfig:
         """The sliding window of one decoder layer, if it has one."""
         return self.window if self.window_layers is None or layer in self.window_layers else None
 
+    @property
+    def smallest_vocab_size(self) -> int:
+        """Ids below this fit both the source's embedding and the target's."""
+        return min(self.vocab_size, self.source_vocab_size or self.vocab_size)
+
     def rope_of(self, layer: int) -> tuple[float, RopeScaling | None]:
         """The θ and the scaling of one decoder layer."""
         if self.window_rope and self.window_of(layer):

@@ -18,7 +18,7 @@ from glassformer.edits.apply import Edit
 from glassformer.edits.code import while_code_is_unchanged
 from glassformer.edits.departures import Departures, departures
 from glassformer.errors import UserError, unknown_name
-from glassformer.faster.stand_in import shallow_copy, use_faster_equals
+from glassformer.faster.stand_in import faster_twin, shallow_copy
 from glassformer.model.devices import pick_device
 from glassformer.model.transformer import Transformer
 from glassformer.store.bundle import Bundle
@@ -105,16 +105,16 @@ def choose_engine(
     if weight.is_cuda:
         from glassformer.decode.graphed import GraphedEngine
 
-        return GraphedEngine(_faster_twin(model))
+        return GraphedEngine(faster_twin(model).eval())
     if not weight.is_cpu or weight.dtype != torch.float32:
-        return EagerEngine(_faster_twin(model))
+        return EagerEngine(faster_twin(model).eval())
     try:
         steps = _steps_of(model)
     except Unrecordable as error:  # the source is edited in a way that the probe does not show
         return own_code(error)
     if _has_kernels(model, size or JobSize(), note):
         return FastEngine(model.config, steps)
-    return WithoutKernels(_faster_twin(model))
+    return WithoutKernels(faster_twin(model).eval())
 
 
 class WithoutKernels(EagerEngine):
@@ -129,11 +129,6 @@ def _steps_of(stock: Transformer) -> list[RecordedStep]:
     if stock not in _recorded or _recorded[stock][0] != key:
         _recorded[stock] = key, record(stock)
     return _recorded[stock][1]
-
-
-def _faster_twin(stock: Transformer) -> Transformer:
-    use_faster_equals(twin := shallow_copy(stock).eval(), Departures())
-    return twin
 
 
 def _has_kernels(model: Transformer, size: JobSize, note: Notify) -> bool:

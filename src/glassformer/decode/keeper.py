@@ -40,7 +40,7 @@ def _fingerprint(model: Transformer, changed: Departures) -> object:
 
     # A user's code may read any variable, so only its results show whether it is still the same.
     config = model.config
-    vocab_size = min(config.vocab_size, config.source_vocab_size or config.vocab_size)
+    vocab_size = config.smallest_vocab_size
     ids = [n % vocab_size for n in range(min(8, config.context))]
     with running(model, seed=0):
         logits = forward_logits(model, ids, ids if config.has_encoder else None)

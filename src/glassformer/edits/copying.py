@@ -10,10 +10,9 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from glassformer.edits.apply import blaming, evaluating
+from glassformer.edits.departures import HOOKS
 from glassformer.errors import UserError
 from glassformer.model.transformer import Transformer
-
-_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
 Copies = dict[int, Any]  # by the id of the original, as `deepcopy` keeps them
 
@@ -35,7 +34,7 @@ def copy_of(model: Transformer, convert: Callable[[Tensor], Tensor] | None = Non
     copies = {id(part): copies[id(part)] for part in parts}
     has_functions = False
     for module in twin.modules():
-        for holder in (vars(module), *(getattr(module, name) for name in _HOOKS)):
+        for holder in (vars(module), *(getattr(module, name) for name in HOOKS)):
             for key, value in list(holder.items()):
                 if callable(value):
                     holder[key], has_functions = _rebound(value, copies), True

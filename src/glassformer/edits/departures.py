@@ -21,7 +21,7 @@ DepartureKind = Literal[
     "replaced", "added", "removed", "hooked", "patched", "setting", "tensor", "source"
 ]
 
-_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _MODES = ("training", "recompute")  # these say how a model runs, and not what it computes
 _EVERY_MODULES = frozenset(vars(nn.Module()))  # PyTorch's own attributes
 _WORDS: dict[DepartureKind, str] = {
@@ -66,7 +66,7 @@ def departures(model: Transformer) -> Departures:
     """New values of weights are no departure, nor are our own adapters and faster equals."""
     stock, findings = _stock_and_findings(model.config)
     found = list(_Comparison(stock).of("", model, stock))
-    if any(getattr(torch_modules, f"_global{name}") for name in _HOOKS):
+    if any(getattr(torch_modules, f"_global{name}") for name in HOOKS):
         found.append(Departure("", "hooked"))
     known = [each.path for each in found if each.kind in ("replaced", "removed", "patched")]
     kinds = {type(module) for module in model.modules()} if findings != Findings() else set()
@@ -106,7 +106,7 @@ class _Comparison:
                 return
         elif method := self.patched_method(type(module)):
             yield Departure(path, "patched", method)
-        if any(getattr(module, name) for name in _HOOKS):
+        if any(getattr(module, name) for name in HOOKS):
             yield Departure(path, "hooked")
         yield from self._settings(path, module, stock)
         yield from self._tensors(path, module, stock, block)

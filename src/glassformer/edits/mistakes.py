@@ -31,7 +31,7 @@ def notes_on_mistakes(model: Transformer, changed: Departures) -> list[str]:
     """From short passes in the model's present mode, over two texts that begin alike."""
     config, device = model.config, next(model.parameters()).device
     length = min(config.context, _LENGTH)
-    half, n_ids = length // 2, min(config.vocab_size, config.source_vocab_size or config.vocab_size)
+    half, n_ids = length // 2, config.smallest_vocab_size
     ids = (torch.arange(length, device=device)[None] * 31 + 7) % n_ids
     other = torch.cat([ids[:, :half], (ids[:, half:] + 1) % n_ids], dim=1)
     called: set[nn.Module] = set()

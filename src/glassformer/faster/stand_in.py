@@ -40,9 +40,11 @@ def use_faster_equals(model: Transformer, changed: Departures) -> None:
 
 def with_faster_equals(model: Transformer) -> Transformer:
     """A quicker model on the same tensors, for one that a user holds. A changed one is itself."""
-    if changed := departures(model):
-        return model
-    use_faster_equals(twin := shallow_copy(model), changed)
+    return model if departures(model) else faster_twin(model)
+
+
+def faster_twin(stock: Transformer) -> Transformer:
+    use_faster_equals(twin := shallow_copy(stock), Departures())
     return twin
 
 

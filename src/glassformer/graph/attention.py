@@ -30,10 +30,6 @@ class Heads(NamedTuple):
         return f"B·{self.q_count}·{self.queries}"
 
     @property
-    def key_rows(self) -> str:
-        return f"B·{self.kv_count}·{self.keys}"
-
-    @property
     def shared_rows(self) -> str:
         """Of the keys, once each query head has its own copy."""
         return f"B·{self.q_count}·{self.keys}"

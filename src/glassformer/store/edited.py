@@ -117,7 +117,7 @@ def _sample(model: Transformer) -> Tensor:
     """Logits from all over the positions and the vocabulary, for ids that are always the same."""
     config, device = model.config, next(model.parameters()).device
     length = min(config.context, _SAMPLE_LENGTH)
-    n_ids = min(config.vocab_size, config.source_vocab_size or config.vocab_size)
+    n_ids = config.smallest_vocab_size
     ids = (torch.arange(length, device=device)[None] ** 2 * 31 + 7) % n_ids
     with evaluating(model), torch.no_grad(), torch.random.fork_rng(devices=[]):
         logits = model(ids, source=ids.flip(1) if config.has_encoder else None)[0].float().cpu()

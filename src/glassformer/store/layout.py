@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from glassformer.families.family import Family
 from glassformer.families.weights import Link, link
 from glassformer.faster.stand_in import shallow_copy
-from glassformer.model.lora import LoRALinear
+from glassformer.model.lora import LoRALinear, merge_lora
 from glassformer.model.transformer import Transformer
 
 
@@ -30,9 +30,10 @@ def without_adapters(model: Transformer) -> Transformer:
     adapted = {path: x for path, x in model.named_modules() if isinstance(x, LoRALinear)}
     plain = shallow_copy(model) if adapted else model
     for path, layer in adapted.items():
-        linear, change = nn.Linear(1, 1, device="meta"), layer.lora_b.float() @ layer.lora_a.float()
-        linear.weight = nn.Parameter(change.add_(layer.weight).to(layer.weight.dtype))
-        linear.bias, (linear.out_features, linear.in_features) = layer.bias, change.shape
+        merged = merge_lora(dict(layer.named_parameters(path)), [path])[f"{path}.weight"]
+        linear = nn.Linear(1, 1, device="meta")
+        linear.weight = nn.Parameter(merged.to(layer.weight.dtype))
+        linear.bias, (linear.out_features, linear.in_features) = layer.bias, merged.shape
         plain.set_submodule(path, linear)
     return plain
 

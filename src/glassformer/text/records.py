@@ -1,7 +1,7 @@
 """JSON and JSON Lines as a stream of records, and the fields of a record."""
 
 from collections import Counter
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from itertools import chain, islice
 from math import isnan
@@ -99,13 +99,6 @@ def text_size(value: Any) -> int:
 
 def has_text(value: Any) -> bool:
     return text_size(value) > 0
-
-
-def leave_out_unread(fields: dict[str, Any], read: Container[str], account: Account) -> None:
-    """Count one record for each of its fields that has text and is not among those `read`."""
-    for name, value in fields.items():
-        if name not in read and has_text(value):
-            account.leave_out(f"the field {name!r}")
 
 
 def _unwrap(value: Any, account: Account) -> list[Any]:

@@ -18,7 +18,6 @@ from glassformer.store.tensors import open_weights
 from glassformer.text.bpe import MIN_VOCAB_SIZE
 from glassformer.text.tokenizer import Tokenizer
 from glassformer.training.request import Held, Request
-from glassformer.training.sizing import smallest_vocabulary
 
 
 class Origin:
@@ -103,7 +102,7 @@ def _as_model(given: object) -> Transformer:
         )
     if any(parameter.is_meta for parameter in given.parameters()):
         raise UserError("This model is on the meta device and has no weights. Pass its config.")
-    if (size := smallest_vocabulary(given.config)) < MIN_VOCAB_SIZE:
+    if (size := given.config.smallest_vocab_size) < MIN_VOCAB_SIZE:
         raise UserError(
             f"This model's vocabulary has {size} tokens, and it takes "
             f"{MIN_VOCAB_SIZE} to hold every byte. Build it with a larger vocab_size."

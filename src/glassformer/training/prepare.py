@@ -249,9 +249,7 @@ def new_tokenizer(dataset: Dataset, config: ModelConfig, share: float, is_built:
     # The sample does not depend on the vocabulary's size, which may come out smaller than
     # was asked: a recipe then still gives the same tokenizer.
     sample = dataset.sample(round(min(2**25, max(2**21, share * dataset.n_bytes / 4))))
-    size = max(
-        MIN_VOCAB_SIZE, sizing.smallest_vocabulary(config) if is_built else config.vocab_size
-    )
+    size = max(MIN_VOCAB_SIZE, config.smallest_vocab_size if is_built else config.vocab_size)
     return train_tokenizer(sample, size, end_sources=dataset.task.has_encoder)
 
 

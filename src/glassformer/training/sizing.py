@@ -51,11 +51,6 @@ def _vocabulary(wanted: float, scale: RunScale) -> int:
     return max(MIN_VOCAB_SIZE, _multiple(min(wanted, scale.n_bytes / 24, 2**15), 128))
 
 
-def smallest_vocabulary(config: ModelConfig) -> int:
-    """One tokenizer serves both sides."""
-    return min(config.vocab_size, config.source_vocab_size or config.vocab_size)
-
-
 def decoder(scale: RunScale, vocab_size: int) -> ModelConfig:
     """With Qwen3's switches."""
     size = _size_of_blocks(scale)

@@ -15,7 +15,6 @@ from glassformer.model.transformer import Transformer
 from glassformer.step.batch import Batch
 from glassformer.step.objective import CrossEntropy
 from glassformer.store.layout import saved_buffers
-from glassformer.training.sizing import smallest_vocabulary
 from glassformer.verify.instruments import SavedTensors
 
 _SHORT, _LONG = 8, 128  # tokens
@@ -143,7 +142,7 @@ def _random_like(parameter: Tensor) -> Tensor:
 def _batch(model: Transformer, length: int) -> Batch:
     config = model.config
     ids, labels, source = torch.randint(
-        smallest_vocabulary(config), (3, _N_ROWS, min(length, config.context))
+        config.smallest_vocab_size, (3, _N_ROWS, min(length, config.context))
     )
     sources = (source, torch.ones_like(source, dtype=torch.bool)) if config.has_encoder else ()
     return Batch(ids, labels, *sources).to(next(model.parameters()).device)
