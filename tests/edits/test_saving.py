@@ -1,6 +1,7 @@
 """A changed model is saved and opened whole, or refused. It is never taken for a stock one."""
 
 import json
+from argparse import Namespace
 from functools import partial
 from pathlib import Path
 
@@ -186,6 +187,18 @@ class ZeroRow:
         zero_row(model, self.row)
 
 
+def zero_by_key(options):
+    return lambda model: zero_row(model, options["row"])
+
+
+def zero_by_attribute(options):
+    return lambda model: zero_row(model, options.row)
+
+
+def zero_each(rows):
+    return lambda model: zero_row(model, list(rows.values()))
+
+
 @pytest.mark.parametrize(
     "make",
     [
@@ -195,6 +208,9 @@ class ZeroRow:
         lambda row: eval("lambda model: zero_row(model, ROWS)", globals() | {"ROWS": [row]}),
         ZeroRow,
         lambda row: ZeroRow(row).__call__,
+        lambda row: zero_by_key({"row": row}),
+        lambda row: zero_by_attribute(Namespace(row=row)),
+        lambda row: zero_each({0: row}),
     ],
 )
 def test_the_same_code_with_other_settings_is_another_edit(make, tmp_path):
@@ -203,14 +219,21 @@ def test_the_same_code_with_other_settings_is_another_edit(make, tmp_path):
     assert digest_of(make(3)) == digest_of(make(3))
 
 
+def test_options_that_an_edit_does_not_read_leave_it_the_same_edit():
+    assert digest_of(zero_by_key({"row": 3, "lr": 1})) == digest_of(zero_by_key({"row": 3}))
+
+
 def test_an_edit_that_keeps_a_log_is_still_the_same_edit():
     seen, by_name, n_calls = [], {}, 0
+    lists, state = {"seen": []}, Namespace(n=0)
 
     def edit(model):
         nonlocal n_calls
         n_calls += 1
         seen.append(model)
         by_name[n_calls] = model
+        lists["seen"].append(model)
+        state.n += 1
 
     before = digest_of(edit)
     edit(None)

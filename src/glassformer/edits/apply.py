@@ -70,6 +70,7 @@ def apply_edit(model: Transformer, edit: Edit | str | Path, seed: int = 0) -> Ap
     """What the edit adds follows the model's device, type and mode. Its values follow `seed`."""
     function, weight, known = as_edit(edit), next(model.parameters()), set(model.modules())
     device, dtype = weight.device, weight.dtype
+    digest = digest_of(function)  # as a later load takes it: before the edit has filled any log
     with blaming("The edit failed"), torch.no_grad(), torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         returned = function(model)
@@ -79,7 +80,7 @@ def apply_edit(model: Transformer, edit: Edit | str | Path, seed: int = 0) -> Ap
     for module in set(model.modules()) - known:
         module.training = model.training
     model.to(device, dtype)
-    return Applied(digest_of(function), seed)
+    return Applied(digest, seed)
 
 
 @contextmanager

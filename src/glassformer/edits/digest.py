@@ -1,16 +1,19 @@
 """Know an edit again, so that one which set a model's weights does not set them a second time."""
 
 import dis
+from argparse import Namespace
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from dataclasses import is_dataclass
 from functools import partial
 from hashlib import sha256
 from inspect import unwrap
 from itertools import pairwise
-from types import CodeType, FunctionType, MethodType
+from types import CodeType, FunctionType, MethodType, SimpleNamespace
 from typing import Any
 
-_FILLING = ("append", "extend", "add", "clear")
+_FILLING = ("append", "extend", "add", "clear", "update", "setdefault")
+_STORING = ("STORE_SUBSCR", "STORE_ATTR")
 
 
 def digest_of(edit: Callable[..., object]) -> str:
@@ -34,19 +37,43 @@ def _description(edit: Callable[..., object]) -> object:
 
 
 def _variables(function: FunctionType) -> dict[str, Any]:
-    """Those from outside that it reads. One that it sets or fills is a log, as a dict often is."""
+    """Those from outside that it reads. One that it sets or fills is a log, and no setting."""
     values = dict(function.__globals__)
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         with suppress(ValueError):  # it has no value yet
             values[name] = cell.cell_contents
     read, logs = set(function.__code__.co_freevars), set()
-    for step, following in pairwise(_instructions(function.__code__)):
+    steps = list(_instructions(function.__code__))
+    for step, following in pairwise(steps):
         if step.opname == "LOAD_GLOBAL":
             read.add(step.argval)
         if step.opname in ("STORE_GLOBAL", "STORE_DEREF") or following.argval in _FILLING:
             logs.add(step.argval)
-    names = sorted((read - logs) & values.keys())
-    return {name: values[name] for name in names if not isinstance(values[name], dict)}
+    # In `log[key] = x` and `log[key].append(x)`, the writing starts where the name does.
+    writes = {_start(x) for x in steps if x.opname in _STORING or x.argval in _FILLING}
+    written = {x.argval for x in steps if isinstance(x.argval, str) and _start(x) in writes}
+    words = {x.argval for x in steps if isinstance(x.argval, str)}
+    found = {}
+    for name in sorted((read - logs) & values.keys()):
+        if (entries := _entries(values[name])) is None:
+            found[name] = values[name]
+        elif name not in written:
+            # A script's other options, such as a learning rate, are no part of its edit.
+            found[name] = {key: x for key, x in entries.items() if key in words} or entries
+    return found
+
+
+def _start(step: dis.Instruction) -> object:
+    return step.positions and (step.positions.lineno, step.positions.col_offset)
+
+
+def _entries(value: object) -> dict[Any, Any] | None:
+    """Of a dict, or of an object that holds settings as one does."""
+    if isinstance(value, dict):
+        return value
+    if isinstance(value, Namespace | SimpleNamespace) or is_dataclass(type(value)):
+        return getattr(value, "__dict__", None)
+    return None
 
 
 def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
