@@ -13,7 +13,7 @@ from strategies import configs
 
 from glassformer.api.explain import explain
 from glassformer.config.presets import PRESETS
-from glassformer.explanation.narration import narrate, wording
+from glassformer.explanation.narration import narrate, read_chapters, wording
 from glassformer.language import LANGUAGES
 from glassformer.model import Transformer
 
@@ -51,6 +51,15 @@ def test_both_languages_say_the_same_things():
             "departures",
         ):
             assert re.search("[\u4e00-\u9fff]", text), key
+
+
+def test_chapters_share_tables_but_no_key(tmp_path):
+    (tmp_path / "a.toml").write_text('[labels]\none = "1"')
+    (tmp_path / "b.toml").write_text('[labels]\ntwo = "2"')
+    assert read_chapters(tmp_path) == {"labels": {"one": "1", "two": "2"}}
+    (tmp_path / "c.toml").write_text('[labels]\none = "again"')
+    with pytest.raises(ValueError, match=r"c\.toml: labels\.one is defined"):
+        read_chapters(tmp_path)
 
 
 @given(configs(encoder_only=True))

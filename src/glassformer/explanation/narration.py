@@ -1,8 +1,10 @@
 """Trace -> words. This picks the sentences and measures their facts; wording/ holds the words."""
 
 import math
+import tomllib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from string import Formatter
 from typing import Any, NamedTuple
@@ -10,16 +12,15 @@ from typing import Any, NamedTuple
 from glassformer.config.workload import Workload
 from glassformer.costing.formula import sizes_of
 from glassformer.explanation.measured import measured
+from glassformer.explanation.passage import Narrated, Passage
 from glassformer.explanation.records import Decoding, Step, Trace
-from glassformer.language import Language, read_wording
+from glassformer.language import Language
 
 MAX_NAMED = 3  # of the modules or steps in one sentence
 
 _NORMS = {"layernorm": "LayerNorm", "rmsnorm": "RMSNorm"}
 _ACTIVATIONS = {"relu": "ReLU", "gelu": "GELU", "gelu_tanh": "GELU", "silu": "SiLU"}
 _GATES = {"relu": "ReGLU", "gelu": "GeGLU", "gelu_tanh": "GeGLU", "silu": "SwiGLU"}
-
-Passage = tuple[str, list[str], Mapping[str, Any]]  # its name, its pieces' keys, and its facts
 
 
 class Told(NamedTuple):
@@ -38,8 +39,27 @@ class Story:
     labels: Mapping[str, str]
 
 
+@cache
 def wording(language: Language) -> dict[str, Any]:
-    return read_wording(Path(__file__).with_name("wording"), language)
+    return read_chapters(Path(__file__).with_name("wording") / language)
+
+
+def read_chapters(folder: Path) -> dict[str, Any]:
+    """The tables of all the folder's files, merged."""
+
+    def merge(into: dict[str, Any], table: Mapping[str, Any], place: str) -> None:
+        for key, value in table.items():
+            if isinstance(value, dict) and isinstance(into.setdefault(key, {}), dict):
+                merge(into[key], value, f"{place}{key}.")
+            elif key in into:
+                raise ValueError(f"{place}{key} is defined in another file too")
+            else:
+                into[key] = value
+
+    words: dict[str, Any] = {}
+    for file in sorted(folder.glob("*.toml")):
+        merge(words, tomllib.loads(file.read_text("utf-8")), f"{file}: ")
+    return words
 
 
 def narrate(trace: Trace, language: Language, brief: bool = False) -> Story:
@@ -242,6 +262,9 @@ def _passages(trace: Trace) -> Iterator[Passage]:
     is_unmasked = config.encoder_only and not example.masks
     yield "prediction", ["prediction_unmasked" if is_unmasked else "prediction"], guess | odds
 
+    for chapter in vars(trace).values():
+        if isinstance(chapter, Narrated):
+            yield from chapter.passages(trace)
     if trace.routing():
         yield from _routing_passages(trace)
     if trace.decoding:
