@@ -8,6 +8,14 @@ from typing import Annotated, Any
 import typer
 
 from glassformer.errors import UserError
+from glassformer.language import as_language
+from glassformer.phrases import LANGUAGE
+
+
+def _choose_language(name: str) -> str:
+    LANGUAGE.set(as_language(name))
+    return LANGUAGE.get()
+
 
 Model = Annotated[
     str,
@@ -47,6 +55,13 @@ Split = Annotated[
 ]
 Field = Annotated[
     str | None, typer.Option(help="The field or column of the records that holds the text.")
+]
+# It sets the language for the rest of the command, so a command need not pass it on.
+Lang = Annotated[
+    str,
+    typer.Option(
+        metavar="en|zh", callback=_choose_language, is_eager=True, help="English or Chinese (中文)."
+    ),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object and nothing else.")]
 

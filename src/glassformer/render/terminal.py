@@ -3,6 +3,8 @@
 from rich.console import Console
 from rich.text import Text
 
+from glassformer.phrases import localize, message_of, say
+
 # Markup is off, so "[red]" in a user's text is printed as it is. Style with `Text` objects.
 results = Console(markup=False, emoji=False, highlight=False)
 notes = Console(markup=False, emoji=False, highlight=False, stderr=True)
@@ -17,15 +19,15 @@ def printable(text: str) -> str:
 
 
 def show_heading(title: str) -> None:
-    results.print(Text(f"\n{title}", style="bold"))
+    results.print(Text(f"\n{localize(title)}", style="bold"))
 
 
 def show_note(message: str) -> None:
-    notes.print(Text(printable(message)), soft_wrap=True)
+    notes.print(Text(printable(localize(message))), soft_wrap=True)
 
 
 def show_error(error: Exception) -> None:
-    message = str(error)
+    message = localize(message_of(error))
     if isinstance(error, OSError) and error.filename:
         message = f"{error.filename}: {error.strerror}."
-    notes.print(Text.assemble(("Error: ", "bold red"), printable(message)), soft_wrap=True)
+    notes.print(Text.assemble((say("Error: "), "bold red"), printable(message)), soft_wrap=True)
