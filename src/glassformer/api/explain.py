@@ -1,7 +1,8 @@
 """Follow real numbers through a model, forward and backward."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
@@ -11,10 +12,11 @@ import torch
 from glassformer.api.pages import write_page
 from glassformer.edits.apply import Edit
 from glassformer.errors import UserError
+from glassformer.explanation.chapters import CHAPTERS
 from glassformer.explanation.follow import follow
 from glassformer.explanation.narration import narrate
 from glassformer.explanation.records import Trace
-from glassformer.explanation.subject import AnyModel, open_subject
+from glassformer.explanation.subject import AnyModel, LessonModel, open_subject
 from glassformer.language import Language, as_language
 from glassformer.render.explain.page import SIGNATURE, framed_page, page
 
@@ -88,7 +90,7 @@ class Explanation(Trace):
 
     def __repr__(self) -> str:
         passages = narrate(self, self.lang).passages
-        return f"{self.model}: {passages['summary']}\n{passages['check']}"
+        return f"{self.model}: {passages['summary']}\n{passages.get('check', '')}".strip()
 
     def _repr_html_(self) -> str:
         return framed_page(self, self.lang)
@@ -104,22 +106,41 @@ def explain(
     device: str | torch.device | None = None,
     seed: int = 0,
     edit: Edit | str | Path | None = None,
+    chapters: Collection[str] = CHAPTERS,
 ) -> Explanation:
     """Trace `model` on `text`, check every step, and take one training step on a copy.
 
     `target` is what the model should write. Without one, a trained translator is shown its own
     greedy translation. An encoder alone fills in each [MASK] of the text, and `target` has the
     hidden words. A shape with no weights gets random ones from `seed`. `edit` is a
-    function that changes the model, or a file that has one. It too works on the copy.
+    function that changes the model, or a file that has one. It too works on the copy. With fewer
+    `chapters` it is quicker, and the forward pass is always there.
     """
     lang = as_language(lang)
+    if unknown := sorted(set(chapters) - set(CHAPTERS)):
+        raise UserError(f"There is no chapter {unknown[0]!r}. Choose from {', '.join(CHAPTERS)}.")
+    with _seeded(seed):
+        subject = open_subject(model, changes or {}, device, seed, edit)
+        trace = follow(subject, text, target, lang, chapters)
+    found = {field.name: getattr(trace, field.name) for field in fields(trace) if field.init}
+    return Explanation(**found, lang=lang)
+
+
+def hold(
+    model: AnyModel, device: str | torch.device | None, edit: Edit | str | Path | None
+) -> LessonModel:
+    """The model opened once, to be given to `explain` many times."""
+    with _seeded(0):
+        return open_subject(model, {}, device, 0, edit)
+
+
+@contextmanager
+def _seeded(seed: int) -> Iterator[None]:
     if not 0 <= seed < 2**63:
         raise UserError(f"The seed must be between 0 and 2**63 - 1, not {seed}.")
     with torch.inference_mode(False), torch.enable_grad(), torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)  # for random weights, and any noise it draws
-        trace = follow(open_subject(model, changes or {}, device, seed, edit), text, target, lang)
-    found = {field.name: getattr(trace, field.name) for field in fields(trace) if field.init}
-    return Explanation(**found, lang=lang)
+        yield
 
 
 def _finite(value: float | None) -> float | None:

@@ -1,6 +1,6 @@
 """Follow one example through one model: forward, checked, decoded, and then trained on."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 import torch
 from torch import Tensor
@@ -14,14 +14,14 @@ from glassformer.edits.departures import Departures, departures
 from glassformer.edits.watching import watching
 from glassformer.errors import UserError
 from glassformer.explanation.capture import Captured, capture
-from glassformer.explanation.chapters import Chapters
+from glassformer.explanation.chapters import CHAPTERS, Chapters
 from glassformer.explanation.check import check
 from glassformer.explanation.cutting import model_size
 from glassformer.explanation.example import ExampleMaker
 from glassformer.explanation.outline import Outline, departures_at_depth, depths_of, nodes_of
 from glassformer.explanation.prediction import likeliest
 from glassformer.explanation.recording import recording
-from glassformer.explanation.records import Array, Example, LessonNote, Step, Trace
+from glassformer.explanation.records import Array, Check, Example, LessonNote, Step, Trace
 from glassformer.explanation.steps import costs_as_measured, costs_by_formula, steps_of
 from glassformer.explanation.subject import LessonModel, free_bytes
 from glassformer.faster.stand_in import use_training_equals
@@ -37,7 +37,13 @@ MAX_DRAWN = 256  # rows and columns of a weight
 MAX_COLUMNS = 64  # tokens of the vocabulary, each of which needs room for its name
 
 
-def follow(subject: LessonModel, text: str | None, target: str | None, language: Language) -> Trace:
+def follow(
+    subject: LessonModel,
+    text: str | None,
+    target: str | None,
+    language: Language,
+    wanted: Collection[str] = CHAPTERS,
+) -> Trace:
     """The subject's model is used up: the last thing that it does is a training step."""
     model = subject.model.eval()
     model.use_recompute(False)
@@ -48,10 +54,10 @@ def follow(subject: LessonModel, text: str | None, target: str | None, language:
     if is_stock or not any(tensor.requires_grad for tensor in model.parameters()):
         model.requires_grad_()
     if is_stock:
-        return _follow(subject, changed, is_stock, text, target, language)
+        return _follow(subject, changed, is_stock, text, target, language, wanted)
     require_runs(model)
     with blaming("The changed model cannot be explained"):
-        return _follow(subject, changed, is_stock, text, target, language)
+        return _follow(subject, changed, is_stock, text, target, language, wanted)
 
 
 def _follow(
@@ -61,6 +67,7 @@ def _follow(
     text: str | None,
     target: str | None,
     language: Language,
+    wanted: Collection[str],
 ) -> Trace:
     model, config = subject.model, subject.model.config
     maker = ExampleMaker(subject, language, is_stock)
@@ -72,20 +79,22 @@ def _follow(
 
     if is_stock and CORES["explicit"] in map(type, model.modules()):
         switch_cores(model, "fused", changed)  # so that the check covers both cores
-    logits, choices = _run_as_usual(model, batch)
+    usual = _run_as_usual(model, batch) if "check" in wanted or not is_stock else None
     outline, captured = _run(model, changed, is_stock, workload, batch)
+    logits, choices = usual or (outline.calls[""][0].output.value, {})
     _require_finite(captured, is_stock)
     costs = costs_by_formula(config, workload) if is_stock else costs_as_measured(captured)
     steps = steps_of(model, captured, costs)
-    verdict = check(model, outline, captured, logits, choices)
+    verdict = check(model, outline, captured, logits, choices) if "check" in wanted else Check()
     probabilities = captured["probabilities"].value[0]
     guesses = likeliest(probabilities if is_stock else logits[0].softmax(dim=-1))
     columns = _likeliest_columns(probabilities)
     drawn = _drawn_weights(steps, model.state_dict(), columns)
 
     chapters = Chapters(model, batch, logits, is_stock)
-    lens, decoding = chapters.lens(outline.calls), chapters.decoding()
-    training = chapters.training(free_bytes(batch.ids.device))
+    lens = chapters.lens(outline.calls) if "lens" in wanted else None
+    decoding = chapters.decoding() if "decoding" in wanted else None
+    training = chapters.training(subject.shares_weights) if "training" in wanted else None
     notes = [*subject.notes(workload), *maker.notes, *chapters.notes]
     if changed and subject.cut:
         notes.insert(1, LessonNote("cut_changed"))
@@ -115,6 +124,7 @@ def _follow(
         decoding=decoding,
         training=training,
         uncut=model_size(subject.cut.whole, workload) if subject.cut else None,
+        left_out=tuple(name for name in CHAPTERS if name not in wanted),
     )
 
 

@@ -90,10 +90,11 @@ def narrate(trace: Trace, language: Language, brief: bool = False) -> Story:
         name: say([words["passages"][key] for key in keys], facts)
         for name, keys, facts in _passages(trace)
     }
-    pieces = [words["passages"][key] for key in _check_passages(trace)]
-    unmatched, unused = map(listed, _not_checked(trace))
-    names = {"not_checked": unmatched, "unused": unused}
-    passages["check"] = say(pieces, _check_facts(trace) | names)
+    if "check" not in trace.left_out:
+        pieces = [words["passages"][key] for key in _check_passages(trace)]
+        unmatched, unused = map(listed, _not_checked(trace))
+        names = {"not_checked": unmatched, "unused": unused}
+        passages["check"] = say(pieces, _check_facts(trace) | names)
     notes = [say([words["notes"][note.key]], note.facts) for note in trace.notes]
     if trace.departures:
         changes: dict[str, str] = {}  # one for each module

@@ -110,20 +110,21 @@ class Example:
 
 @dataclass(frozen=True)
 class Check:
-    """The formulas against the model."""
+    """The formulas against the model. It is empty if it was not run."""
 
-    differences: Mapping[str, float]  # each step, recomputed from its recorded inputs
-    sizes: Mapping[str, float]  # the largest magnitude in each step's value
+    # Each step, recomputed from its recorded inputs, and the largest magnitude in its value.
+    differences: Mapping[str, float] = field(default_factory=dict)
+    sizes: Mapping[str, float] = field(default_factory=dict)
     # The formulas alone, from the ids on, against the model's own forward pass. None if the model
     # has no tensors for some of their weights.
-    chain_difference: float | None
-    logit_size: float
-    findings: Mapping[str, Finding]
-    names: tuple[str, ...]  # of all that has a difference or a finding, in order
+    chain_difference: float | None = None
+    logit_size: float = 0.0
+    findings: Mapping[str, Finding] = field(default_factory=dict)
+    names: tuple[str, ...] = ()  # of all that has a difference or a finding, in order
 
     @property
     def largest_difference(self) -> float:
-        return max(self.differences.values())
+        return max(self.differences.values(), default=0.0)
 
     @property
     def failures(self) -> list[str]:
@@ -142,7 +143,7 @@ class Check:
     def verdict(self) -> Verdict:
         if self.differs:
             return "failed"
-        return "not_checked" if self.not_checked else "passed"
+        return "not_checked" if self.not_checked or not self.names else "passed"
 
     @property
     def passed(self) -> bool:
@@ -241,6 +242,7 @@ class Trace:
     decoding: Decoding | None = None
     training: Training | None = None
     uncut: ModelSize | None = None  # of the model asked for, if a cut-down one ran in its place
+    left_out: tuple[str, ...] = ()  # the chapters that were not asked for
     _by_name: dict[str, Step] = field(init=False)
 
     def __post_init__(self) -> None:

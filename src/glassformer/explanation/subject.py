@@ -12,6 +12,7 @@ from glassformer.config.workload import Workload
 from glassformer.edits.apply import Edit, apply_edit, as_edit, require_runs
 from glassformer.edits.copying import copy_of
 from glassformer.edits.cores import use_edited_core
+from glassformer.edits.departures import departures
 from glassformer.errors import UserError
 from glassformer.explanation.cutting import Cut, count_parameters, cut_down, total_depth
 from glassformer.explanation.records import LessonNote
@@ -22,8 +23,6 @@ from glassformer.model.devices import pick_device
 from glassformer.store.bundle import Bundle
 from glassformer.store.load import load
 from glassformer.store.locate import locate
-
-AnyModel = str | Path | ModelConfig | Transformer | Bundle
 
 # For each parameter: its value, and then its gradient and Adam's two moments, with some to spare.
 FORWARD_BYTES, TRAINING_BYTES = 5, 14
@@ -46,6 +45,14 @@ class LessonModel:
     cut: Cut | None = None  # if the model is a cut-down one
     task: str = ""  # the words before a source that ask for a translation, if it needs any
     idle: tuple[str, ...] = ()  # settings that the user changed, and that nothing reads
+    shares_weights: bool = False  # with a model that must stay as it is
+
+    def twin(self, may_share: bool) -> "LessonModel":
+        """One that a lesson may use up. Stock code writes to no weight, so it needs no copies."""
+        shares = may_share and not departures(self.model)
+        model = copy_of(self.model, _sharing if shares else None).float()
+        bundle = self.bundle and replace(self.bundle, model=model)
+        return replace(self, model=model, bundle=bundle, shares_weights=shares)
 
     def notes(self, workload: Workload) -> Iterator[LessonNote]:
         for name in self.idle:
@@ -56,6 +63,14 @@ class LessonModel:
             yield LessonNote("random_weights")
 
 
+AnyModel = str | Path | ModelConfig | Transformer | Bundle | LessonModel
+
+
+def _sharing(tensor: torch.Tensor) -> torch.Tensor:
+    is_learned = isinstance(tensor, torch.nn.Parameter)
+    return torch.nn.Parameter(tensor.detach(), tensor.requires_grad) if is_learned else tensor
+
+
 def open_subject(
     model: AnyModel,
     changes: Mapping[str, Any],
@@ -64,13 +79,16 @@ def open_subject(
     edit: Edit | str | Path | None = None,
 ) -> LessonModel:
     edit = None if edit is None else as_edit(edit)  # a bad file is refused before any download
-    if isinstance(model, Bundle | Transformer):
-        network = model.model if isinstance(model, Bundle) else model
-        device = pick_device(device or next(network.parameters()).device)
-        _admit_weights("The model", network.config, changes, device)
-        own = copy_of(network).to(device, torch.float32)
-        bundle = replace(model, model=own) if isinstance(model, Bundle) else None
-        return _edited(LessonModel("Transformer", own, bundle), edit, seed)
+    if isinstance(model, Bundle):
+        model = LessonModel("Transformer", model.model, model)
+    elif isinstance(model, Transformer):
+        model = LessonModel("Transformer", model)
+    if isinstance(model, LessonModel):
+        device = pick_device(device or next(model.model.parameters()).device)
+        _admit_weights("The model", model.model.config, changes, device)
+        own = model.twin(may_share=edit is None)
+        own.model.to(device)
+        return _edited(own, edit, seed)
     device = pick_device(device)
     if isinstance(model, ModelConfig):
         name, config = "Transformer", model
