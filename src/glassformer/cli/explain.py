@@ -5,7 +5,16 @@ from typing import Annotated
 
 import typer
 
-from glassformer.cli.options import Changes, Device, Edit, Json, Model, parse_changes, print_json
+from glassformer.cli.options import (
+    Changes,
+    Device,
+    Edit,
+    Json,
+    Lang,
+    Model,
+    parse_changes,
+    print_json,
+)
 
 
 def command(
@@ -18,7 +27,7 @@ def command(
         str | None,
         typer.Option(help="What it should write. By default, a translator's own translation."),
     ] = None,
-    lang: Annotated[str, typer.Option(metavar="en|zh", help="English or Chinese.")] = "en",
+    lang: Lang = "en",
     html: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Write the interactive page.")
     ] = None,

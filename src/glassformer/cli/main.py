@@ -4,6 +4,7 @@ import gc
 import io
 import os
 import sys
+from contextvars import copy_context
 from importlib import import_module
 from typing import Annotated
 
@@ -43,6 +44,10 @@ def build_app(arguments: list[str]) -> typer.Typer:
 
 def run(arguments: list[str]) -> int:
     """Run one command line, and return its exit status."""
+    return copy_context().run(_run, arguments)  # so that its --lang ends with it
+
+
+def _run(arguments: list[str]) -> int:
     try:
         build_app(arguments)(arguments, prog_name="glassformer")
     except SystemExit as stop:
