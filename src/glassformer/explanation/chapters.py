@@ -17,7 +17,7 @@ from glassformer.explanation.backward import train_once
 from glassformer.explanation.prediction import decode_once, logit_lens
 from glassformer.explanation.recording import Calls
 from glassformer.explanation.records import Decoding, Guesses, LessonNote, Training
-from glassformer.explanation.subject import TRAINING_BYTES, free_bytes
+from glassformer.explanation.subject import TRAINING_BYTES
 from glassformer.model import Transformer
 from glassformer.step.batch import IGNORE, Batch
 
@@ -50,14 +50,14 @@ class Chapters:
             self._note("cache_differs", difference=decoding.difference)
         return decoding if decoding and math.isfinite(decoding.difference) else None
 
-    def training(self, shares_weights: bool) -> Training | None:
+    def training(self, free: int, shares_weights: bool) -> Training | None:
         """This changes the model, so it comes last."""
         if not self.batch.n_scored:
             self._note("no_labels")
             return None
         shared = list(self.model.parameters()) if shares_weights else []
         needed = TRAINING_BYTES * sum(tensor.numel() for tensor in self.model.parameters())
-        needed, free = needed + sum(x.nbytes for x in shared), free_bytes(self.batch.ids.device)
+        needed += sum(tensor.nbytes for tensor in shared)
         if needed > free:
             self._note("no_training", needed=needed / 1e9, free=free / 1e9)
             return None

@@ -94,7 +94,8 @@ def _follow(
     chapters = Chapters(model, batch, logits, is_stock)
     lens = chapters.lens(outline.calls) if "lens" in wanted else None
     decoding = chapters.decoding() if "decoding" in wanted else None
-    training = chapters.training(subject.shares_weights) if "training" in wanted else None
+    free = free_bytes(batch.ids.device)
+    training = chapters.training(free, subject.shares_weights) if "training" in wanted else None
     notes = [*subject.notes(workload), *maker.notes, *chapters.notes]
     if changed and subject.cut:
         notes.insert(1, LessonNote("cut_changed"))
