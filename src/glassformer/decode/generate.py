@@ -1,5 +1,6 @@
 """Continue prompts, one token at a time, for as long as is asked."""
 
+from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from random import Random
@@ -169,14 +170,13 @@ class Decoding:
                 rows = [rows[index] for index in going]
 
     def in_batches(self, rows: Sequence[Continuation], batch: int) -> Iterator[Continuation]:
-        """The rows in their order, once they have ended. Those alike in length run together."""
-        for first in range(0, len(rows), _BATCHES_AHEAD * batch):
-            ahead = rows[first : first + _BATCHES_AHEAD * batch]
-            by_length = sorted(ahead, key=lambda row: len(row.source or row.prompt))
-            for start in range(0, len(ahead), batch):
-                for _ in self.run(by_length[start : start + batch]):
-                    pass
-            yield from ahead
+        """The rows in their order, once they have ended."""
+        waiting = deque(rows)
+        for together in batches_of(rows, batch):
+            for _ in self.run(together):
+                pass
+            while waiting and waiting[0].ending:
+                yield waiting.popleft()
 
     def stream(self, row: Continuation, state: State | None = None) -> Iterator[str]:
         """One row's text, in pieces."""
@@ -185,23 +185,36 @@ class Decoding:
                 yield row.pieces[-1]
 
 
-def start_rows(plan: DecodingPlan, prompts: Sequence[str]) -> list[Continuation]:
+def batches_of(rows: Sequence[Continuation], batch: int) -> Iterator[list[Continuation]]:
+    """Those alike in length run together."""
+    for first in range(0, len(rows), _BATCHES_AHEAD * batch):
+        ahead = rows[first : first + _BATCHES_AHEAD * batch]
+        by_length = sorted(ahead, key=lambda row: len(row.source or row.prompt))
+        yield from (by_length[start : start + batch] for start in range(0, len(ahead), batch))
+
+
+def encode_prompts(plan: DecodingPlan, prompts: Sequence[str]) -> list[list[int]]:
     """For a model with an encoder, each prompt is a source."""
-    tokenizer, context = plan.tokenizer, plan.config.context
-    if plan.config.has_encoder:
-        encoded = tokenizer.encode_sources(prompts, markup=True)  # as T5's <extra_id_0> needs
-        sources = [ids or [tokenizer.end_id] for ids in encoded]
-        if (longest := max(map(len, sources), default=0)) > context:
+    tokenizer = plan.tokenizer
+    if not plan.config.has_encoder:
+        return list(map(tokenizer.encode_prompt, prompts))
+    encoded = tokenizer.encode_sources(prompts, markup=True)  # as T5's <extra_id_0> needs
+    return [ids or [tokenizer.end_id] for ids in encoded]
+
+
+def rows_of(plan: DecodingPlan, prompts: Sequence[list[int]]) -> list[Continuation]:
+    if not plan.config.has_encoder:
+        return [Continuation(plan, ids, n) for n, ids in enumerate(prompts)]
+    return [Continuation(plan, [plan.tokenizer.start_id], n, ids) for n, ids in enumerate(prompts)]
+
+
+def start_rows(plan: DecodingPlan, prompts: Sequence[str]) -> list[Continuation]:
+    encoded, context = encode_prompts(plan, prompts), plan.config.context
+    if (longest := max(map(len, encoded), default=0)) > context:
+        if plan.config.has_encoder:
             raise UserError(
                 f"The source has {longest:,} tokens, and this model reads at most {context:,}. "
                 "Shorten it, or use `translate`, which splits long lines."
             )
-        return [
-            Continuation(plan, [tokenizer.start_id], n, source) for n, source in enumerate(sources)
-        ]
-    rows = [
-        Continuation(plan, tokenizer.encode_prompt(prompt), n) for n, prompt in enumerate(prompts)
-    ]
-    if (longest := max((len(row.prompt) for row in rows), default=0)) > context:
         plan.note(f"A prompt has {longest:,} tokens. The model reads only the last {context:,}.")
-    return rows
+    return rows_of(plan, encoded)
