@@ -10,7 +10,7 @@ from homework import EDITS
 
 from glassformer.api.explain import explain
 from glassformer.config.presets import PRESETS
-from glassformer.render.explain import page_data
+from glassformer.render.explain import packing
 
 OFFLINE = [
     "--disable-gpu",
@@ -57,8 +57,9 @@ def tour(page, known=()):
         """(known) => {
         const fresh = data.steps.filter((step) => step.variant || !known.includes(step.topic));
         const firsts = new Map(fresh.map((step) => [step.topic + step.module, step.index]));
-        const others = range(stops.length).slice(data.steps.length);
-        return [...firsts.values(), ...others].map((stop) => {
+        const others = stops().flatMap((stop, index) => (stop.step ? [] : index));
+        const start = stops().findIndex((stop) => stop.view === 'forward');
+        return [...[...firsts.values()].map((index) => start + index), ...others].map((stop) => {
             goToStop(stop);
             const overflows = document.documentElement.scrollWidth > innerWidth;
             return document.body.innerText + (overflows ? " overflows" : "");
@@ -142,7 +143,7 @@ def test_every_view_of_the_later_mechanisms_draws(
 
 def test_the_experts_view_and_a_parallel_blocks_diagram(show, hybrid):
     page, (chosen, shares, _) = show(hybrid.html()), hybrid.routing()[1]
-    page.evaluate("goToStop(stops.indexOf('decoder.blocks.1.attention.q'))")
+    page.evaluate("goTo('forward', { step: 'decoder.blocks.1.attention.q' })")
     boxes = [page.get_by_label(name).bounding_box() for name in ("Latent attention", "Router")]
     assert boxes[0]["y"] == boxes[1]["y"] and boxes[0]["x"] + boxes[0]["width"] < boxes[1]["x"]
     page.click("#view-experts")
@@ -201,12 +202,12 @@ def test_attention_by_layer_and_head_and_a_saved_picture(show, walkthrough):
 
 
 def test_a_large_trace_is_cropped_with_labels_and_its_values_hold(show, monkeypatch):
-    monkeypatch.setattr(page_data, "MAX_VALUES", 90_000)
-    monkeypatch.setattr(page_data, "MAX_EXACT_VALUES", 0)
+    monkeypatch.setattr(packing, "MAX_VALUES", 90_000)
+    monkeypatch.setattr(packing, "MAX_EXACT_VALUES", 0)
     trace = explain("tiny-llama", " ".join(f"w{n}" for n in range(70)))
     page = show(trace.html())
     assert not re.search("undefined|NaN", tour(page))
-    page.evaluate("goToStop(stops.indexOf('decoder.blocks.1.attention.v'))")
+    page.evaluate("goTo('forward', { step: 'decoder.blocks.1.attention.v' })")
     assert re.search(r"showing \d+ × 16 of 70 × 32", page.inner_text("figcaption"))
     value = trace["decoder.blocks.1.attention.v"][0, 3, 5]
     assert numbers(point_at(page, "w3", 5)) == pytest.approx([value], rel=6e-3)
@@ -217,3 +218,15 @@ def test_a_notebook_gets_the_same_page_in_a_frame(show, walkthrough):
     frame = show(f"<meta charset=utf-8>{walkthrough._repr_html_()}").frame_locator("iframe")
     frame.locator("#next").click()
     assert frame.locator("h2").inner_text() == "Token embeddings"
+
+
+def test_a_drag_outlasts_redrawing(show, walkthrough):
+    page = show(walkthrough.html())
+    box = page.locator("#slider").bounding_box()
+    page.mouse.move(box["x"] + 8, box["y"] + box["height"] / 2)
+    page.mouse.down()
+    page.mouse.move(box["x"] + box["width"] / 2, box["y"], steps=3)
+    page.mouse.up()
+    assert "#decoder" in page.evaluate("location.hash")
+    page.go_back()
+    assert page.inner_text("article code") == "encoder.embedding.ids"

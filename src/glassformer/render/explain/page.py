@@ -4,45 +4,48 @@ import base64
 import hashlib
 import html
 import json
+from collections.abc import Sequence
 from importlib.resources import files
 from string import Template
 
 from glassformer.explanation.records import Trace
 from glassformer.language import Language
 from glassformer.render.explain.page_data import page_data
+from glassformer.render.explain.views import VIEWS
 
+_ASSETS = files(__package__) / "assets"
 SIGNATURE = '<meta name="generator" content="glassformer explain">'
 
-# They share one scope, and the last starts the page.
-_SCRIPTS = (
-    "data",
-    "elements",
-    "figure",
-    "heatmap",
-    "charts",
-    "diagram",
-    "product",
-    "forward",
-    "attention",
-    "experts",
-    "prediction",
-    "training",
-    "accounts",
-    "main",
-)
+# They share one scope, which every view sees.
+_SHARED = "data state address elements redraw figure heatmap charts heads diagram operands product"
+_SHARED += " walk frame"
 
 
-def page(trace: Trace, language: Language) -> str:
-    script = "\n".join(_asset(f"{name}.js") for name in _SCRIPTS)
-    data = json.dumps(page_data(trace), ensure_ascii=False, separators=(",", ":"), allow_nan=False)
+def page(trace: Trace, language: Language, live: Sequence[str] = ()) -> str:
+    """`live` names the further views of a served page, which alone may fetch from its server."""
+    views = [*(f"views/{view.name}" for view in VIEWS), *(f"views/{name}" for name in live)]
+    script = "\n".join(
+        [
+            *(_asset(f"{name}.js") for name in _SHARED.split()),
+            *(f"{{\n{_asset(f'{name}.js')}}}" for name in views),  # each keeps its names to itself
+            _asset("main.js"),
+        ]
+    )
+    sheets = [f"{name}.css" for name in ("page", *views) if (_ASSETS / f"{name}.css").is_file()]
     return Template(_asset("page.html")).substitute(
         signature=SIGNATURE,
         language=language,
-        style=_asset("page.css"),
-        data=data.replace("<", "\\u003c"),  # so that no text can close the element
+        style="\n".join(map(_asset, sheets)),
+        data=page_json(trace).replace("<", "\\u003c"),  # so that no text can close the element
         script=script,
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+        connect="'self'" if live else "'none'",
     )
+
+
+def page_json(trace: Trace) -> str:
+    """What the page's `show` takes."""
+    return json.dumps(page_data(trace), ensure_ascii=False, separators=(",", ":"), allow_nan=False)
 
 
 def framed_page(trace: Trace, language: Language) -> str:
@@ -55,4 +58,4 @@ def framed_page(trace: Trace, language: Language) -> str:
 
 
 def _asset(name: str) -> str:
-    return (files(__package__) / "assets" / name).read_text("utf-8")
+    return (_ASSETS / name).read_text("utf-8")

@@ -14,8 +14,9 @@ class Panels(NamedTuple):
     caption: str | None = None  # the key of one table's label, if there are several
 
 
-def panels_of(trace: Trace, step: Step) -> Panels:
-    axes, values = step.axes[1:], trace[step.name][0]
+def panels_of(trace: Trace, step: Step, values: Array | None = None) -> Panels:
+    """Of the step's own value, or of other `values` of its shape."""
+    axes, values = step.axes[1:], (trace[step.name] if values is None else values)[0]
     if axes[1:] == ("1", "1"):  # one number for each head
         return Panels(axes[:1], values[:, 0, 0])
     if axes[0] == "1":  # one table for all the heads

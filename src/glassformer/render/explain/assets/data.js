@@ -1,29 +1,21 @@
-// The trace, where the reader is in it, and how its numbers and words are written.
+// The trace, and how its numbers and words are written.
 "use strict";
 
-const data = JSON.parse(document.getElementById("data").textContent);
-const stepsByName = new Map(data.steps.map((step, index) => [step.name, Object.assign(step, { index })]));
-const hasSource = data.stacks.length > 1;
-const mainStack = data.stacks.at(-1); // the one that the head follows
-const MEAN = -1; // in place of a layer or a head
+// A live page takes new data as it runs, so nothing else may hold on to a part of it.
+let data, stepsByName, hasSource, mainStack;
 
-const state = {
-  language: document.documentElement.lang,
-  theme: matchMedia("(prefers-color-scheme: dark)").matches ? "dark" : "light",
-  view: "forward",
-  step: 0,
-  head: 0, // or which of a token's experts
-  cell: null, // [row, column], chosen in the step's result
-  attention: hasSource
-    ? { topic: "cross_weights", layer: MEAN, head: MEAN }
-    : { topic: `${mainStack}_weights`, layer: 0, head: 0 },
-  routing: 0, // an index into the layers with experts
-};
+function takeData(newData) {
+  data = newData;
+  stepsByName = new Map(data.steps.map((step, index) => [step.name, Object.assign(step, { index })]));
+  hasSource = data.stacks.length > 1;
+  mainStack = data.stacks.at(-1); // the one that the head follows
+}
 
 const story = () => data.stories[state.language];
 const told = (step) => ({ title: story().steps[step.name][0], text: story().steps[step.name][1] });
 const say = (key, facts = {}) => story().labels[key].replace(/\{(\w+)\}/g, (_, name) => facts[name]);
 const range = (length) => Array.from({ length }, (_, index) => index);
+const neighbour = (values, value, by) => values[values.indexOf(value) + by] ?? value;
 const total = (numbers) => numbers.reduce((sum, number) => sum + number, 0);
 
 /** "Decoder · layer 1" or "Encoder · Embedding". */
@@ -31,6 +23,10 @@ function placeName(stack, place) {
   const name = typeof place === "number" ? say("layer_n", { n: place }) : say(place);
   return hasSource && stack !== "output" ? `${say(stack)} · ${name}` : name;
 }
+
+/** The places along the residual stream, from the last layer down to the embedding. */
+const streamLabels = (length) =>
+  [say("embedding"), ...range(length - 1).map((n) => say("layer_n", { n }))].reverse();
 
 // Tensors
 
@@ -73,6 +69,8 @@ function transposed(matrix) {
   };
 }
 
+const hasHeads = (step) => Boolean(step.value.caption); // or a table for each of a token's experts
+
 /** Which of a step's heads serves this query head. Keys and values may have fewer. */
 const ownHead = (step, head) => Math.floor(head / (step.groupSize ?? 1));
 
@@ -80,7 +78,7 @@ const ownHead = (step, head) => Math.floor(head / (step.groupSize ?? 1));
 function headsAt(step) {
   const whole = step.value.whole[0] * step.groupSize;
   const shown = Math.min(whole, data.shownHeads);
-  return { whole, shown, chosen: Math.min(state.head, shown - 1) };
+  return { whole, shown, chosen: Math.min(state.own.head, shown - 1) };
 }
 
 /** A step's value for one query head, with tokens along the axes that have them. */
@@ -109,3 +107,5 @@ function brief(value, limit) {
   const text = value.toFixed(tiny ? 3 : size >= 99.5 ? 0 : size >= 9.95 ? 1 : 2).replace(/^-(?=[0.]+$)/, "");
   return withMinus(tiny ? text.replace("0.", ".") : text);
 }
+
+const guessLine = (id, probability) => `${data.names[id]}  ${percent(probability)}`;

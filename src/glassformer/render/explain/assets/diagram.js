@@ -22,6 +22,9 @@ function layerOnShow(stack, current) {
   return inLayers.at(current.index < inLayers[0]?.index ? 0 : -1)?.layer;
 }
 
+const boxOf = (step) =>
+  boxesOf(stackOf(step), layerOnShow(stackOf(step), step)).find((item) => item.steps.includes(step));
+
 function partName(stack, part) {
   return say(stack === "decoder" && part === "attention" ? "masked_attention" : part);
 }
@@ -61,7 +64,7 @@ function layOutStack(stack, layer, left) {
   return { stack, layer, boxes, branch, sum, left, width: COLUMN.width + COLUMN.branch };
 }
 
-const wire = (path, kind = "") => shape("path", { class: `wire ${kind}`, d: path, "marker-end": "url(#arrow)" });
+const wire = (path, kind = "") => shape("path", { class: `wire ${kind}`, d: path });
 const wiresDown = (boxes) => boxes.slice(1).map((item, index) => wire(`M${item.x} ${boxes[index].bottom}V${item.top}`));
 
 /** From the start of the layer, through the branch, to its sum. */
@@ -84,9 +87,10 @@ function bypass(boxes, index) {
   return wire(`M${sum.x} ${start.top - 9}H${side}V${sum.middle}H${sum.x + sum.width / 2}`);
 }
 
-function drawBox(stack, item, current) {
+function drawBox(stack, item, current, route) {
   const { x, width, top, middle, bottom, part, steps } = item;
-  const open = () => goToStep(steps[0].index);
+  const first = route.find((step) => steps.includes(step));
+  const open = () => first && walkTo(first);
   const attributes = {
     id: `box-${steps[0].index}`,
     class: steps.some((step) => step.origin || step.verdict === "failed") ? "node own" : "node",
@@ -116,7 +120,7 @@ function drawFrame({ stack, layer, left, width }, inside) {
   ];
 }
 
-function drawStack(layout, current) {
+function drawStack(layout, current, route) {
   const { stack, boxes, branch, sum } = layout;
   const { x } = boxes[0];
   const inside = boxes.filter((item) => item.inLayer);
@@ -126,7 +130,7 @@ function drawStack(layout, current) {
     wiresDown(boxes),
     sum && branchWires(branch, sum),
     boxes.map((item, index) => item.steps[0].topic === "residual" && item !== sum && bypass(boxes, index)),
-    [...boxes, ...branch].map((item) => drawBox(stack, item, current)),
+    [...boxes, ...branch].map((item) => drawBox(stack, item, current, route)),
   ];
 }
 
@@ -141,7 +145,8 @@ function drawMemory(encoder, decoder) {
   ];
 }
 
-function diagram(current) {
+/** `route` holds the steps of the walk. If it runs from the output up, so do the arrows. */
+function diagram(current, route) {
   let left = 0;
   const stacks = data.stacks.map((stack) => {
     const layout = layOutStack(stack, layerOnShow(stack, current), left);
@@ -150,10 +155,10 @@ function diagram(current) {
   });
   const width = left - COLUMN.gutter + 2;
   const height = Math.max(...stacks.map(({ stack, boxes }) => boxes.at(-1).bottom + (stack === mainStack ? 3 : 42)));
-  const arrow = { id: "arrow", markerUnits: "userSpaceOnUse", markerWidth: 5, markerHeight: 6, refX: 5, refY: 3, orient: "auto" };
+  const arrow = { id: "arrow", markerUnits: "userSpaceOnUse", markerWidth: 5, markerHeight: 6, refX: 5, refY: 3, orient: "auto-start-reverse" };
   const size = `width: ${width / (width > 2 * COLUMN.box ? 15 : 12.5)}rem`;
-  return shape("svg", { class: "diagram", viewBox: `-1 0 ${width} ${height}`, style: size, "aria-label": say("diagram") },
+  return shape("svg", { class: route[0].index > route.at(-1).index ? "diagram reversed" : "diagram", viewBox: `-1 0 ${width} ${height}`, style: size, "aria-label": say("diagram") },
     shape("marker", arrow, shape("path", { d: "M0 0L5 3L0 6Z" })),
-    stacks.map((stack) => drawStack(stack, current)),
+    stacks.map((stack) => drawStack(stack, current, route)),
     hasSource && drawMemory(...stacks));
 }

@@ -1,8 +1,9 @@
 // Small builders for the page. Text only ever enters as text nodes, never as markup.
 
 function fill(node, attributes, children) {
+  node.handlers = {};
   for (const [name, value] of Object.entries(attributes)) {
-    if (name.startsWith("on")) node.addEventListener(name.slice(2), value);
+    if (name.startsWith("on")) node[name] = node.handlers[name] = (event) => void value(event);
     else node.setAttribute(name, value);
   }
   node.append(...children.flat(Infinity).filter((child) => child || child === 0));
@@ -27,6 +28,18 @@ function choices(id, options, chosen, choose) {
 const chips = (id, label, options, chosen, choose) =>
   box("chips", label && element("span", {}, label), choices(id, options, chosen, choose));
 
+function rangeInput(id, label, { min, max, step = 1 }, value, set) {
+  const oninput = (event) => set(Number(event.target.value));
+  return element("input", { id, type: "range", min, max, step, value, "aria-label": label, oninput });
+}
+
+/** `limits` is { min, max, step }, and `text` is the value as the reader sees it. */
+function slider(id, label, limits, value, set, text = value) {
+  const input = rangeInput(id, label, limits, value, set);
+  input.ariaValueText = text;
+  return element("label", { class: "slider" }, element("span", {}, label), input, element("b", {}, text));
+}
+
 const numbered = (length) => range(length).map((index) => [index, index]);
 
 /** Large numbers, each over its caption. */
@@ -42,3 +55,13 @@ function formula(text) {
   });
   return box("formula", parts);
 }
+
+const codeBlock = (code) => element("pre", { class: "code" }, code);
+
+const formulaAndCode = (text, code) => box("statement", formula(text), code && codeBlock(code));
+
+const MARKS = { passed: ["✓", "good"], failed: ["✗", "bad"], not_checked: ["?", "unsure"] };
+const marked = (tag, verdict, text) => element(tag, { class: MARKS[verdict][1] }, `${MARKS[verdict][0]} ${text}`);
+
+/** What the check says of a step of the user's, or of one that differs. */
+const verdictOn = (step) => story().verdicts[step.name] && marked("p", step.verdict, story().verdicts[step.name]);

@@ -106,6 +106,6 @@ function savePicture(canvas, title, detail) {
   write(pen, captions[0], margin, 1.5 * margin, { size: look.rem, align: "left", bold: true });
   write(pen, captions[1], margin, 3 * margin, { size: 0.85 * look.rem, align: "left", colour: look.muted });
   pen.drawImage(canvas, margin, 4.5 * margin, canvas.clientWidth, canvas.clientHeight);
-  const name = state.view === "forward" ? data.steps[state.step].name : state.view;
+  const name = state.own.step ?? state.view;
   element("a", { href: picture.toDataURL("image/png"), download: `${name}.png` }).click();
 }

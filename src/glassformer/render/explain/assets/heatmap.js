@@ -151,3 +151,7 @@ function followPointer(canvas, map, grid) {
   canvas.onmouseleave = (event) => showTip(event, null);
   canvas.onclick = (event) => cellAt(event) && map.pick?.(...cellAt(event));
 }
+
+/** The hint about orange frames, if the map has any. */
+const frameHint = ({ rows, columns, outlined }) =>
+  (range(rows).some((row) => range(columns).some((column) => outlined(row, column))) ? say("outlined") : "");

@@ -61,3 +61,5 @@ function trainingView() {
     prose("outcome"),
     headlines([before.toFixed(4), say("loss_before")], [after.toFixed(4), say("loss_after")]));
 }
+
+addView({ name: "training", chapter: "training", draw: trainingView });

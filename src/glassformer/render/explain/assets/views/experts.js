@@ -1,5 +1,6 @@
 // Which experts each token went to, and how many tokens each expert got.
 
+const routedLayers = () => data.routing.map(({ layer }) => layer);
 const expertName = (n) => say("expert_n", { n });
 
 /** A row for each token, with its experts in the order of the router's choice. */
@@ -31,7 +32,7 @@ function routesMap({ chosen, shares, loads }) {
   };
 }
 
-function loadsMap() {
+function loadsMap(chosen) {
   const { routing } = data;
   const at = (row, expert) => routing[row].loads[expert];
   const columns = routing[0].loads.length;
@@ -43,23 +44,33 @@ function loadsMap() {
     at,
     text: columns <= 32 ? (row, expert) => String(at(row, expert)) : undefined,
     tip: (row, expert) => `${expertName(expert)}  ${at(row, expert)}`,
-    mark: { rows: [state.routing, state.routing + 1] },
-    pick: (row) => update({ routing: row }),
+    mark: { rows: [chosen, chosen + 1] },
+    pick: (row) => change({ layer: routing[row].layer }),
     cell: [columns <= 32 ? 1.5 : 0.15, 5],
     height: 2 * routing.length,
   };
 }
 
-function expertsView() {
-  const routing = data.routing[state.routing];
-  const layers = data.routing.map(({ layer }, index) => [index, layer]);
+function expertsView(own) {
+  const index = routedLayers().indexOf(own.layer);
+  const routing = data.routing[index];
+  const layers = routedLayers().map((layer) => [layer, layer]);
   const layer = say("layer_n", { n: routing.layer });
   const figures = [figure(say("chosen"), layer, heatmap(chosenMap(routing))), figure(say("routes"), layer, heatmap(routesMap(routing)))];
   return box("stack",
     heading("experts"),
     prose("experts"),
-    chips("layer", say("layer"), layers, state.routing, (index) => update({ routing: index })),
+    chips("layer", say("layer"), layers, own.layer, (layer) => change({ layer })),
     routing.loads.length <= 16 ? box("columns top", figures) : figures,
     prose("loads"),
-    figure(say("loads"), say("loads_detail"), heatmap(loadsMap())));
+    figure(say("loads"), say("loads_detail"), heatmap(loadsMap(index))));
 }
+
+addView({
+  name: "experts",
+  chapter: "forward",
+  isShown: () => data.routing.length > 0,
+  fields: { layer: () => oneOf(routedLayers()) },
+  layerBy: (by) => change({ layer: neighbour(routedLayers(), state.own.layer, by) }),
+  draw: expertsView,
+});

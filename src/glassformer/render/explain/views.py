@@ -1,0 +1,26 @@
+"""The page's views. Each is a script in assets/views, with a style sheet if it needs one."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from glassformer.explanation.records import Trace
+from glassformer.render.explain.packing import Packer
+
+
+class View(NamedTuple):
+    name: str  # of its files, and of its part of the page's data
+    data: Callable[[Trace, Packer], Any] | None = None  # a result of None hides the view
+
+
+# A script names its chapter. Within a chapter, the tabs stand in this order.
+VIEWS = (
+    View("forward"),
+    View("experts"),
+    View("attention"),
+    View("prediction"),
+    View("lens"),
+    View("decoding"),
+    View("training"),
+    View("check"),
+    View("parameters"),
+)
