@@ -23,7 +23,7 @@ const addControls = (part) => controls.push(part);
 const viewsOf = (chapter) => allViews.filter((view) => view.chapter === chapter && view.isShown());
 const shownViews = () => CHAPTERS.flatMap(viewsOf);
 const viewNamed = (name) => shownViews().find((view) => view.name === name);
-const currentView = () => viewNamed(state.view) ?? shownViews()[0];
+const currentView = () => viewNamed(state.view) ?? viewNamed("forward");
 
 // A field is { initial, read(text) }. `read` gives undefined for a value that it cannot take, so
 // an old address, or a choice that new data has outdated, falls back to the initial one.
