@@ -18,6 +18,7 @@ from glassformer.edits.watching import in_graph_order
 from glassformer.explanation.outline import Outline, parents_of
 from glassformer.explanation.recording import ModuleCall, Seen, StepCost, weights_of
 from glassformer.explanation.records import Step, StepOrigin
+from glassformer.explanation.tape import as_float
 from glassformer.explanation.variants import asides_of, part_of, variant_of
 from glassformer.graph.node import Node, Shape
 from glassformer.graph.writer import length_of
@@ -244,10 +245,8 @@ class _Walk:
         name = captured.step.name
         while name in self.steps:
             name += "′"
-        if captured.value.requires_grad:  # a view of a weight, which the training step will change
-            captured.value = captured.value.detach().clone()
         if captured.value.is_floating_point():
-            captured.value = captured.value.float()
+            captured.value = as_float(captured.value)
         captured.step = replace(captured.step, name=name, shape=tuple(captured.value.shape))
         self.steps[name] = captured
         return name

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from glassformer.edits.departures import is_within
+from glassformer.explanation.tape import has_moved, with_place
 from glassformer.verify.instruments import FlopCounter, SavedTensors
 
 
@@ -22,7 +23,7 @@ class StepCost(NamedTuple):
 class Seen(NamedTuple):
     """What one hook saw."""
 
-    value: Any  # with each tensor on the CPU, as it was then
+    value: Any  # with each tensor on the CPU, as it was then, and with its place for the tape
     spent: StepCost  # by the pass so far
 
 
@@ -98,7 +99,7 @@ def recording(model: nn.Module, is_stock: bool, suffix: str = "") -> Iterator[Ca
 
 class _Recorder:
     def __init__(self, model: nn.Module, spent: Callable[[], StepCost], is_stock: bool) -> None:
-        self.spent, self.keep = spent, Tensor.cpu if is_stock else self._copy
+        self.spent, self.keep = spent, self._share if is_stock else self._copy
         self.calls: Calls = {}
         self.running: list[ModuleCall] = []
         self.copies = WeakTensorKeyDictionary()
@@ -137,10 +138,17 @@ class _Recorder:
     def _see(self, value: Any) -> Seen:
         return Seen(map_tensors(self.keep, value), self.spent())
 
+    def _share(self, tensor: Tensor) -> Tensor:
+        if not torch.is_grad_enabled():
+            return tensor.detach().cpu()
+        if tensor not in self.copies:
+            self.copies[tensor] = with_place(tensor.detach().cpu(), tensor)
+        return self.copies[tensor]
+
     def _copy(self, tensor: Tensor) -> Tensor:
         """Many hooks see one tensor. It is copied again only if it has changed."""
         now = tensor.detach().cpu()
         copy = self.copies.get(tensor)
-        if copy is None or not torch.equal(copy, now):
-            self.copies[tensor] = copy = now.clone()
+        if copy is None or not torch.equal(copy, now) or has_moved(copy, tensor):
+            self.copies[tensor] = copy = with_place(now.clone(), tensor)
         return copy
