@@ -20,17 +20,23 @@ from glassformer.language import speaking
 from glassformer.phrases import Joined, Phrase, catalogue, localize, say
 
 SOURCE = Path(glassformer.__file__).parent
+ERRORS = ("UserError", "NotText", "Empty")
 
 
 @cache
 def marked():
-    """Each call that marks a sentence, with its place."""
+    """Each call that marks a sentence, with its place. An error may be given any text."""
     found = []
     for path in SOURCE.rglob("*.py"):
-        if "glassformer.phrases" in (text := path.read_text("utf-8")):
-            for node in ast.walk(ast.parse(text)):
-                if isinstance(node, ast.Call) and getattr(node.func, "id", "") in ("say", "Phrase"):
-                    found.append((f"{path.relative_to(SOURCE)}:{node.lineno}", node))
+        text = path.read_text("utf-8")
+        if not re.search("phrases|UserError", text):
+            continue
+        for node in ast.walk(ast.parse(text)):
+            name = getattr(node.func, "id", "") if isinstance(node, ast.Call) else ""
+            is_error = name in ERRORS and node.args and isinstance(node.args[0], ast.Constant)
+            is_passed_on = name and any(keyword.arg is None for keyword in node.keywords)
+            if (name in ("say", "Phrase") or is_error) and not is_passed_on:
+                found.append((f"{path.relative_to(SOURCE)}:{node.lineno}", node))
     return found
 
 
@@ -46,10 +52,12 @@ def test_a_marked_sentence_is_a_literal_and_is_given_its_facts():
 
 
 def test_every_sentence_is_translated_once_and_every_translation_is_used():
-    used = {call.args[0].value: place for place, call in marked()}
+    used = {call.args[0].value for _, call in marked()}
     files = (SOURCE / "phrases" / "zh").glob("*.toml")
     translated = Counter(key for file in files for key in tomllib.loads(file.read_text("utf-8")))
-    assert not {key: place for key, place in used.items() if key not in translated}
+    # An error with no facts bears no mark of its own, and a rare one may stay English.
+    needed = [(place, x) for place, x in marked() if x.keywords or x.func.id not in ERRORS]
+    assert not {x.args[0].value: place for place, x in needed if x.args[0].value not in translated}
     assert not [key for key in translated if key not in used]
     assert not [key for key, count in translated.items() if count > 1]
 

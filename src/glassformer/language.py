@@ -1,18 +1,21 @@
 """Choosing a language. A long report keeps its words in a TOML file for each; see `phrases` too."""
 
 import tomllib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, wraps
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, ParamSpec, TypeVar, cast, get_args
 
 from glassformer.config.fields import convert
 from glassformer.errors import UserError
-from glassformer.phrases import LANGUAGE, localize, message_of
+from glassformer.phrases import LANGUAGE, localize
 from glassformer.phrases import Language as Language
 
 LANGUAGES: tuple[Language, ...] = get_args(Language)
+
+P = ParamSpec("P")
+R = TypeVar("R")
 
 
 def as_language(name: str | None) -> Language:
@@ -27,10 +30,32 @@ def speaking(name: str | None) -> Iterator[Language]:
     try:
         yield LANGUAGE.get()
     except UserError as error:
-        error.args = (localize(message_of(error)),)
+        error.args = (localize(str(error)),)
         raise
     finally:
         LANGUAGE.reset(token)
+
+
+def in_language(function: Callable[P, R]) -> Callable[P, R]:
+    """Runs a public function in the language of its `lang=`."""
+
+    @wraps(function)
+    def spoken(*args: P.args, **kwargs: P.kwargs) -> R:
+        with speaking(cast(str | None, kwargs.get("lang"))):
+            return function(*args, **kwargs)
+
+    return spoken
+
+
+def localizing(note: Callable[[str], object], name: str | None) -> Callable[[str], object]:
+    """A callback that hands `note` each sentence in this language, whenever it is called."""
+    language = as_language(name)
+
+    def pass_on(text: str) -> None:
+        with speaking(language):
+            note(localize(text))
+
+    return pass_on
 
 
 @cache

@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 from twins import make_twin, open_weights_alone, save_twin, their_logits
 
 from glassformer import UserError, load
-from glassformer.store.notes import note_once
+from glassformer.store.notes import _warn_once
 
 IDS = torch.tensor([[4, 9, 200, 31]])
 
@@ -17,7 +17,7 @@ IDS = torch.tensor([[4, 9, 200, 31]])
 def saved(twin, folder, tensors):
     twin.config.save_pretrained(folder)
     save_file({name: x.clone() for name, x in tensors.items()}, folder / "model.safetensors")
-    note_once.cache_clear()
+    _warn_once.cache_clear()
     return folder
 
 

@@ -19,7 +19,7 @@ from twins import make_twin, save_twin
 
 from glassformer import UserError, load, train
 from glassformer.store.locate import read_config
-from glassformer.store.notes import note_once
+from glassformer.store.notes import _warn_once
 
 OLD, NEW = "a" * 40, "b" * 40
 TEMPLATE = "{% for message in messages %}{{ message.content }}{% endfor %}"
@@ -91,7 +91,7 @@ def hub(commits, tmp_path, monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
     monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(time, "sleep", server.waits.append)  # between the client's retries
-    note_once.cache_clear()
+    _warn_once.cache_clear()
     threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
     yield server
     disconnect(server)

@@ -28,7 +28,7 @@ from glassformer.costing.report import Comparison
 from glassformer.costing.serving.from_graph import served_model
 from glassformer.errors import UserError
 from glassformer.families.describe import is_in_nf4, is_known
-from glassformer.language import as_language
+from glassformer.language import as_language, in_language
 from glassformer.store.locate import Location, locate
 
 if TYPE_CHECKING:
@@ -46,6 +46,7 @@ USUAL_SEQ = 1024
 _MULTIPLES = {"k": 10**3, "m": 10**6, "b": 10**9, "t": 10**12}
 
 
+@in_language
 def cost(
     model: "str | Path | ModelConfig | Transformer | Bundle",
     *,
@@ -92,7 +93,10 @@ def cost(
     refuse_the_others_options(serve, locals(), cost.__kwdefaults__ or {})
     language = as_language(lang)
     if not 0.001 <= utilization <= 1:
-        raise UserError(f"utilization is a share of the peak, as in 0.4, not {utilization}.")
+        raise UserError(
+            "utilization is a share of the peak, as in 0.4, not {utilization}.",
+            utilization=utilization,
+        )
     _refuse_options_among(changes or {})
     name, source, held, location = _read(model)
     if held and changes:
@@ -235,7 +239,7 @@ def _refuse_options_among(changes: Mapping[str, Any]) -> None:
     """`train` takes these through --set, so people try that here too."""
     for key in changes:
         if key in ("batch", "seq", "accumulation", "precision", "optimizer", "attention"):
-            raise UserError(f"--set changes the model. For the step's {key}, use --{key}.")
+            raise UserError("--set changes the model. For the step's {key}, use --{key}.", key=key)
 
 
 def _read(model: Any) -> tuple[str, Source, "Transformer | None", Location | None]:
@@ -319,4 +323,6 @@ def _count_of(tokens: float | str | None) -> int | None:
         count = float(text[:-1] if multiple > 1 else text) * multiple
         if 1 <= count <= 1e24:
             return round(count)
-    raise UserError(f"tokens must be a count such as 100M, 300B or 1.5e12, not {tokens!r:.40}.")
+    raise UserError(
+        "tokens must be a count such as 100M, 300B or 1.5e12, not {tokens!r:.40}.", tokens=tokens
+    )

@@ -41,7 +41,9 @@ def write_data(folder: Path) -> tuple[Path, Path]:
     """The demo's text and its pairs, as the files that a user would bring."""
     text, pairs = folder / "python-manual.txt", folder / "dates.tsv"
     if folder.exists() and any(folder.iterdir()) and not text.exists():
-        raise UserError(f"{folder} holds files that are not the demo's. Use another --out.")
+        raise UserError(
+            "{folder} holds files that are not the demo's. Use another --out.", folder=folder
+        )
     folder.mkdir(parents=True, exist_ok=True)
     text.write_text(python_manual(), encoding="utf-8")
     rows = [("written", "iso"), *date_pairs(20_000)]

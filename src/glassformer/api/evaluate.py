@@ -12,6 +12,8 @@ from glassformer.api.pages import page_path, write_page
 from glassformer.api.scores import Compared, PairScores, TextScores
 from glassformer.decode.defaults import BATCH
 from glassformer.errors import UserError
+from glassformer.language import in_language
+from glassformer.phrases import Joined, Phrase
 from glassformer.render.training import ProgressDisplay
 from glassformer.text.account import Account
 from glassformer.text.conversations import Dialogues
@@ -33,6 +35,7 @@ if TYPE_CHECKING:
 _SIGNATURE = '{"is_exact": '  # opens a file of answers
 
 
+@in_language
 def evaluate(
     model: "str | Path | Bundle",
     files: Files = (),
@@ -53,6 +56,7 @@ def evaluate(
     device: str | None = None,
     edit: "Edit | str | Path | None" = None,
     progress: bool = True,
+    lang: str | None = None,
 ) -> TextScores | PairScores:
     """The likelihood of text or of conversations' answers, or BLEU and chrF on pairs.
 
@@ -121,7 +125,7 @@ def _score_likelihood(
     else:
         total = score_text(bundle, found, listen)
     if not total.tokens or not total.bytes:
-        raise UserError("\n".join(["There is no text to score.", *account.lines()]))
+        raise UserError(Joined("\n", [Phrase("There is no text to score."), *account.lines()]))
     report(account, listen)
     per_byte = total.nats / total.bytes
     per_token, bits = total.nats / total.tokens, per_byte / math.log(2)
@@ -152,7 +156,7 @@ def _with_answers(
         # What counts is the answer, and not the reasoning that led to it.
         text, expected = (x.rpartition("</think>")[2] for x in (answer.text, answer.expected or ""))
         compared.append(Compared.of(answer.prompt, text, expected, question.conversation.place))
-        listen(Counted("Answering", len(compared), len(questions)))
+        listen(Counted(Phrase("Answering"), len(compared), len(questions)))
     found = _compare(compared)
     return replace(
         scores,

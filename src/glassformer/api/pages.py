@@ -10,9 +10,11 @@ def page_path(path: str | Path, signature: str) -> Path:
     """`path`, unless a page would destroy something there. Pages hold `signature` near the top."""
     path = Path(path).expanduser()
     if path.is_dir():
-        raise UserError(f"{path} is a folder. Name a file in it.")
+        raise UserError("{path} is a folder. Name a file in it.", path=path)
     if path.exists() and not (path.is_file() and _is_replaceable(path, signature)):
-        raise UserError(f"{path} exists and was not written by this command. Choose another name.")
+        raise UserError(
+            "{path} exists and was not written by this command. Choose another name.", path=path
+        )
     return path
 
 

@@ -2,10 +2,12 @@
 
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from glassformer.config.model import ModelConfig
+from glassformer.language import in_language, speaking
+from glassformer.phrases import LANGUAGE, Language
 from glassformer.render.preview import preview_html, preview_text
 from glassformer.render.training import ProgressDisplay
 from glassformer.training.request import Data, File, Files, Held, Request
@@ -19,16 +21,22 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, repr=False)
 class Preview(Survey):
+    lang: Language = field(default_factory=LANGUAGE.get, compare=False)
+
     def to_dict(self) -> dict[str, Any]:
-        return vars(self) | {"examples": list(map(_to_dict, self.examples))}
+        found = {name: value for name, value in vars(self).items() if name != "lang"}
+        return found | {"examples": list(map(_to_dict, self.examples))}
 
     def __repr__(self) -> str:
-        return preview_text(self)
+        with speaking(self.lang):
+            return preview_text(self)
 
     def _repr_html_(self) -> str:
-        return preview_html(self)
+        with speaking(self.lang):
+            return preview_html(self)
 
 
+@in_language
 def preview(
     files: Files = (),
     *,
@@ -50,6 +58,7 @@ def preview(
     encoding: str | None = None,
     device: str | None = None,
     progress: bool = True,
+    lang: str | None = None,
 ) -> Preview:
     """Read the data as `train` would with these arguments. It writes nothing, and loads no weights.
 

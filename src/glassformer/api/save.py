@@ -16,8 +16,8 @@ def save(bundle: Bundle, folder: str | Path, *, overwrite: bool = False) -> Path
     path = Path(folder).expanduser()
     require_utf8_name(path)
     if path.is_file():
-        raise UserError(f"{path} is a file. Give a folder, or a new name.")
+        raise UserError("{path} is a file. Give a folder, or a new name.", path=path)
     if path.exists() and not (overwrite or is_unused(path)):
-        raise UserError(f"{path} is not empty. Give a new name, or pass overwrite=True.")
+        raise UserError("{path} is not empty. Give a new name, or pass overwrite=True.", path=path)
     save_folder(bundle, path)
     return path

@@ -1,9 +1,12 @@
 """What `evaluate` finds."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, field, fields
 from typing import Any
 
+from glassformer.language import speaking
+from glassformer.phrases import LANGUAGE, Language, Phrase, localize
 from glassformer.text.scores import TranslationScores
 
 
@@ -23,16 +26,25 @@ class Compared:
         return cls(text.split() == expected.split(), prompt, text, expected, place)
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, repr=False)
 class _Scores:
     answers: list[Compared] = field(default_factory=list)
+    lang: Language = field(default_factory=LANGUAGE.get, compare=False)
 
     def to_dict(self) -> dict[str, Any]:
-        values = {x.name: getattr(self, x.name) for x in fields(self) if x.name != "answers"}
+        values = {x.name: getattr(self, x.name) for x in fields(self)}
+        del values["answers"], values["lang"]
         return {name: value for name, value in values.items() if value is not None}
 
+    def _lines(self) -> Iterator[str]:
+        raise NotImplementedError
 
-@dataclass(frozen=True)
+    def __repr__(self) -> str:
+        with speaking(self.lang):
+            return "\n".join(map(localize, self._lines()))
+
+
+@dataclass(frozen=True, repr=False)
 class TextScores(_Scores):
     nats_per_byte: float  # unlike the scores for each token, it compares across tokenizers
     bits_per_byte: float
@@ -45,32 +57,40 @@ class TextScores(_Scores):
     chrf: float | None = None
     chrf_signature: str | None = None
 
-    def __repr__(self) -> str:
-        lines = [
-            f"{self.nats_per_byte:.4f} nats a byte ({self.bits_per_byte:.4f} bits), "
-            f"over {self.bytes:,} bytes.",
-            f"{self.nats_per_token:.4f} nats a token "
-            f"(perplexity {math.exp(min(self.nats_per_token, 700)):,.2f}), "
-            f"over {self.tokens:,} tokens.",
-        ]
+    def _lines(self) -> Iterator[str]:
+        yield Phrase(
+            "{nats:.4f} nats a byte ({bits:.4f} bits), over {n:,} bytes.",
+            nats=self.nats_per_byte,
+            bits=self.bits_per_byte,
+            n=self.bytes,
+        )
+        perplexity = math.exp(min(self.nats_per_token, 700))
+        yield Phrase(
+            "{nats:.4f} nats a token (perplexity {perplexity:,.2f}), over {n:,} tokens.",
+            nats=self.nats_per_token,
+            perplexity=perplexity,
+            n=self.tokens,
+        )
         if self.win_rate is not None:
-            lines.append(
-                "Win rate: the chosen answer is likelier than the rejected one in "
-                f"{self.win_rate:.1%} of the records."
+            yield Phrase(
+                "Win rate: the chosen answer is likelier than the rejected one in {win_rate:.1%} "
+                "of the records.",
+                win_rate=self.win_rate,
             )
         if self.answers:
-            lines.append(f"chrF {self.chrf:.2f}  {self.chrf_signature}")
-            lines.append(f"Exactly right: {self.exact:.1f}% of {len(self.answers):,} answers.")
-        return "\n".join(lines)
+            yield f"chrF {self.chrf:.2f}  {self.chrf_signature}"
+            yield Phrase(
+                "Exactly right: {exact:.1f}% of {n:,} answers.",
+                exact=self.exact,
+                n=len(self.answers),
+            )
 
 
 @dataclass(frozen=True, repr=False)
 class PairScores(_Scores, TranslationScores):
     exact: float  # the percentage that equal their targets: BLEU is 0 on answers of a few words
 
-    def __repr__(self) -> str:
-        return (
-            f"BLEU {self.bleu:.2f}  {self.bleu_signature}\n"
-            f"chrF {self.chrf:.2f}  {self.chrf_signature}\n"
-            f"Exactly right: {self.exact:.1f}%"
-        )
+    def _lines(self) -> Iterator[str]:
+        yield f"BLEU {self.bleu:.2f}  {self.bleu_signature}"
+        yield f"chrF {self.chrf:.2f}  {self.chrf_signature}"
+        yield Phrase("Exactly right: {exact:.1f}%", exact=self.exact)

@@ -11,6 +11,7 @@ from glassformer.costing.serving.record import ServedModel
 from glassformer.costing.serving.report import EFFICIENCY, MEASURED_EFFICIENCY
 from glassformer.costing.serving.weights import Weights
 from glassformer.errors import UserError
+from glassformer.phrases import Phrase
 from glassformer.store.files import read_json
 from glassformer.store.locate import Location
 
@@ -37,7 +38,7 @@ def refuse_the_others_options(
             raise UserError(
                 f"{flag} is an option of training. {remedy.get(name, 'Leave it out')} with --serve."
                 if serve
-                else f"{flag} is an option of serving. Add --serve."
+                else Phrase("{flag} is an option of serving. Add --serve.", flag=flag)
             )
 
 

@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from glassformer.cli import decoding
-from glassformer.cli.options import Device, Edit, Encoding, Json, Model, print_json
+from glassformer.cli.options import Device, Edit, Encoding, Json, Lang, Model, print_json
 from glassformer.decode.defaults import BATCH
+from glassformer.phrases import Phrase
 from glassformer.render.terminal import show_note
 
 if TYPE_CHECKING:
@@ -42,6 +43,7 @@ def command(
     quantize: decoding.Quantize = None,
     encoding: Encoding = None,
     device: Device = None,
+    lang: Lang = "en",
     as_json: Json = False,
 ) -> None:
     """Converse with a model, a line for each message, or have it answer a file of conversations."""
@@ -79,8 +81,10 @@ def _read_questions(
     from glassformer.text import questions
 
     if str(file) == "-":
-        records = questions.records_in_lines(decoding.read_lines(None, encoding), "standard input")
-        found = questions.read_questions(records, "standard input", account)
+        records = questions.records_in_lines(
+            decoding.read_lines(None, encoding), Phrase("standard input")
+        )
+        found = questions.read_questions(records, Phrase("standard input"), account)
     else:
         found = questions.questions_of(file, encoding, account)
     return [questions.with_defaults(question, system, {}) for question in found]
@@ -93,12 +97,16 @@ def _converse(
 
     typed = sys.stdin.isatty()
     if typed:
-        notes.append("Ctrl-C stops an answer, /reset starts again, and /exit or Ctrl-D ends.")
+        notes.append(
+            Phrase("Ctrl-C stops an answer, /reset starts again, and /exit or Ctrl-D ends.")
+        )
     lines = (line for group in decoding.read_line_groups(None, encoding) for line in group)
     _show_all(notes)
     for number, message in enumerate(map(str.strip, lines)):
-        if not number and are_questions([message], "standard input"):
-            show_note("Each line is taken as a message. To answer JSON records, give --file -.")
+        if not number and are_questions([message], Phrase("standard input")):
+            show_note(
+                Phrase("Each line is taken as a message. To answer JSON records, give --file -.")
+            )
         if message.lower() in ("/exit", "/quit"):
             return
         if message.lower() == "/reset":

@@ -5,7 +5,8 @@ from typing import Annotated
 
 import typer
 
-from glassformer.cli.options import Changes, Edit, Json, Model, parse_changes, print_json
+from glassformer.cli.options import Changes, Edit, Json, Lang, Model, parse_changes, print_json
+from glassformer.phrases import Phrase
 
 _STEP, _SERVE, _PLAN, _REPORT = "The training step", "Serving", "The plan", "The report"
 
@@ -73,7 +74,7 @@ def command(
     ] = False,
     working: Annotated[bool, _option("Show every formula.", _REPORT, "--working")] = False,
     html: Annotated[Path | None, _option("Also write a page.", _REPORT, metavar="FILE")] = None,
-    lang: Annotated[str, _option("en or zh.", _REPORT)] = "en",
+    lang: Lang = "en",
     json: Json = False,
 ) -> None:
     """Count parameters, FLOPs and memory, and say where training or serving fits."""
@@ -113,7 +114,7 @@ def command(
     if html:
         from glassformer.render.terminal import show_note
 
-        show_note(f"Wrote {report.save_html(html)}")
+        show_note(Phrase("Wrote {path}", path=report.save_html(html)))
     if json:
         return print_json(report.to_dict())
     from glassformer.render.cost.terminal import show

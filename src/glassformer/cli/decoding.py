@@ -13,6 +13,7 @@ import typer
 
 from glassformer.decode.defaults import TEMPERATURE
 from glassformer.errors import UserError
+from glassformer.phrases import Phrase
 from glassformer.render.terminal import printable, show_note
 from glassformer.text.files import decode_stream, group_lines, read_chunks
 
@@ -55,7 +56,11 @@ def read_line_groups(file: Path | None, encoding: str | None = None) -> Iterator
     elif sys.stdin.isatty():
         return _typed_lines()
     else:
-        source, name, stream = sys.stdin, "standard input", cast(BufferedReader, sys.stdin.buffer)
+        source, name, stream = (
+            sys.stdin,
+            Phrase("standard input"),
+            cast(BufferedReader, sys.stdin.buffer),
+        )
         chunks = decode_stream(stream, name, encoding, show_note)
     groups = group_lines(chunks, name)
     if not any(_is_same_file(source, output) for output in (sys.stdout, sys.stderr)):
@@ -63,8 +68,9 @@ def read_line_groups(file: Path | None, encoding: str | None = None) -> Iterator
     # All is read before anything is written, or the command would go on to read its own output.
     if not (whole := list(groups)):
         raise UserError(
-            f"The output goes to the file that is read ({name}), which is empty: a shell empties "
-            "the file after > before the command starts. Write to another file."
+            "The output goes to the file that is read ({name}), which is empty: a shell empties "
+            "the file after > before the command starts. Write to another file.",
+            name=name,
         )
     return iter(whole)
 

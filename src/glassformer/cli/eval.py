@@ -42,6 +42,7 @@ def command(
     encoding: options.Encoding = None,
     edit: options.Edit = None,
     device: options.Device = None,
+    lang: options.Lang = "en",
     json: options.Json = False,
 ) -> None:
     """Score a model: nats a byte on text and answers, or BLEU and chrF on pairs."""

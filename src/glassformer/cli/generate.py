@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from glassformer.cli import decoding
-from glassformer.cli.options import Device, Edit, Encoding, Json, Model, print_json
+from glassformer.cli.options import Device, Edit, Encoding, Json, Lang, Model, print_json
 from glassformer.decode.defaults import BATCH
 from glassformer.errors import UserError
 from glassformer.render.terminal import show_note
@@ -38,6 +38,7 @@ def command(
     quantize: decoding.Quantize = None,
     encoding: Encoding = None,
     device: Device = None,
+    lang: Lang = "en",
     as_json: Json = False,
 ) -> None:
     """Continue a prompt as it is given, with no chat template."""
@@ -71,10 +72,11 @@ def _read_prompts(file: Path, encoding: str | None) -> list[str]:
     from glassformer.text.questions import are_questions
 
     if not (prompts := [line for line in decoding.read_lines(file, encoding) if line.strip()]):
-        raise UserError(f"{file} has no prompts. Put one on each line.")
+        raise UserError("{file} has no prompts. Put one on each line.", file=file)
     if are_questions(prompts, str(file)):
         raise UserError(
-            f"{file} holds conversations as JSON, which generate would continue as raw text. "
-            "To have them answered, give the file to `glassformer chat MODEL --file`."
+            "{file} holds conversations as JSON, which generate would continue as raw text. To "
+            "have them answered, give the file to `glassformer chat MODEL --file`.",
+            file=file,
         )
     return prompts

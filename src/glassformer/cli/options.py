@@ -72,7 +72,9 @@ def parse_changes(pairs: list[str] | None) -> dict[str, Any]:
     for pair in pairs or []:
         key, equals, text = map(str.strip, pair.partition("="))
         if not equals:
-            raise UserError(f"--set takes KEY=VALUE, as in --set n_layers=4, not {pair!r}.")
+            raise UserError(
+                "--set takes KEY=VALUE, as in --set n_layers=4, not {pair!r}.", pair=pair
+            )
         try:
             changes[key] = json.loads(text)
         except (ValueError, RecursionError):

@@ -8,9 +8,10 @@ from typing import Annotated
 import typer
 
 from glassformer.cli import decoding
-from glassformer.cli.options import Device, Edit, Encoding, Json, Model, Split, print_json
+from glassformer.cli.options import Device, Edit, Encoding, Json, Lang, Model, Split, print_json
 from glassformer.decode.defaults import BEAM
 from glassformer.errors import UserError
+from glassformer.phrases import Phrase
 from glassformer.render.terminal import show_note
 from glassformer.text.files import JSON_SUFFIXES, TABLE_SUFFIXES, has_suffix
 
@@ -39,6 +40,7 @@ def command(
     quantize: decoding.Quantize = None,
     encoding: Encoding = None,
     device: Device = None,
+    lang: Lang = "en",
     as_json: Json = False,
 ) -> None:
     """Translate a file, a pipe or typed lines: one line out for each line in."""
@@ -51,7 +53,7 @@ def command(
     choices = Choices(beam, n_best, length_penalty, max_tokens, batch, quantize, split, prefix)
     translator = Translator(load_to_decode(model, device, quantize, edit), choices, show_note)
     if not file and sys.stdin.isatty():
-        show_note("Type a line to translate. Ctrl-D ends.")
+        show_note(Phrase("Type a line to translate. Ctrl-D ends."))
     results = map(translator.translate, decoding.read_line_groups(file, encoding))
     if as_json:
         lines = [line for group in results for line in group]
@@ -68,11 +70,15 @@ def command(
 def _check_file(file: Path) -> None:
     if str(file) != "-" and not os.path.exists(file):  # noqa: PTH110 (it takes any name)
         raise UserError(
-            f"There is no file {str(file)!r:.200}. To translate a sentence, leave FILE out and "
-            "type it, or pipe it in."
+            "There is no file {file!r:.200}. To translate a sentence, leave FILE out and type it, "
+            "or pipe it in.",
+            file=str(file),
         )
     if has_suffix(file, TABLE_SUFFIXES + JSON_SUFFIXES):
         show_note(
-            f"Each line of {file} is translated whole, with any other columns, quotes or header. "
-            "To score pairs, use `eval --pairs`."
+            Phrase(
+                "Each line of {file} is translated whole, with any other columns, quotes or "
+                "header. To score pairs, use `eval --pairs`.",
+                file=file,
+            )
         )

@@ -4,6 +4,7 @@ import re
 from collections.abc import Collection, Iterable
 
 from glassformer.errors import UserError
+from glassformer.phrases import Joined
 
 # Hugging Face's families have many names for the same few layers, and some fuse them.
 _THEIRS = {
@@ -55,6 +56,8 @@ def require_targets(targets: Collection[str] | None, paths: Collection[str]) -> 
         if not any(is_target(path, [target]) for path in paths):
             names = dict.fromkeys(path.rpartition(".")[2] for path in paths)
             raise UserError(
-                f"--lora-targets has {target!r:.80}, and this model's blocks have no such layer "
-                f"to adapt. Choose from {', '.join(names)}."
+                "--lora-targets has {target!r:.80}, and this model's blocks have no such layer to "
+                "adapt. Choose from {names}.",
+                target=target,
+                names=Joined(", ", names),
             )

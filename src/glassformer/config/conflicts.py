@@ -25,17 +25,27 @@ _EXCLUDES = {
 def check_conflicts(config: "ModelConfig") -> None:
     for name in _OF_A_SOURCE:
         if getattr(config, name) and not config.has_encoder:
-            raise UserError(f"{name} needs an encoder: set n_encoder_layers as well.")
+            raise UserError("{name} needs an encoder: set n_encoder_layers as well.", name=name)
     for name, others in _EXCLUDES.items():
         for other in others if getattr(config, name) else ():
             if getattr(config, other):
-                raise UserError(f"{name} cannot go with {other}. Unset one of them.")
+                raise UserError(
+                    "{name} cannot go with {other}. Unset one of them.", name=name, other=other
+                )
     for path in LAYER_LISTS:
         for layer in config.value_of(path) or ():
             if not 0 <= layer < config.n_layers:
-                raise UserError(f"{path} has {layer}, but n_layers is {config.n_layers}.")
+                raise UserError(
+                    "{path} has {layer}, but n_layers is {n_layers}.",
+                    path=path,
+                    layer=layer,
+                    n_layers=config.n_layers,
+                )
     if config.gate_clamp and config.activation != "swiglu":
-        raise UserError(f"gate_clamp changes SwiGLU, and the activation is {config.activation}.")
+        raise UserError(
+            "gate_clamp changes SwiGLU, and the activation is {activation}.",
+            activation=config.activation,
+        )
     if config.parallel and config.norm_placement == "post":
         raise UserError("Parallel sublayers have no sum of their own for a post-norm to follow.")
     _check_heads(config)
@@ -47,11 +57,17 @@ def _check_heads(config: "ModelConfig") -> None:
     for name in "n_heads", "encoder_heads":
         if config.head_dim is None and config.d_model % (getattr(config, name) or 1):
             raise UserError(
-                f"{name} ({getattr(config, name)}) must divide d_model ({config.d_model}), "
-                "unless head_dim is set."
+                "{name} ({heads}) must divide d_model ({d_model}), unless head_dim is set.",
+                name=name,
+                heads=getattr(config, name),
+                d_model=config.d_model,
             )
     if config.n_heads % config.kv_heads:
-        raise UserError(f"n_kv_heads ({config.kv_heads}) must divide n_heads ({config.n_heads}).")
+        raise UserError(
+            "n_kv_heads ({kv_heads}) must divide n_heads ({n_heads}).",
+            kv_heads=config.kv_heads,
+            n_heads=config.n_heads,
+        )
     if config.latent and config.kv_heads < config.n_heads:
         raise UserError("Latent attention unpacks a key for every head. Unset n_kv_heads.")
     if config.latent and config.latent.d_rotary >= config.d_head:
@@ -66,8 +82,9 @@ def _check_rope(config: "ModelConfig") -> None:
         )
     if width % 2 and width == config.d_head:
         raise UserError(
-            "Rotary positions turn channels in pairs, so the head width must be even, "
-            f"not {width}. Change head_dim, d_model or n_heads."
+            "Rotary positions turn channels in pairs, so the head width must be even, not "
+            "{width}. Change head_dim, d_model or n_heads.",
+            width=width,
         )
     if width % 2 or not width:
         raise UserError(

@@ -18,6 +18,7 @@ from typing import (
 )
 
 from glassformer.errors import UserError, unknown_name
+from glassformer.phrases import Joined, Phrase
 
 Settings = TypeVar("Settings")
 
@@ -40,7 +41,12 @@ DropoutRate = Annotated[float, Range(0, 0.99)]
 
 _annotations: Callable[[type], dict[str, Any]] = cache(partial(get_type_hints, include_extras=True))
 _TRUTH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
-_KINDS = {bool: "true or false", int: "a whole number", float: "a finite number", str: "text"}
+_KINDS = {
+    bool: Phrase("true or false"),
+    int: Phrase("a whole number"),
+    float: Phrase("a finite number"),
+    str: Phrase("text"),
+}
 
 
 def build(kind: type[Settings], values: Mapping[str, Any]) -> Settings:
@@ -49,9 +55,9 @@ def build(kind: type[Settings], values: Mapping[str, Any]) -> Settings:
     values = {key.lower().replace("-", "_"): value for key, value in values.items()}
     for key in values:
         if key not in declared:
-            raise unknown_name("setting", key, declared)
+            raise unknown_name(Phrase("setting"), key, declared)
     if missing := [name for name in _required(kind) if name not in values]:
-        raise UserError(f"These settings are missing: {', '.join(missing)}.")
+        raise UserError("These settings are missing: {names}.", names=Joined(", ", missing))
     return kind(**values)
 
 
@@ -97,8 +103,14 @@ def convert(name: str, value: Any, annotation: Any) -> Any:
     if origin is Annotated:
         number, (low, high) = convert(name, value, arguments[0]), arguments[1]
         if not low <= number <= high:
-            bound = f"at least {low:,}" if number < low else f"at most {high:,}"
-            raise UserError(f"{name} must be {bound}, not {number}.")
+            bound = (
+                Phrase("at least {low:,}", low=low)
+                if number < low
+                else Phrase("at most {high:,}", high=high)
+            )
+            raise UserError(
+                "{name} must be {bound}, not {number}.", name=name, bound=bound, number=number
+            )
         return number
     if origin is Literal:
         for choice in arguments:
@@ -113,7 +125,12 @@ def convert(name: str, value: Any, annotation: Any) -> Any:
         if isinstance(value, Mapping):
             return build(annotation, value)
         each = " ".join(f"--set {name}.{key}=…" for key in _required(annotation))
-        raise UserError(f"{name} takes a JSON object, not {value!r:.80}. Or give {each}")
+        raise UserError(
+            "{name} takes a JSON object, not {value!r:.80}. Or give {each}",
+            name=name,
+            value=value,
+            each=each,
+        )
     try:
         if annotation is bool:
             return _TRUTH[word]
@@ -125,5 +142,11 @@ def convert(name: str, value: Any, annotation: Any) -> Any:
             return value
     except (KeyError, ValueError):
         pass
-    expected = "a list, as in [0,2]" if origin is tuple else _KINDS.get(annotation, "a JSON object")
-    raise UserError(f"{name} must be {expected}, not {value!r:.80}.")
+    expected = (
+        Phrase("a list, as in [0,2]")
+        if origin is tuple
+        else _KINDS.get(annotation, Phrase("a JSON object"))
+    )
+    raise UserError(
+        "{name} must be {expected}, not {value!r:.80}.", name=name, expected=expected, value=value
+    )

@@ -49,7 +49,7 @@ class Workload:
             raise UserError("Weights in NF4 are frozen, so --quantize needs --lora, as --lora 16.")
         if self.lora_alpha or self.lora_targets:
             flag = "--lora-alpha" if self.lora_alpha else "--lora-targets"
-            raise UserError(f"{flag} is a setting of LoRA. Add --lora, as --lora 16.")
+            raise UserError("{flag} is a setting of LoRA. Add --lora, as --lora 16.", flag=flag)
 
     @property
     def is_mixed(self) -> bool:

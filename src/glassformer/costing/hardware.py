@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from glassformer.config.workload import DeviceType
 from glassformer.errors import UserError
+from glassformer.phrases import Joined
 
 GB, GIB, MIB = 10**9, 2**30, 2**20
 
@@ -136,13 +137,16 @@ def find_gpu(name: str) -> GPU:
         return gpu
     if several := re.fullmatch(r"(\d{1,4}) ?[x×*] ?(.+)", name.strip(), re.IGNORECASE):
         one = find_gpu(several[2]).name.replace(" ", "")
-        raise UserError(f"--gpu names one card. Use --gpu {one} --gpus {several[1]}.")
+        raise UserError("--gpu names one card. Use --gpu {one} --gpus {n}.", one=one, n=several[1])
     number = re.search(r"\d{4}", name)
     alike = [gpu for gpu in (*GPUS, *_OTHER_GPUS) if number and number[0] in gpu.name]
     raise UserError(
-        f"Unknown GPU {name!r:.80}. Give its memory, as in --gpu 24GB, which is taken to have "
-        f"bf16; a Mac, as in --gpu M3-Max-64GB; --gpu {HERE}, which measures this machine; "
-        f"or one of: {', '.join(gpu.name for gpu in alike or GPUS)}."
+        "Unknown GPU {name!r:.80}. Give its memory, as in --gpu 24GB, which is taken to have "
+        "bf16; a Mac, as in --gpu M3-Max-64GB; --gpu {here}, which measures this machine; or one "
+        "of: {names}.",
+        name=name,
+        here=HERE,
+        names=Joined(", ", (gpu.name for gpu in alike or GPUS)),
     )
 
 

@@ -29,6 +29,7 @@ from glassformer.edits.probe import ONE_AT_A_TIME
 from glassformer.errors import UserError
 from glassformer.model.devices import limited_threads, own_random_state, seed_device
 from glassformer.model.transformer import Transformer
+from glassformer.phrases import Phrase
 from glassformer.text.files import Notify
 
 SHORTEST_TRIAL = 16  # tokens
@@ -71,8 +72,11 @@ class CheckedEngine:
             self.kinds.pop(0)
             if not self.kinds:
                 self.note(
-                    "Decoding goes without a KV cache, and reads the whole text again for each "
-                    f"new token. {fault}."
+                    Phrase(
+                        "Decoding goes without a KV cache, and reads the whole text again for "
+                        "each new token. {fault}.",
+                        fault=fault,
+                    )
                 )
         if not self.kinds:
             return Shortcuts(None, batched=False)
@@ -83,7 +87,12 @@ class CheckedEngine:
             long = Trial(self.kinds[0], FEW_ROWS, *lengths)
             if fault := self._try(many, row, source) or self._try(long, row, source):
                 self.may_batch = False
-                self.note(f"Each row is decoded alone, and not in a padded batch. {fault}.")
+                self.note(
+                    Phrase(
+                        "Each row is decoded alone, and not in a padded batch. {fault}.",
+                        fault=fault,
+                    )
+                )
         return Shortcuts(self.kinds[0], self.may_batch)
 
     def _rounded(self, length: int) -> int:
@@ -93,16 +102,24 @@ class CheckedEngine:
         """What is wrong, if anything is."""
         if trial in self.passed:
             return None
-        what = f"A trial of it at {trial.length:,} tokens"
+        length = trial.length
         try:
-            with running(self.model, seed=0, what=f"{what} failed"):
+            with running(
+                self.model,
+                seed=0,
+                what=Phrase("A trial of it at {length:,} tokens failed", length=length),
+            ):
                 agrees = _agrees(self.model, trial, row, source)
         except UserError as error:  # the job itself may still run
-            return str(error).rstrip(".")
+            return fault[:-1] if (fault := str(error)).endswith(".") else fault
         except (MemoryError, RuntimeError):
-            return f"{what} ran out of memory"
+            return Phrase("A trial of it at {length:,} tokens ran out of memory", length=length)
         if not agrees:
-            return f"{what} gave other logits than the model's forward pass"
+            return Phrase(
+                "A trial of it at {length:,} tokens gave other logits than the model's forward "
+                "pass",
+                length=length,
+            )
         self.passed.add(trial)
         return None
 
@@ -144,7 +161,7 @@ class CheckedState:
 
 @contextmanager
 def running(
-    model: Transformer, seed: int, what: str = "The changed model does not run"
+    model: Transformer, seed: int, what: str = Phrase("The changed model does not run")
 ) -> Iterator[None]:
     """In eval mode. Afterwards the model's modes and the caller's random state are as they were."""
     device = next(model.parameters()).device

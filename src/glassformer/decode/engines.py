@@ -25,6 +25,7 @@ from glassformer.model.cache import KVCache
 from glassformer.model.devices import pick_device
 from glassformer.model.nf4 import nf4_sizes
 from glassformer.model.transformer import Transformer
+from glassformer.phrases import Phrase
 from glassformer.store.bundle import Bundle
 from glassformer.store.load import load, load_companions, load_edited, locate_trained
 from glassformer.text.files import Notify
@@ -100,7 +101,9 @@ def choose_engine(
     def own_code(reason: object) -> Engine:
         from glassformer.decode.checked import CheckedEngine
 
-        note(f"Decoding runs the model's own code, which is slower: {reason}.")
+        note(
+            Phrase("Decoding runs the model's own code, which is slower: {reason}.", reason=reason)
+        )
         return CheckedEngine(model, changed, note, seed)
 
     _require_decoder(model.config)
@@ -155,21 +158,22 @@ def _has_kernels(model: Transformer, size: JobSize, note: Notify) -> bool:
     try:
         native.load()
     except native.CompileError as error:
-        note(f"Decoding without the fast kernels: {error}")
+        note(Phrase("Decoding without the fast kernels: {error}", error=error))
         return False
     return True
 
 
 def _is_int8(quantize: str | None) -> bool:
     if quantize is not None and quantize.lower() != "int8":
-        raise unknown_name("quantization", quantize, ["int8"])
+        raise unknown_name(Phrase("quantization"), quantize, ["int8"])
     return quantize is not None
 
 
 def _require_cpu(device: torch.device) -> None:
     if device.type != "cpu":
         raise UserError(
-            f"int8 runs on the CPU, not on {device}. Use --device cpu, or no --quantize."
+            "int8 runs on the CPU, not on {device}. Use --device cpu, or no --quantize.",
+            device=device,
         )
 
 
@@ -179,7 +183,9 @@ def _require_stock(changed: Departures) -> None:
 
 
 def _no_int8(reason: object) -> UserError:
-    return UserError(f"This model cannot run in int8: {reason}. Leave out --quantize.")
+    return UserError(
+        "This model cannot run in int8: {reason}. Leave out --quantize.", reason=reason
+    )
 
 
 def _int8_engine(model: Transformer) -> FastEngine:

@@ -16,6 +16,7 @@ from glassformer.decode.memory import needing_memory
 from glassformer.decode.rules import Rules, first_set, require
 from glassformer.decode.state import Engine
 from glassformer.errors import UserError
+from glassformer.phrases import Phrase
 from glassformer.store.bundle import Bundle
 from glassformer.text.chat import encode_chat, for_chat, without_preamble
 from glassformer.text.files import Notify
@@ -113,13 +114,19 @@ class Translator:
     def _report_overlong(self, number: int, cut: Cut) -> None:
         context = self.cutter.context
         if cut.overlong > context:
-            limit = f"the model reads {context:,}"
+            limit = Phrase("the model reads {context:,}", context=context)
         else:
-            limit = f"the model was trained on up to {self.cutter.usual:,}"
+            limit = Phrase("the model was trained on up to {usual:,}", usual=self.cutter.usual)
         self._report(
-            "too long for the model",
-            f"Line {number:,} has {cut.overlong:,} tokens in one piece and {limit}, "
-            f"so it was translated in {len(cut.sources):,} parts.",
+            Phrase("too long for the model"),
+            Phrase(
+                "Line {number:,} has {overlong:,} tokens in one piece and {limit}, so it was "
+                "translated in {n:,} parts.",
+                number=number,
+                overlong=cut.overlong,
+                limit=limit,
+                n=len(cut.sources),
+            ),
         )
 
     def _search(self, sources: list[list[int]]) -> list[list[Hypothesis]]:
@@ -164,11 +171,18 @@ class Translator:
         ]
         if any(best.tokens[-1] not in self.tokenizer.end_ids for best, *_ in parts):
             self._report(
-                "stopped at the length limit",
-                f"The translation of line {number:,} stopped at the length limit (--max-tokens).",
+                Phrase("stopped at the length limit"),
+                Phrase(
+                    "The translation of line {number:,} stopped at the length limit "
+                    "(--max-tokens).",
+                    number=number,
+                ),
             )
         elif not candidates[0].text:
-            self._report("given no text", f"The model wrote nothing for line {number:,}.")
+            self._report(
+                Phrase("given no text"),
+                Phrase("The model wrote nothing for line {number:,}.", number=number),
+            )
         return candidates
 
     def _text(self, hypothesis: Hypothesis) -> str:
@@ -187,7 +201,7 @@ class Translator:
     def report_totals(self) -> None:
         for kind, count in self.n_notes.items():
             if count > MAX_NOTES:
-                self.note(f"In all, {count:,} lines were {kind}.")
+                self.note(Phrase("In all, {count:,} lines were {kind}.", count=count, kind=kind))
 
 
 def _settle(settings: Mapping[str, Any], rules: Rules, choices: Choices) -> Search:
@@ -195,7 +209,9 @@ def _settle(settings: Mapping[str, Any], rules: Rules, choices: Choices) -> Sear
     usual = require("num_beams", settings.get("num_beams") or BEAM, 1, MAX_BEAM, whole=True)
     beam = require("beam", first_set(choices.beam, max(usual, n_best)), 1, MAX_BEAM, whole=True)
     if n_best > beam:
-        raise UserError(f"A beam of {beam} finds no more than {beam} translations. Raise --beam.")
+        raise UserError(
+            "A beam of {beam} finds no more than {beam} translations. Raise --beam.", beam=beam
+        )
     require("batch", first_set(choices.batch, 1), 1, whole=True)
     require("max_tokens", first_set(choices.max_tokens, 1), 1, whole=True)
     penalty = first_set(choices.length_penalty, settings.get("length_penalty"), 1.0)

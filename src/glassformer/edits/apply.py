@@ -17,6 +17,7 @@ from glassformer.edits.digest import digest_of
 from glassformer.errors import UserError
 from glassformer.model.attention import CORES, MultiHeadAttention
 from glassformer.model.transformer import Transformer
+from glassformer.phrases import Phrase
 
 Edit = Callable[[Transformer], object]
 
@@ -26,7 +27,7 @@ _LIBRARIES = (
     str(Path(traceback.__file__).parent),  # Python's own
     "<frozen",
 )
-_CORE_RULE = (
+_CORE_RULE = Phrase(
     ". A core is called as core(q, k, v, mask), and returns a pair: the mixed values, of shape "
     "(B, H, T, E), and the weights or None."
 )
@@ -50,7 +51,9 @@ def as_edit(edit: Edit | str | Path) -> Edit:
         )
     path = Path(edit).expanduser().absolute()
     if not path.is_file():
-        raise UserError(f"There is no file {edit}. --edit takes a Python file with edit(model).")
+        raise UserError(
+            "There is no file {edit}. --edit takes a Python file with edit(model).", edit=edit
+        )
     name = f"edit_{sha256(bytes(path)).hexdigest()[:8]}"
     loader = SourceFileLoader(name, str(path))
     spec = spec_from_loader(name, loader)
@@ -58,11 +61,13 @@ def as_edit(edit: Edit | str | Path) -> Edit:
     sys.modules[name] = module = module_from_spec(spec)  # dataclasses and pickle look for it there
     if str(path.parent) not in sys.path:
         sys.path.append(str(path.parent))  # so that it can import the files beside it
-    with blaming(f"{edit} cannot be run"):
+    with blaming(Phrase("{edit} cannot be run", edit=edit)):
         # From the source each time: cached bytecode misses a change made within the same second.
         exec(loader.source_to_code(path.read_bytes(), path), vars(module))
     if not callable(function := getattr(module, "edit", None)):
-        raise UserError(f"{edit} has no function edit(model). Add one that changes the model.")
+        raise UserError(
+            "{edit} has no function edit(model). Add one that changes the model.", edit=edit
+        )
     return function
 
 
@@ -71,7 +76,7 @@ def apply_edit(model: Transformer, edit: Edit | str | Path, seed: int = 0) -> Ap
     function, weight, known = as_edit(edit), next(model.parameters()), set(model.modules())
     device, dtype = weight.device, weight.dtype
     digest = digest_of(function)  # as a later load takes it: before the edit has filled any log
-    with blaming("The edit failed"), torch.no_grad(), torch.random.fork_rng(devices=[]):
+    with blaming(Phrase("The edit failed")), torch.no_grad(), torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         returned = function(model)
     # A one-line edit may well return a part of the model, as `blocks.pop(0)` does.
@@ -103,12 +108,16 @@ def require_runs(model: Transformer) -> None:
     """A changed model that cannot read a few tokens is refused before any work is done."""
     config, device = model.config, next(model.parameters()).device
     ids = torch.zeros(3, min(5, config.context), dtype=torch.int64, device=device)
-    with evaluating(model), blaming("The changed model does not run"):
+    with evaluating(model), blaming(Phrase("The changed model does not run")):
         logits = model(ids, source=ids[:, :2] if config.has_encoder else None)
     wanted = (*ids.shape, config.vocab_size)
     if not torch.is_tensor(logits) or logits.shape != wanted:
         found = tuple(logits.shape) if torch.is_tensor(logits) else type(logits).__name__
-        raise UserError(f"The changed model must give logits of shape {wanted}, not {found}.")
+        raise UserError(
+            "The changed model must give logits of shape {wanted}, not {found}.",
+            wanted=wanted,
+            found=found,
+        )
 
 
 @contextmanager
@@ -122,14 +131,26 @@ def blaming(what: str) -> Iterator[None]:
         frames = traceback.extract_tb(error.__traceback__)[1:]  # less this function's own
         theirs = [frame for frame in frames if not frame.filename.startswith(_LIBRARIES)]
         last = (theirs or [f for f in frames if f.filename.startswith(_LIBRARIES[0])])[-1]
-        place = f" (line {last.lineno} of {Path(last.filename).name}: {last.line})"
+        place = Phrase(
+            " (line {line} of {file}: {code})",
+            line=last.lineno,
+            file=Path(last.filename).name,
+            code=last.line,
+        )
         place = "" if isinstance(error, SyntaxError) else place  # which says where by itself
         running = _running_modules(error)
-        where = f" in {[*running][-1]}" if running else ""
+        where = Phrase(" in {module}", module=[*running][-1]) if running else ""
         cores = (x.core for x in running.values() if isinstance(x, MultiHeadAttention))
         is_misfit = not theirs and any(type(core) not in CORES.values() for core in cores)
-        cause = f"{type(error).__name__}{where}: {error!s:.500}{place}"
-        raise UserError(f"{what}: {cause}{_CORE_RULE if is_misfit else ''}") from error
+        cause = Phrase(
+            "{kind}{where}: {error:.500}{place}",
+            kind=type(error).__name__,
+            where=where,
+            error=error,
+            place=place,
+        )
+        rule = _CORE_RULE if is_misfit else ""
+        raise UserError("{what}: {cause}{rule}", what=what, cause=cause, rule=rule) from error
 
 
 def _running_modules(error: Exception) -> dict[str, torch.nn.Module]:

@@ -17,6 +17,7 @@ from glassformer.model.block import Block
 from glassformer.model.lora import LoRALinear
 from glassformer.model.nf4 import NF4Linear
 from glassformer.model.transformer import Transformer
+from glassformer.phrases import Phrase
 
 DepartureKind = Literal[
     "replaced", "added", "removed", "hooked", "patched", "setting", "tensor", "source"
@@ -25,16 +26,6 @@ DepartureKind = Literal[
 HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _MODES = ("training", "recompute")  # these say how a model runs, and not what it computes
 _EVERY_MODULES = frozenset(vars(nn.Module()))  # PyTorch's own attributes
-_WORDS: dict[DepartureKind, str] = {
-    "replaced": "is replaced by {}",
-    "added": "is an added {}",
-    "removed": "is removed",
-    "hooked": "has a hook",
-    "patched": "runs a patched {}",
-    "setting": "has another {}",
-    "tensor": "differs in the tensor {}",
-    "source": "does not compute its formula, so its source was edited",
-}
 
 
 class Departure(NamedTuple):
@@ -43,7 +34,20 @@ class Departure(NamedTuple):
     detail: str = ""  # the name of a class, a method, a setting or a tensor
 
     def __str__(self) -> str:
-        return f"{self.path or 'the model'} {_WORDS[self.kind].format(self.detail)}"
+        path, detail = self.path or Phrase("the model"), self.detail
+        words = {
+            "replaced": Phrase("{path} is replaced by {detail}", path=path, detail=detail),
+            "added": Phrase("{path} is an added {detail}", path=path, detail=detail),
+            "removed": Phrase("{path} is removed", path=path),
+            "hooked": Phrase("{path} has a hook", path=path),
+            "patched": Phrase("{path} runs a patched {detail}", path=path, detail=detail),
+            "setting": Phrase("{path} has another {detail}", path=path, detail=detail),
+            "tensor": Phrase("{path} differs in the tensor {detail}", path=path, detail=detail),
+            "source": Phrase(
+                "{path} does not compute its formula, so its source was edited", path=path
+            ),
+        }
+        return words[self.kind]
 
 
 class Departures(tuple[Departure, ...]):
@@ -54,9 +58,11 @@ class Departures(tuple[Departure, ...]):
         return Departures(each for each in self if is_within(each.path, path))
 
     def __str__(self) -> str:
-        n_more = len({each.path for each in self}) - 1
-        more = f", and {n_more:,} more {'module is' if n_more == 1 else 'modules are'} changed"
-        return f"{self[0]}{more if n_more else ''}" if self else "nothing is changed"
+        if (n_more := len({each.path for each in self}) - 1) < 1:
+            return str(self[0]) if self else Phrase("nothing is changed")
+        return Phrase(
+            "{first}, and {n:,} more {n:module is|modules are} changed", first=self[0], n=n_more
+        )
 
 
 def is_within(path: str, parent: str) -> bool:

@@ -11,6 +11,7 @@ from glassformer.edits.departures import Departures
 from glassformer.edits.formulas import largest_gap, size_of
 from glassformer.model.devices import own_random_state
 from glassformer.model.transformer import Transformer
+from glassformer.phrases import Phrase
 
 _LENGTH = 16  # tokens
 
@@ -40,23 +41,28 @@ def notes_on_mistakes(model: Transformer, changed: Departures) -> list[str]:
         with own_random_state(device):  # each pass draws the same noise
             return model(tokens, source=ids if config.has_encoder else None)[:, :half].cpu()
 
-    with ExitStack() as hooks, blaming("The changed model does not run"):
+    with ExitStack() as hooks, blaming(Phrase("The changed model does not run")):
         for parts in _added(model, changed).values():
             for part in parts:
                 hooks.enter_context(part.register_forward_pre_hook(lambda m, _: called.add(m)))
         logits, again, differing = map(first_logits, (ids, ids, other))
     notes = [
-        f"{path} was added, but nothing calls it. If it should replace a module, give it that "
-        "module's name, which print(model) shows."
+        Phrase(
+            "{path} was added, but nothing calls it. If it should replace a module, give it that "
+            "module's name, which print(model) shows.",
+            path=path,
+        )
         for path in never_called(model, changed, called)[:1]
     ]
     rounding = 1e-4 if logits.itemsize >= 4 else 0.03
     is_repeatable = half and torch.equal(logits, again)
     if is_repeatable and largest_gap(logits, differing) > rounding * size_of(logits):
         notes.append(
-            "This model looks ahead: its logits at a position depend on later tokens. It can read "
-            "the answers, so its loss may be too good. Check that each core uses its mask, and "
-            "that nothing else mixes later positions into earlier ones."
+            Phrase(
+                "This model looks ahead: its logits at a position depend on later tokens. It can "
+                "read the answers, so its loss may be too good. Check that each core uses its "
+                "mask, and that nothing else mixes later positions into earlier ones."
+            )
         )
     return notes
 

@@ -4,6 +4,7 @@ from glassformer.config.fields import Size
 from glassformer.families.family import Family
 from glassformer.families.settings import Activation, Ignored, Only, Same, Written
 from glassformer.families.weights import Rule, within
+from glassformer.phrases import Phrase
 
 FAMILY = Family(
     "bert",
@@ -69,8 +70,8 @@ FAMILY = Family(
     copies={"cls.predictions.bias": "cls.predictions.decoder.bias"},
     derived=r".*\.(position|token_type)_ids",
     left_out={
-        r"(bert\.)?pooler\.": "the pooler",
-        r"cls\.seq_relationship\.": "the next-sentence head",
-        r"cls\.predictions\.bias": "a bias that an untied head does not read",
+        r"(bert\.)?pooler\.": Phrase("the pooler"),
+        r"cls\.seq_relationship\.": Phrase("the next-sentence head"),
+        r"cls\.predictions\.bias": Phrase("a bias that an untied head does not read"),
     },
 )

@@ -12,6 +12,7 @@ from glassformer.families.rope import Rope, table_in, yarn_gain
 from glassformer.families.settings import Custom, Ignored, Only, Same, Values
 from glassformer.families.source import Source
 from glassformer.families.weights import Rule, within
+from glassformer.phrases import Phrase
 
 _ROPE = Rope()
 
@@ -133,5 +134,5 @@ FAMILY = replace(
     ),
     weights=(*llama.weights_with(*_ATTENTION, *_SHARED, _CHOICE), *each_expert("mlp")),
     fused=fused_experts("mlp"),
-    left_out={r"model\.layers\.\d+\.(?=eh_proj)": "the layers for multi-token prediction"},
+    left_out={r"model\.layers\.\d+\.(?=eh_proj)": Phrase("the layers for multi-token prediction")},
 )

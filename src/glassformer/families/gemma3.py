@@ -5,6 +5,7 @@ from dataclasses import replace
 from glassformer.families import gemma3_text
 from glassformer.families.family import Family
 from glassformer.families.multimodal import TextModel
+from glassformer.phrases import Phrase
 
 FAMILY = Family(
     "gemma3",
@@ -18,5 +19,5 @@ FAMILY = Family(
         r"^language_model\.lm_head": "lm_head",
         r"^(model\.)?language_model\.model\.": "model.language_model.",
     },
-    left_out={r"(model\.)?(vision_tower|multi_modal_projector)\.": "the vision tower"},
+    left_out={r"(model\.)?(vision_tower|multi_modal_projector)\.": Phrase("the vision tower")},
 )

@@ -10,6 +10,7 @@ from glassformer.families.settings import Custom, Ignored, Only, Same, Values
 from glassformer.families.source import Source
 from glassformer.families.weights import Rule, within
 from glassformer.families.windows import FULL, layers_of_kind
+from glassformer.phrases import Phrase
 
 _LINEAR = "linear_attention"
 
@@ -66,7 +67,7 @@ FAMILY = replace(
     ),
     respelled={r"^(model\.)?language_model\.": "model."},
     left_out={
-        r"(model\.)?visual\.": "the vision tower",
-        r"mtp\.": "the layers for multi-token prediction",
+        r"(model\.)?visual\.": Phrase("the vision tower"),
+        r"mtp\.": Phrase("the layers for multi-token prediction"),
     },
 )

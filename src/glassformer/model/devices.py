@@ -10,6 +10,7 @@ from glassformer.config.fields import convert
 from glassformer.config.workload import DeviceType, Precision, Workload
 from glassformer.errors import UserError, unknown_name
 from glassformer.host import allowed_threads
+from glassformer.phrases import Phrase
 
 
 def pick_device(name: str | torch.device | None = None) -> torch.device:
@@ -23,9 +24,9 @@ def pick_device(name: str | torch.device | None = None) -> torch.device:
         return torch.device(next(kind for kind, is_present in present.items() if is_present()))
     kind, _, index = str(name).lower().partition(":")
     if kind not in present or (index and not index.isdecimal()):
-        raise unknown_name("device", name, present)
+        raise unknown_name(Phrase("device"), name, present)
     if not present[kind]() or (kind == "cuda" and int(index or 0) >= torch.cuda.device_count()):
-        raise UserError(f"PyTorch finds no {name} device here. Use --device cpu.")
+        raise UserError("PyTorch finds no {name} device here. Use --device cpu.", name=name)
     return torch.device(str(name).lower())
 
 

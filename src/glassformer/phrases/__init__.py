@@ -4,7 +4,8 @@ A sentence is a literal template with named facts, as for `str.format`. `{n:step
 word that suits the count. Mark whole sentences, since another language orders its words otherwise.
 """
 
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Sequence
 from contextvars import ContextVar
 from functools import cache
 from string import Formatter
@@ -15,34 +16,39 @@ Language = Literal["en", "zh"]
 # A new thread starts in English. Hand it a Phrase, or enter `language.speaking` there.
 LANGUAGE: ContextVar[Language] = ContextVar("language", default="en")
 
-_SEPARATORS = {"zh": {" ": "", ", ": "、", "; ": "；"}}
+_SEPARATORS = {" ": "", ", ": "、", "; ": "；"}  # in Chinese
+_CHINESE = "[\u3000-\u9fff\uff00-\uffef]"
 
 
 class Phrase(str):
     """An English string, as JSON and saved files need, which `localize` can put into Chinese."""
 
+    __slots__ = ("facts", "template")
     template: str
     facts: dict[str, Any]
 
     def __new__(cls, template: str, /, **facts: Any) -> Self:
-        # Keeping an error would keep its traceback, and all that this holds.
-        facts = {k: message_of(x) if isinstance(x, BaseException) else x for k, x in facts.items()}
-        phrase = super().__new__(cls, _FORMATTER.vformat(template, (), facts))
+        # Keeping an error would keep its traceback, and all which that holds.
+        facts = {name: str(x) if isinstance(x, BaseException) else x for name, x in facts.items()}
+        phrase = super().__new__(cls, _filled(template, facts))
         phrase.template, phrase.facts = template, facts
         return phrase
 
     def __getnewargs_ex__(self) -> tuple[tuple[str], dict[str, Any]]:
         return (self.template,), self.facts
 
+    def __str__(self) -> Self:
+        return self  # so that `str(error)` is still a phrase
+
 
 class Joined(str):
-    """Like `separator.join(parts)`, but its phrases can still be translated."""
+    """Like `separator.join(parts)` with no empty part, but its phrases can still be translated."""
 
     separator: str
     parts: list[str]
 
     def __new__(cls, separator: str, parts: Iterable[str]) -> Self:
-        parts = list(parts)
+        parts = list(filter(None, parts))
         joined = super().__new__(cls, separator.join(parts))
         joined.separator, joined.parts = separator, parts
         return joined
@@ -50,17 +56,14 @@ class Joined(str):
     def __getnewargs_ex__(self) -> tuple[tuple[str, list[str]], dict[str, Any]]:
         return (self.separator, self.parts), {}
 
+    def __str__(self) -> Self:
+        return self
 
-def localize(text: str) -> str:
-    """A phrase in the present language. Any other text, such as a user's, stays as it is."""
-    if (language := LANGUAGE.get()) == "en":
-        return text
-    if isinstance(text, Joined):
-        separator = _SEPARATORS[language].get(text.separator, text.separator)
-        return separator.join(map(localize, text.parts))
-    if isinstance(text, Phrase) and (template := catalogue(language).get(text.template)):
-        return _FORMATTER.vformat(template, (), {k: localize(x) for k, x in text.facts.items()})
-    return text
+
+def first_few(names: Sequence[str], limit: int) -> str:
+    """As in "a, b and 7 more"."""
+    shown, n_more = Joined(", ", names[:limit]), len(names) - limit
+    return Phrase("{names} and {n:,} more", names=shown, n=n_more) if n_more > 0 else shown
 
 
 def say(template: str, /, **facts: Any) -> str:
@@ -68,10 +71,24 @@ def say(template: str, /, **facts: Any) -> str:
     return localize(Phrase(template, **facts))
 
 
-def message_of(error: BaseException) -> str:
-    """Like `str(error)`, but a phrase stays one."""
-    is_marked = len(error.args) == 1 and isinstance(error.args[0], Phrase | Joined)
-    return error.args[0] if is_marked else str(error)
+def localize(text: str) -> str:
+    """A phrase in the present language. Any other text, such as a user's, stays as it is."""
+    if (language := LANGUAGE.get()) == "en":
+        return text
+    if isinstance(text, Joined):
+        return _SEPARATORS.get(text.separator, text.separator).join(map(localize, text.parts))
+    if not isinstance(text, Phrase) or not (template := catalogue(language).get(text.template)):
+        return text
+    facts = dict(text.facts)
+    for name, fact in text.facts.items():
+        if isinstance(words := str(fact), Phrase | Joined):
+            facts[name] = words = localize(words)
+            # A space sets numbers and Latin letters apart, but none goes between Chinese words.
+            if re.match(_CHINESE, words):
+                template = template.replace(f" {{{name}}}", f"{{{name}}}")
+            if re.match(_CHINESE, words[-1:]):
+                template = template.replace(f"{{{name}}} ", f"{{{name}}}")
+    return _filled(template, facts)
 
 
 @cache
@@ -89,4 +106,7 @@ class _WithPlurals(Formatter):
         return (one if value == 1 else many) if bar else format(value, format_spec)
 
 
-_FORMATTER = _WithPlurals()
+def _filled(template: str, facts: dict[str, Any]) -> str:
+    if not facts:  # then it may be any text, with braces of its own
+        return template
+    return _WithPlurals().format(template, **facts) if "|" in template else template.format(**facts)

@@ -6,18 +6,13 @@ from html import escape
 
 from rich.text import Text
 
+from glassformer.phrases import localize, say
 from glassformer.render.terminal import printable, results
 from glassformer.text.account import Account
 from glassformer.training.shown import Example, Survey
 
 OPEN, CLOSE = "⟦", "⟧"  # around scored text, so that it shows without colour too
 
-_NOUNS = {
-    "text": "document",
-    "pairs": "pair",
-    "conversations": "conversation",
-    "preferences": "preference record",
-}
 _STYLES = {"scored": "green", "heading": "bold", "aside": "dim", "plain": ""}
 _TAGS = {"scored": "mark", "heading": "b", "aside": "i", "plain": "span"}
 _MAX_STRETCH = 600  # characters
@@ -39,18 +34,33 @@ def preview_html(survey: Survey) -> str:
 
 def _parts(survey: Survey) -> Iterator[tuple[str, str]]:
     """Each stretch of text, with its role. The account comes last, where it stays in sight."""
-    noun = _NOUNS[survey.kind]
     for number, example in enumerate(survey.examples, 1):
-        yield f"── {noun.capitalize()} {number} ──\n", "heading"
+        yield f"── {_in_words(survey.kind, number)[0]} ──\n", "heading"
         yield from _example(example)
         yield "\n\n", "plain"
-    yield f"{survey.n_examples:,} {noun}{'' if survey.n_examples == 1 else 's'} kept.", "heading"
+    yield _in_words(survey.kind, survey.n_examples)[1], "heading"
     if survey.examples:
-        yield f" The model reads all that is shown, and learns to write {OPEN}this{CLOSE}.", "plain"
+        yield say(" The model reads all that is shown, and learns to write ⟦this⟧."), "plain"
     lines = Account(survey.notes, Counter(survey.left_out)).lines()
     if not survey.left_out:
-        lines.append("Nothing is left out.")
-    yield "".join(f"\n{line}" for line in lines), "plain"
+        lines.append(say("Nothing is left out."))
+    yield "".join(f"\n{localize(line)}" for line in lines), "plain"
+
+
+def _in_words(kind: str, n: int) -> tuple[str, str]:
+    """The title of example `n`, and the sentence that says that `n` are kept."""
+    return {
+        "text": (say("Document {n}", n=n), say("{n:,} {n:document|documents} kept.", n=n)),
+        "pairs": (say("Pair {n}", n=n), say("{n:,} {n:pair|pairs} kept.", n=n)),
+        "conversations": (
+            say("Conversation {n}", n=n),
+            say("{n:,} {n:conversation|conversations} kept.", n=n),
+        ),
+        "preferences": (
+            say("Preference record {n}", n=n),
+            say("{n:,} preference {n:record|records} kept.", n=n),
+        ),
+    }[kind]
 
 
 def _example(example: Example) -> Iterator[tuple[str, str]]:
@@ -61,9 +71,9 @@ def _example(example: Example) -> Iterator[tuple[str, str]]:
         done = end
     yield from _shortened(example.text[done:].rstrip("\n"), "plain")
     if not example.is_whole:
-        yield "\n[The document goes on.]", "aside"
+        yield say("\n[The document goes on.]"), "aside"
     for answer in example.rejected:
-        yield "\nRejected: ", "aside"
+        yield say("\nRejected: "), "aside"
         yield from _shortened(answer, "plain")
 
 
@@ -72,5 +82,5 @@ def _shortened(text: str, role: str) -> Iterator[tuple[str, str]]:
         yield text, role
         return
     yield text[: _MAX_STRETCH // 2], role
-    yield f" [… {len(text) - _MAX_STRETCH:,} more characters …] ", "aside"
+    yield say(" [… {n:,} more characters …] ", n=len(text) - _MAX_STRETCH), "aside"
     yield text[-_MAX_STRETCH // 2 :], role

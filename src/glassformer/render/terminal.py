@@ -3,7 +3,8 @@
 from rich.console import Console
 from rich.text import Text
 
-from glassformer.phrases import localize, message_of, say
+from glassformer.errors import system_cause
+from glassformer.phrases import Phrase, localize, say
 
 # Markup is off, so "[red]" in a user's text is printed as it is. Style with `Text` objects.
 results = Console(markup=False, emoji=False, highlight=False)
@@ -27,7 +28,9 @@ def show_note(message: str) -> None:
 
 
 def show_error(error: Exception) -> None:
-    message = localize(message_of(error))
+    message = str(error)
     if isinstance(error, OSError) and error.filename:
-        message = f"{error.filename}: {error.strerror}."
-    notes.print(Text.assemble((say("Error: "), "bold red"), printable(message)), soft_wrap=True)
+        message = Phrase("{path}: {cause}.", path=error.filename, cause=system_cause(error))
+    notes.print(
+        Text.assemble((say("Error: "), "bold red"), printable(localize(message))), soft_wrap=True
+    )

@@ -1,13 +1,15 @@
 """A run on the terminal: what it chose, how it is going, and how it ended."""
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from textwrap import indent
 from types import TracebackType
 
+from rich.cells import cell_len, set_cell_size
 from rich.progress import BarColumn, Progress, TaskID, TextColumn
 
 from glassformer.config.model import ModelConfig
+from glassformer.phrases import Joined, localize, say
 from glassformer.render.terminal import notes, show_note
 from glassformer.training.events import Counted, Event, Note, Planned, Preparing, Stepped, Validated
 from glassformer.training.shown import Sample
@@ -49,12 +51,20 @@ class ProgressDisplay:
             case Planned():
                 show_note(describe_plan(event))
             case Validated():
-                wins = "" if event.win_rate is None else f", win rate {event.win_rate:.0%}"
-                self._validation = f" (val {event.validation_loss:.3f}{wins})"
+                loss, wins = event.validation_loss, event.win_rate
+                self._validation = (
+                    say(" (val {loss:.3f})", loss=loss)
+                    if wins is None
+                    else say(" (val {loss:.3f}, win rate {wins:.0%})", loss=loss, wins=wins)
+                )
             case Counted(what, done, total) if self._is_due():
-                self._show(f"{what}: {done:,}/{total:,}", done, total)
+                self._show(
+                    say("{what}: {done:,}/{total:,}", what=what, done=done, total=total),
+                    done,
+                    total,
+                )
             case Preparing(what, n_bytes, total) if self._is_due():
-                self._show(f"{what} {n_bytes / 1e6:,.0f} MB", n_bytes, total)
+                self._show(f"{localize(what)} {n_bytes / 1e6:,.0f} MB", n_bytes, total)
             case Stepped() if self._is_due():
                 self._show(self._describe_step(event), event.step, event.steps)
 
@@ -75,11 +85,14 @@ class ProgressDisplay:
 
     def _describe_step(self, event: Stepped) -> str:
         minutes, seconds = divmod(round(event.seconds_left), 60)
-        peak = f" ({event.utilization:.0%} of peak)" if event.utilization else ""
-        return (
-            f"{event.step:,}/{event.steps:,}  loss {event.loss:.3f}{self._validation}  "
-            f"{event.tokens_per_second:,.0f} tokens/s{peak}  {minutes}:{seconds:02} left"
+        peak = say(" ({share:.0%} of peak)", share=event.utilization) if event.utilization else ""
+        parts = (
+            f"{event.step:,}/{event.steps:,}",
+            say("loss {loss:.3f}", loss=event.loss) + self._validation,
+            say("{speed:,.0f} tokens/s", speed=event.tokens_per_second) + peak,
+            say("{minutes}:{seconds:02} left", minutes=minutes, seconds=seconds),
         )
+        return "  ".join(parts)
 
 
 def describe_plan(plan: Planned) -> str:
@@ -104,28 +117,41 @@ def describe_plan(plan: Planned) -> str:
     how: list[str] = [workload.device, workload.precision]
     if not recipe.change:  # a changed model may bring its own attention
         core = "explicit" if recipe.model.needs_explicit_attention else workload.attention
-        how.append(f"{core} attention")
+        how.append(say("explicit attention") if core == "explicit" else say("fused attention"))
     if workload.quantize:
-        how.append(f"frozen weights in {workload.quantize}")
+        how.append(say("frozen weights in {format}", format=workload.quantize))
     if workload.accumulation > 1:
-        how.append(f"{workload.accumulation} micro-batches a step")
+        how.append(say("{n} micro-batches a step", n=workload.accumulation))
     if workload.recompute:
-        how.append("recomputation")
+        how.append(say("recomputation"))
     if recipe.compile:
-        how.append("compiled")
+        how.append(say("compiled"))
     if plan.processes > 1:
-        how.append(f"{plan.processes} processes, {recipe.parallelism.upper()}")
-    learned = f", and {plan.learned_parameters:,} that LoRA learns" if workload.lora_rank else ""
-    lines = {
-        "Model": f"{plan.parameters:,} parameters{learned}; {_shape(recipe.model)}",
-        "Steps": ("about " if plan.is_timed else "")
-        + f"{recipe.schedule.steps:,} ({plan.epochs:,.2f} passes over the data); "
-        + _listed({"batch": feed.batch, "seq": feed.seq}),
-        "Optimizer": f"{workload.optimizer}; {_listed(rates)}",
-        "Regularizing": _listed(restraints) or "none",
-        "Running": ", ".join(how),
+        how.append(
+            say(
+                "{n} processes, {parallelism}",
+                n=plan.processes,
+                parallelism=recipe.parallelism.upper(),
+            )
+        )
+    size = say("{n:,} parameters", n=plan.parameters)
+    if workload.lora_rank:
+        size = say("{size}, and {n:,} that LoRA learns", size=size, n=plan.learned_parameters)
+    length = say(
+        "{steps:,} ({epochs:,.2f} passes over the data)",
+        steps=recipe.schedule.steps,
+        epochs=plan.epochs,
+    )
+    if plan.is_timed:
+        length = say("about {length}", length=length)
+    rows = {
+        say("Model:"): Joined("; ", [size, *_shape(recipe.model)]),
+        say("Steps:"): Joined("; ", [length, _listed({"batch": feed.batch, "seq": feed.seq})]),
+        say("Optimizer:"): Joined("; ", [workload.optimizer, _listed(rates)]),
+        say("Regularizing:"): _listed(restraints) or say("none"),
+        say("Running:"): Joined(", ", how),
     }
-    return "\n".join(f"{name + ':':<14}{text}" for name, text in lines.items())
+    return _labelled({label: localize(text) for label, text in rows.items()})
 
 
 def describe_samples(samples: Sequence[Sample]) -> str:
@@ -136,14 +162,19 @@ def describe_samples(samples: Sequence[Sample]) -> str:
     blocks = []
     for sample in samples:
         prompt, wanted = _ending(sample.prompt), sample.wanted and _opening(sample.wanted)
-        rows = {"Prompt": prompt, "Wanted": wanted, "Before": sample.before, "After": sample.after}
-        lines = (
-            f"{name + ':':<8}" + indent(text.strip(), " " * 8).lstrip()
-            for name, text in rows.items()
-            if text is not None
-        )
-        blocks.append("\n".join(lines))
+        labels = say("Prompt:"), say("Wanted:"), say("Before:"), say("After:")
+        rows = zip(labels, (prompt, wanted, sample.before, sample.after), strict=True)
+        blocks.append(_labelled({label: text.strip() for label, text in rows if text is not None}))
     return "\n\n".join(blocks)
+
+
+def _labelled(rows: Mapping[str, str]) -> str:
+    """Each text starts in one column. A Chinese character takes two."""
+    width = max(map(cell_len, rows)) + 1
+    return "\n".join(
+        set_cell_size(label, width) + indent(text, " " * width).lstrip()
+        for label, text in rows.items()
+    )
 
 
 def _opening(text: str) -> str:
@@ -154,11 +185,13 @@ def _ending(text: str) -> str:
     return text if len(text) <= _MOST_SHOWN else "…" + text[-_MOST_SHOWN:]
 
 
-def _shape(config: ModelConfig) -> str:
+def _shape(config: ModelConfig) -> Iterator[str]:
     names = ("vocab_size", "d_model", "n_encoder_layers", "n_layers", "n_heads", "d_ff", "context")
-    experts = config.experts
-    mixture = f"; {experts.active} of {experts.count} experts for a token" if experts else ""
-    return _listed({name: getattr(config, name) for name in names}) + mixture
+    yield _listed({name: getattr(config, name) for name in names})
+    if experts := config.experts:
+        yield say(
+            "{active} of {count} experts for a token", active=experts.active, count=experts.count
+        )
 
 
 def _listed(settings: Mapping[str, float | None]) -> str:

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from html import escape
 
+from glassformer.phrases import say
+
 MAX_ROWS = 50
 
 _AS_WRITTEN = "white-space: pre-wrap; text-align: left; vertical-align: top"
@@ -26,4 +28,4 @@ def pairs_html(pairs: Sequence[tuple[str, str]]) -> str:
 
 
 def _rest(count: int) -> str:
-    return f"<p>and {count - MAX_ROWS:,} more</p>" if count > MAX_ROWS else ""
+    return f"<p>{say('and {n:,} more', n=count - MAX_ROWS)}</p>" if count > MAX_ROWS else ""

@@ -39,8 +39,9 @@ def require_utf8_name(path: Path) -> None:
     except UnicodeError:
         shown = os.fsencode(path).decode("utf-8", "backslashreplace")
         raise UserError(
-            f"The path {shown} is not valid UTF-8, as a model's must be. "
-            "Rename the folder, or use another."
+            "The path {shown} is not valid UTF-8, as a model's must be. Rename the folder, or use "
+            "another.",
+            shown=shown,
         ) from None
 
 
@@ -52,7 +53,7 @@ def read_json(path: Path) -> dict[str, Any]:
     except RecursionError:
         raise _too_deep(path) from None
     except ValueError as error:
-        raise UserError(f"{path} is not valid JSON: {error}.") from None
+        raise UserError("{path} is not valid JSON: {error}.", path=path, error=error) from None
     if not isinstance(values, dict):
         raise UserError(f"{path} must hold a JSON object, {{...}}.")
     level: list[Any] = [values]

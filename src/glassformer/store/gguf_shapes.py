@@ -11,6 +11,7 @@ from glassformer.errors import UserError
 from glassformer.families.behaviour import behaviour
 from glassformer.families.registry import read_family
 from glassformer.families.rope import yarn_gain
+from glassformer.phrases import Phrase
 from glassformer.store.notes import note_once
 from glassformer.store.targets import fitting_family
 
@@ -120,8 +121,12 @@ def add_shape(writer: gguf.GGUFWriter, config: ModelConfig) -> None:
     context = config.context if writer.arch == "gemma3" else _reach(config)
     if context < config.context:
         note_once(
-            f"llama.cpp has no sliding window for this model, so the file's context is the window, "
-            f"{context:,} tokens, and not {config.context:,}. Within that it computes the same."
+            Phrase(
+                "llama.cpp has no sliding window for this model, so the file's context is the "
+                "window, {window:,} tokens, and not {context:,}. Within that it computes the same.",
+                window=context,
+                context=config.context,
+            )
         )
     experts = config.experts if config.has_experts(0) else None
     writer.add_vocab_size(config.vocab_size)
@@ -165,9 +170,12 @@ def _add_rope(writer: gguf.GGUFWriter, config: ModelConfig) -> None:
     if scaling.kind == "longrope":
         writer.add_rope_scaling_attn_factors(scaling.attention_factor)
         note_once(
-            "llama.cpp chooses LongRoPE's factors by the size of its context, and not by the "
-            f"text's length. For texts up to {scaling.original_context:,} tokens, run it with "
-            f"-c {scaling.original_context}."
+            Phrase(
+                "llama.cpp chooses LongRoPE's factors by the size of its context, and not by the "
+                "text's length. For texts up to {original_context:,} tokens, run it with -c "
+                "{original_context}.",
+                original_context=scaling.original_context,
+            )
         )
 
 

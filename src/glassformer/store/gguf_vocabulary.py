@@ -7,6 +7,7 @@ from typing import Any
 import gguf
 
 from glassformer.errors import UserError
+from glassformer.phrases import Phrase
 from glassformer.store.notes import note_once
 from glassformer.text.bpe import WORD_PATTERN
 from glassformer.text.tokenizer import Tokenizer
@@ -60,7 +61,9 @@ def model_name(name: str, tokenizer: Tokenizer) -> str:
         return name
     if {"<unk>", "<s>", "</s>", "<|endoftext|>"} <= {token.content for token in added}:
         return f"{name} (Phi-3)"  # it looks those four up, and fails without them
-    note_once("llama.cpp keeps the spaces after special tokens, which this tokenizer drops.")
+    note_once(
+        Phrase("llama.cpp keeps the spaces after special tokens, which this tokenizer drops.")
+    )
     return name
 
 

@@ -15,6 +15,7 @@ from huggingface_hub import (
 )
 
 from glassformer.errors import UserError
+from glassformer.phrases import Phrase
 from glassformer.store.files import ADAPTER_CONFIG, ADAPTER_FILES, WEIGHT_FILES
 from glassformer.store.notes import note_once
 
@@ -53,8 +54,10 @@ class Repository:
     def _pin(self, config: Path | None) -> None:
         if config is None:
             raise UserError(
-                f"{self.name} is not a path or a preset, and the Hugging Face Hub has no "
-                f"{_CONFIG} for it. Check the spelling."
+                "{name} is not a path or a preset, and the Hugging Face Hub has no {config} for "
+                "it. Check the spelling.",
+                name=self.name,
+                config=_CONFIG,
             )
         self.config, self._commit = config, config.parent.name
         self._config_name = config.name
@@ -71,8 +74,12 @@ class Repository:
             self.failure = self.failure or self._unavailable(filename, self._obstacle)
             if filename in _OPTIONAL_FILES:
                 note_once(
-                    f"{self.name}: going on without a {filename}. The cache has none, and the "
-                    "Hub cannot be asked whether the model does."
+                    Phrase(
+                        "{name}: going on without a {filename}. The cache has none, and the Hub "
+                        "cannot be asked whether the model does.",
+                        name=self.name,
+                        filename=filename,
+                    )
                 )
             return None
         if filename in _WEIGHTS and not self._obstacle and not self._has_cached_weights:
@@ -118,14 +125,19 @@ class Repository:
             path = Path(hf_hub_download(self.name, filename, revision=revision))
         except errors.GatedRepoError:
             raise UserError(
-                f"{self.name} is gated. Accept its terms at https://huggingface.co/{self.name}, "
-                "then sign in with `hf auth login`."
+                "{name} is gated. Accept its terms at https://huggingface.co/{name}, then sign in "
+                "with `hf auth login`.",
+                name=self.name,
             ) from None
         except errors.RepositoryNotFoundError:
             raise self._no_such_model() from None
         except errors.RevisionNotFoundError:
             if self._commit is None and self.revision:
-                raise UserError(f"{self.name} has no revision {self.revision!r:.80}.") from None
+                raise UserError(
+                    "{name} has no revision {revision!r:.80}.",
+                    name=self.name,
+                    revision=self.revision,
+                ) from None
             raise self._unavailable(filename, _WithdrawnError()) from None
         except Exception as error:
             # The client wraps a mirror's bare 404 as it does a lost connection.
@@ -146,8 +158,9 @@ class Repository:
 
     def _no_such_model(self) -> UserError:
         return UserError(
-            f"{self.name} is not a path or a preset, and the Hugging Face Hub has no such "
-            "model. Check the spelling, or if it is private, sign in with `hf auth login`."
+            "{name} is not a path or a preset, and the Hugging Face Hub has no such model. Check "
+            "the spelling, or if it is private, sign in with `hf auth login`.",
+            name=self.name,
         )
 
     def _unavailable(self, filename: str, cause: BaseException) -> UserError:
@@ -158,9 +171,12 @@ class Repository:
             )
         reason = str(cause).strip().partition("\n")[0]
         return UserError(
-            f"{self.name} is not a path or a preset, and its {filename} is not in the cache "
-            f"and cannot be had from the Hugging Face Hub ({reason:.200}). Check the name and "
-            "your connection; for a gated or private model, sign in with `hf auth login`."
+            "{name} is not a path or a preset, and its {filename} is not in the cache and cannot "
+            "be had from the Hugging Face Hub ({reason:.200}). Check the name and your "
+            "connection; for a gated or private model, sign in with `hf auth login`.",
+            name=self.name,
+            filename=filename,
+            reason=reason,
         )
 
 

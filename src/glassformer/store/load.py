@@ -46,8 +46,9 @@ def load(
         return replace(model, model=network, edit=_change(network, as_edit(edit)))
     if not isinstance(model, str | PathLike):
         raise UserError(
-            f"A {type(model).__name__} has no tokenizer. Give a model folder, a Hub name, or what "
-            "glassformer.load returns."
+            "A {kind} has no tokenizer. Give a model folder, a Hub name, or what glassformer.load "
+            "returns.",
+            kind=type(model).__name__,
         )
     device = pick_device(device)
     if dtype is None:
@@ -64,8 +65,9 @@ def locate_trained(model: str | Path) -> Location:
         return locate_trained(model)
     if location.folder is None and location.repository is None:
         raise UserError(
-            f"{location.name} is a shape with no weights. Give a model folder or a Hub name, or "
-            f"train one with `glassformer train FILE --model {location.name} --out DIR`."
+            "{name} is a shape with no weights. Give a model folder or a Hub name, or train one "
+            "with `glassformer train FILE --model {name} --out DIR`.",
+            name=location.name,
         )
     return location
 

@@ -13,6 +13,7 @@ from glassformer.config.presets import PRESETS
 from glassformer.errors import UserError, unknown_name
 from glassformer.families.family import Reading
 from glassformer.families.registry import read_family
+from glassformer.phrases import Joined, Phrase
 from glassformer.store.files import (
     ADAPTER_CONFIG,
     FORMAT_VERSION,
@@ -80,12 +81,18 @@ class Location:
     @property
     def changes_in_words(self) -> str:
         first, *more = self.departures
-        return f"{first:.200} (and {len(more):,} more)" if more else f"{first:.200}"
+        return (
+            Phrase("{first:.200} (and {n:,} more)", first=first, n=len(more))
+            if more
+            else f"{first:.200}"
+        )
 
     def needs_edit(self) -> UserError:
         return UserError(
-            f"{self.name} was saved from a changed model, in which {self.changes_in_words}. "
-            "A folder holds no code, so make the same change again: --edit FILE, or edit=."
+            "{name} was saved from a changed model, in which {changes}. A folder holds no code, "
+            "so make the same change again: --edit FILE, or edit=.",
+            name=self.name,
+            changes=self.changes_in_words,
         )
 
     def file(self, name: str) -> Path | None:
@@ -110,7 +117,13 @@ class Location:
         """A Hugging Face config as its family reads it, whether or not the blocks can run it."""
         reading = read_family(self.values)
         if reading.ignored:
-            note_once(f"{self.name}: ignoring the unknown {', '.join(reading.ignored):.200}.")
+            note_once(
+                Phrase(
+                    "{name}: ignoring the unknown {names:.200}.",
+                    name=self.name,
+                    names=Joined(", ", reading.ignored),
+                )
+            )
         return reading
 
     def config(self) -> ModelConfig:
@@ -134,8 +147,9 @@ def locate(model: str | Path) -> Location:
     """Find a MODEL and read its config. No weights are read or downloaded."""
     if not isinstance(model, str | os.PathLike):
         raise UserError(
-            f"This cannot take a model of the type {type(model).__name__}. Give a model folder, a "
-            "Hub name, or what glassformer.load returns."
+            "This cannot take a model of the type {kind}. Give a model folder, a Hub name, or "
+            "what glassformer.load returns.",
+            kind=type(model).__name__,
         )
     name, path = str(model), Path(os.path.expanduser(model))  # noqa: PTH111
     if name and os.path.exists(path):  # noqa: PTH110 (which, unlike pathlib, takes any name)
@@ -143,14 +157,17 @@ def locate(model: str | Path) -> Location:
     if name.lower() in PRESETS:
         return Location(name, PRESETS[name.lower()].to_dict())
     if isinstance(model, Path) or not _HUB_NAME.fullmatch(name):
-        raise UserError(f"There is no file or folder {name!r:.200}, and no preset of that name.")
+        raise UserError(
+            "There is no file or folder {name!r:.200}, and no preset of that name.", name=name
+        )
     try:
         return _on_hub(name)
     except UserError as error:
         if "/" in name:
             raise
         here = sorted(config.parent.name for config in Path().glob("*/config.json"))[:20]
-        raise UserError(f"{unknown_name('model', name, [*here, *PRESETS])} {error}") from error
+        unknown = unknown_name(Phrase("model"), name, [*here, *PRESETS])
+        raise UserError(Joined(" ", [str(unknown), str(error)])) from error
 
 
 def read_config(model: str | Path, changes: Mapping[str, Any] | None = None) -> ModelConfig:
@@ -203,7 +220,12 @@ def _on_disk(name: str, path: Path) -> Location:
     if (path / ADAPTER_CONFIG).is_file():
         if not any((path / file).is_file() for file in WEIGHT_FILES):
             return _on_its_base(Location(name, read_json(path / ADAPTER_CONFIG), folder=path))
-        note_once(f"{name}: using its whole model, and not the adapter that lies beside that.")
+        note_once(
+            Phrase(
+                "{name}: using its whole model, and not the adapter that lies beside that.",
+                name=name,
+            )
+        )
     if (path / "config.json").is_file():
         return _in_folder(name, path)
     raise UserError(_why_not_a_model(name, path))
@@ -217,31 +239,40 @@ def _why_not_a_model(name: str, folder: Path) -> str:
     """What a folder with no config.json holds instead, and what to do with that."""
     state = folder / "checkpoint"
     if state.is_dir() and ((state / "request.json").is_file() or is_unused(state)):
-        return (
-            f"{name} holds a run that has not finished, and no model yet. "
-            f"Finish it with `glassformer train --resume {name}`."
+        return Phrase(
+            "{name} holds a run that has not finished, and no model yet. Finish it with "
+            "`glassformer train --resume {name}`.",
+            name=name,
         )
     # transformers' Trainer saves into checkpoint-500, checkpoint-1000 and so on.
     inner = {file.parent for x in ("config.json", ADAPTER_CONFIG) for file in folder.glob(f"*/{x}")}
     if not inner:
-        return f"{name} is not a model folder: it has no config.json."
+        return Phrase("{name} is not a model folder: it has no config.json.", name=name)
     last = max(inner, key=lambda path: (list(map(int, re.findall(r"\d+", path.name))), path))
-    return (
-        f"{name} is not a model folder, but has {len(inner):,} inside it. "
-        f"Give one of those, such as {Path(name, last.name)}."
+    return Phrase(
+        "{name} is not a model folder, but has {n:,} inside it. Give one of those, such as "
+        "{example}.",
+        name=name,
+        n=len(inner),
+        example=Path(name, last.name),
     )
 
 
 def _read_config_file(name: str, path: Path) -> dict[str, Any]:
     if path.suffix == ".gguf":
-        raise UserError(f"{name} is for llama.cpp. Give the folder that it was exported from.")
+        raise UserError(
+            "{name} is for llama.cpp. Give the folder that it was exported from.", name=name
+        )
     if path.suffix in (".safetensors", ".bin", ".pt"):
-        raise UserError(f"{name} holds weights alone. Give the folder with their config.json.")
+        raise UserError(
+            "{name} holds weights alone. Give the folder with their config.json.", name=name
+        )
     try:
         return read_json(path)
     except UserError as error:
         if path.suffix.lower() == ".json":
             raise
         raise UserError(
-            f"{name} is not a model folder or a JSON config. Give MODEL before any other file."
+            "{name} is not a model folder or a JSON config. Give MODEL before any other file.",
+            name=name,
         ) from error

@@ -8,6 +8,7 @@ from glassformer.config.model import ModelConfig
 from glassformer.errors import UserError
 from glassformer.families.family import Family
 from glassformer.families.weights import Link, link
+from glassformer.phrases import Phrase
 from glassformer.store.notes import note_once
 from glassformer.store.tensors import WeightFile
 
@@ -33,8 +34,19 @@ def match_tensors(
         [x for x in unused.difference(*parts.values()) if stored[x].take(x).numel()],
     )
     for part, names in parts.items():
-        count = f"{len(names):,} tensors, such as" if len(names) > 1 else "the tensor"
-        note_once(f"Leaving out {part}: {count} {min(names):.120}.")
+        if len(names) > 1:
+            note_once(
+                Phrase(
+                    "Leaving out {part}: {n:,} tensors, such as {example:.120}.",
+                    part=part,
+                    n=len(names),
+                    example=min(names),
+                )
+            )
+        else:
+            note_once(
+                Phrase("Leaving out {part}: the tensor {name:.120}.", part=part, name=min(names))
+            )
     return matches
 
 

@@ -2,9 +2,17 @@
 
 from functools import cache
 
+from glassformer.phrases import localize
+
+
+def note_once(message: str) -> None:
+    _warn_once(localize(message))
+
 
 @cache
-def note_once(message: str) -> None:
+def _warn_once(message: str) -> None:
     import logging
 
-    logging.getLogger("glassformer").warning(ascii(message)[1:-1])
+    # A file's own words are in it, and a terminal must not obey them.
+    spelled = (x if x.isprintable() and x != "\\" else ascii(x)[1:-1] for x in message)
+    logging.getLogger("glassformer").warning("".join(spelled))

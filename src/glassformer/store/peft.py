@@ -15,6 +15,7 @@ from glassformer.families.weights import Link, link
 from glassformer.model.blank import blank_model
 from glassformer.model.lora import Adapter
 from glassformer.model.transformer import Transformer
+from glassformer.phrases import Phrase
 from glassformer.store.files import ADAPTER_FILES
 from glassformer.store.layout import join, named_tensors, split, their_shape
 from glassformer.store.locate import Location
@@ -72,7 +73,11 @@ def _without_left_out(names: Iterable[str], family: Family) -> list[str]:
     kept = list(names)
     for pattern, part in family.left_out.items():
         if unused := {x for x in kept if re.match(pattern, x.removeprefix(_PREFIX))}:
-            note_once(f"Leaving out the adapters of {part}: {len(unused):,} tensors.")
+            note_once(
+                Phrase(
+                    "Leaving out the adapters of {part}: {n:,} tensors.", part=part, n=len(unused)
+                )
+            )
             kept = [name for name in kept if name not in unused]
     return kept
 

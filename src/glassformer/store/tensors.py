@@ -12,10 +12,11 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from glassformer.errors import UserError
+from glassformer.phrases import Phrase
 from glassformer.store.files import WEIGHT_FILES, read_json, require_utf8_name
 from glassformer.store.locate import Location
 
-_REMEDY = "Download or copy it again."
+_REMEDY = Phrase("Download or copy it again.")
 _REMAP_BYTES = 2**24
 # A wrapper holds its model under one of these names, which then gets into the saved keys: those of
 # torch.compile, DDP and DeepSpeed, FSDP, activation checkpointing, Lightning Fabric and XLA.
@@ -44,7 +45,12 @@ class SafetensorsFile:
         try:
             return safe_open(self.path, framework="pt")
         except (SafetensorError, RuntimeError) as error:
-            raise UserError(f"{self.path} is cut short or damaged ({error}). {_REMEDY}") from None
+            raise UserError(
+                "{path} is cut short or damaged ({error}). {remedy}",
+                path=self.path,
+                error=error,
+                remedy=_REMEDY,
+            ) from None
 
     def take(self, name: str) -> Tensor:
         if self._bytes_given > _REMAP_BYTES:
@@ -105,7 +111,9 @@ def open_weights(location: Location) -> dict[str, WeightFile]:
     """Each tensor's name, and the file to take it from."""
     path = next(filter(None, map(location.file, WEIGHT_FILES)), None)
     if path is None:
-        raise location.missing(f"{location.name} has no weights: it lacks a model.safetensors.")
+        raise location.missing(
+            Phrase("{name} has no weights: it lacks a model.safetensors.", name=location.name)
+        )
     require_utf8_name(path)
     kind = SafetensorsFile if ".safetensors" in path.name else PickleFile
     holders: dict[str, WeightFile] = {}

@@ -9,6 +9,7 @@ import tokenizers
 from tokenizers import AddedToken, decoders, models, normalizers, pre_tokenizers, processors
 
 from glassformer.errors import UserError
+from glassformer.phrases import Phrase
 from glassformer.store.files import read_bytes, read_json, to_json
 from glassformer.store.locate import Location
 from glassformer.text.bpe import WORD_PATTERN
@@ -52,8 +53,11 @@ def read_vocabulary(
             backend = _from_word_pieces(path, settings)
     else:
         raise location.missing(
-            f"{location.name} has no tokenizer. It needs a tokenizer.json, which transformers' "
-            "`tokenizer.save_pretrained(folder)` writes."
+            Phrase(
+                "{name} has no tokenizer. It needs a tokenizer.json, which transformers' "
+                "`tokenizer.save_pretrained(folder)` writes.",
+                name=location.name,
+            )
         )
     with _reading(path):
         _add_listed_tokens(backend, settings.get("added_tokens_decoder") or {})

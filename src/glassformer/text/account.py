@@ -2,6 +2,9 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
+from itertools import starmap
+
+from glassformer.phrases import Phrase
 
 
 @dataclass
@@ -22,5 +25,8 @@ class Account:
         self.left_out.update(other.left_out)
 
     def lines(self) -> list[str]:
-        counts = [f"Left out, {reason}: {count:,}." for reason, count in self.left_out.items()]
-        return [*self.notes, *counts]
+        return [*self.notes, *starmap(describe_left_out, self.left_out.items())]
+
+
+def describe_left_out(reason: str, count: int) -> str:
+    return Phrase("Left out, {reason}: {count:,}.", reason=reason, count=count)

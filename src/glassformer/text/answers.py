@@ -11,6 +11,7 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from glassformer.phrases import Phrase
 from glassformer.text.chat_template import REASONING_KEYS, ChatTemplate, Lead, common_start
 from glassformer.text.markup import Span
 from glassformer.text.messages import Message
@@ -20,7 +21,8 @@ _STAMP = f"@{secrets.randbelow(10**9)}"  # no text holds it, and no filter chang
 _MARK = re.compile(rf"{_STAMP}:(\d+)@")
 _TAG = re.compile(r"</?\w+>")
 _CLUE = 8  # characters of a template's own text that are enough to know it by
-_KINDS = {"assistant": "answers", "tool": "tool results"}
+_REASONING = Phrase("reasoning")
+_KINDS = {"assistant": Phrase("answers"), "tool": Phrase("tool results")}
 
 
 class Marked:
@@ -36,15 +38,15 @@ class Marked:
         for key in (*REASONING_KEYS, "tool_plan"):
             if isinstance(thought := message.get(key), str):
                 if thought not in thoughts:
-                    thoughts[thought] = self._mark(thought, turn, "reasoning")
+                    thoughts[thought] = self._mark(thought, turn, _REASONING)
                 message[key] = thoughts[thought]
         if isinstance(content, str):
             marked = ""
             if role == "assistant" and "</think>" in content:
                 thought, end, content = content.rpartition("</think>")
                 is_empty = thought.strip() == "<think>"
-                marked = (thought if is_empty else self._mark(thought, turn, "reasoning")) + end
-            kind = _KINDS.get(role) or f"{role} messages"
+                marked = (thought if is_empty else self._mark(thought, turn, _REASONING)) + end
+            kind = _KINDS.get(role) or Phrase("{role} messages", role=role)
             message["content"] = marked + self._mark(content, turn, kind)
         return message
 
@@ -126,9 +128,9 @@ def _dropped_texts(marked: Marked, numbers: set[int]) -> Counter[str]:
         if opens and closes:
             continue
         if kind == "answers" and closes:  # cut at the end of a thought, in the template's own tags
-            kind = "reasoning"
+            kind = _REASONING
         elif kind == "answers" and "tool_calls" in marked.messages[turn]:
-            kind = "text beside tool calls"
+            kind = Phrase("text beside tool calls")
         dropped[kind] += 1
     return dropped
 
@@ -140,9 +142,9 @@ def _written_calls(template: ChatTemplate, message: Message, dropped: Counter[st
     support = template.support_for(message)
     written = calls[: int(min(len(calls), support.n_calls))]
     if len(written) < len(calls):
-        dropped["tool calls"] += len(calls) - len(written)
+        dropped[Phrase("tool calls")] += len(calls) - len(written)
     if not support.writes_arguments:
-        dropped.update("arguments of tool calls" for call in written if has_arguments(call))
+        dropped.update(Phrase("arguments of tool calls") for call in written if has_arguments(call))
     names = (str(function_of(call).get("name")) for call in written)
     return [name for name in names for _ in range(support.n_mentions)]
 

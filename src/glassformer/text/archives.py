@@ -13,7 +13,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from glassformer.errors import UserError
+from glassformer.errors import UserError, system_cause
+from glassformer.phrases import Phrase
 
 if TYPE_CHECKING:
     from zipfile import ZipFile
@@ -39,11 +40,11 @@ _FORMAT = re.compile(
 _COMPRESSIONS = ("gzip", "xz", "bzip2", "zstd")
 # Members that make a zip a document, and not a folder.
 _DOCUMENTS = {
-    "word/document.xml": "a Word document. Save it as plain text",
-    "ppt/presentation.xml": "a PowerPoint file. Save its text as plain text",
-    "xl/workbook.bin": "a binary Excel workbook. Save it as .xlsx",
-    "META-INF/container.xml": "an EPUB book. Convert it to plain text",
-    "META-INF/manifest.xml": "an OpenDocument file. Save it as plain text, CSV or .xlsx",
+    "word/document.xml": Phrase("a Word document. Save it as plain text"),
+    "ppt/presentation.xml": Phrase("a PowerPoint file. Save its text as plain text"),
+    "xl/workbook.bin": Phrase("a binary Excel workbook. Save it as .xlsx"),
+    "META-INF/container.xml": Phrase("an EPUB book. Convert it to plain text"),
+    "META-INF/manifest.xml": Phrase("an OpenDocument file. Save it as plain text, CSV or .xlsx"),
 }
 
 
@@ -100,7 +101,7 @@ class File:
         self.sample = next(self._blocks, b"")
         self.format = _format_of(self.sample)  # None for text, and for most that is not
         if self.format == "tar":
-            raise NotText(f"{name} is a tar archive. Unpack it, and give the folder.")
+            raise NotText("{name} is a tar archive. Unpack it, and give the folder.", name=name)
         if self.format in _COMPRESSIONS:
             raise _nested(name)
         if self.format == "zip":
@@ -154,16 +155,18 @@ class File:
         entries, names = self.zip.infolist(), {x.replace("\\", "/") for x in self.zip.namelist()}
         for member, what in _DOCUMENTS.items():
             if member in names:
-                raise NotText(f"{self.name} is {what}.")
+                raise NotText("{name} is {what}.", name=self.name, what=what)
         if "[Content_Types].xml" in names or "xl/workbook.xml" in names:
             self.format = "Excel"
         elif self.outer or self._packing:
             raise _nested(self.name)
         if any(entry.flag_bits & 1 for entry in entries):
-            raise UserError(f"{self.name} is locked with a password. Unpack it first.")
+            raise UserError("{name} is locked with a password. Unpack it first.", name=self.name)
         # Only for these two methods does `zipfile` stop at the size that a member declares.
         if any(entry.compress_type not in (ZIP_STORED, ZIP_DEFLATED) for entry in entries):
-            raise UserError(f"{self.name} is a zip with a rare compression. Unpack it first.")
+            raise UserError(
+                "{name} is a zip with a rare compression. Unpack it first.", name=self.name
+            )
         self.allowance.spend(sum(entry.file_size for entry in entries))
 
 
@@ -178,7 +181,7 @@ def _format_of(opening: bytes) -> str | None:
 
 
 def _nested(name: str) -> UserError:
-    return NotText(f"{name} is an archive inside an archive. Unpack the outer one first.")
+    return NotText("{name} is an archive inside an archive. Unpack the outer one first.", name=name)
 
 
 def _size(stream: Any) -> int:
@@ -266,7 +269,8 @@ def _unpacking(name: str, packing: str | None) -> Iterator[None]:
         raise
     except Exception as error:  # each library has error classes of its own
         if isinstance(error, OSError) and error.strerror and error.errno != errno.EINVAL:
-            raise UserError(f"Cannot read {name}: {error.strerror}.") from error
+            cause = system_cause(error)
+            raise UserError("Cannot read {name}: {cause}.", name=name, cause=cause) from error
         if not packing and not isinstance(error, OSError):
             raise
         raise damaged(name, packing or "", error) from error
@@ -274,4 +278,9 @@ def _unpacking(name: str, packing: str | None) -> Iterator[None]:
 
 def damaged(name: str, kind: str, error: BaseException) -> UserError:
     cause = " ".join(str(error).split())[:200]
-    return UserError(f"{name} is a damaged {kind} file ({cause}). Get a new copy.")
+    return UserError(
+        "{name} is a damaged {kind} file ({cause}). Get a new copy.",
+        name=name,
+        kind=kind,
+        cause=cause,
+    )

@@ -11,6 +11,7 @@ from operator import itemgetter
 from typing import Any, NamedTuple
 
 from glassformer.errors import UserError
+from glassformer.phrases import Phrase
 from glassformer.text.answers import Marked, find_answers
 from glassformer.text.chat_template import ChatTemplate
 from glassformer.text.markup import BREAK, any_of, defuse, encode_markup, restore_breaks
@@ -61,7 +62,10 @@ class Encoded(NamedTuple):
     @property
     def reasons(self) -> dict[str, int]:
         """What is dropped, in the words of an account."""
-        return {f"{x} that the chat template does not write": n for x, n in self.dropped.items()}
+        return {
+            Phrase("{what} that the chat template does not write", what=x): n
+            for x, n in self.dropped.items()
+        }
 
 
 class RefusedConversation(UserError):
@@ -223,10 +227,10 @@ def _dropped_beforehand(job: _Job) -> Iterator[str]:
         if value and not isinstance(value, bool):
             is_read = job.template.writes_tools if name == "tools" else name in job.template.source
             if not is_read:
-                yield "lists of tools" if name == "tools" else name
+                yield Phrase("lists of tools") if name == "tools" else name
     for given, suited in zip(job.conversation.messages, job.marked.messages, strict=True):
         if given.get("content") and not suited.get("content"):
-            yield "text beside tool calls"
+            yield Phrase("text beside tool calls")
 
 
 def _text(reply: str | UserError) -> str:

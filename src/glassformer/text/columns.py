@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 
 from glassformer.errors import UserError, unknown_name
+from glassformer.phrases import Joined, Phrase
 
 
 def _words(text: str) -> frozenset[str]:
@@ -122,7 +123,9 @@ def parse_columns(columns: str, header: Sequence[str], width: int) -> tuple[int,
     """Names or numbers, as in "de,en" or "2,1" -> the indexes of source and target."""
     wanted = split_names(columns)
     if len(wanted) != 2:
-        raise UserError(f"--columns takes a source and a target, as in 2,1, not {columns!r}.")
+        raise UserError(
+            "--columns takes a source and a target, as in 2,1, not {columns!r}.", columns=columns
+        )
     numbers = {str(index + 1): index for index in range(width)}
     names = {name.lower(): index for index, name in enumerate(header) if name}
     known = {name.rpartition(".")[2]: index for name, index in names.items()} | names | numbers
@@ -130,10 +133,10 @@ def parse_columns(columns: str, header: Sequence[str], width: int) -> tuple[int,
         return found[0], found[1]
     for word in wanted:
         if word not in known:
-            raise unknown_name("column", word, [*names, *numbers][:20])
+            raise unknown_name(Phrase("column"), word, [*names, *numbers][:20])
     source, target = (known[word] for word in wanted)
     if source == target:
-        raise UserError(f"--columns {columns} names one column twice. Name two.")
+        raise UserError("--columns {columns} names one column twice. Name two.", columns=columns)
     return source, target
 
 
@@ -167,7 +170,9 @@ def guess_columns(
             source, target = sorted(choice, key=role)
             return source, target
     if len(cells) < 2:
-        raise UserError(f"{name} needs two columns or fields of text: a source and a target.")
+        raise UserError(
+            "{name} needs two columns or fields of text: a source and a target.", name=name
+        )
     names = {index: header[index] if index in meanings else cells[index][0] for index in cells}
     raise unclear_columns(names, name, named(LANGUAGES), sentences)
 
@@ -177,10 +182,14 @@ def unclear_columns(names: dict[int, str], name: str, *likely: Sequence[int]) ->
     source, target, *_ = next((columns for columns in likely if len(columns) > 1), (0, 1))
     shown = [f"{index + 1} ({names[index][:30]!r})" for index in list(names)[:_MAX_SHOWN]]
     if len(names) > _MAX_SHOWN:
-        shown.append(f"and {len(names) - _MAX_SHOWN:,} more")
+        shown.append(Phrase("and {n:,} more", n=len(names) - _MAX_SHOWN))
     return UserError(
-        f"It is not clear which columns of {name} are the source and the target: "
-        f"{', '.join(shown)}. Choose two, as in --columns {source + 1},{target + 1}."
+        "It is not clear which columns of {name} are the source and the target: {names}. Choose "
+        "two, as in --columns {source},{target}.",
+        name=name,
+        names=Joined(", ", shown),
+        source=source + 1,
+        target=target + 1,
     )
 
 

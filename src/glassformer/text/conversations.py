@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from glassformer.errors import UserError
+from glassformer.phrases import Joined, Phrase
 from glassformer.text.account import Account
 from glassformer.text.fields import (
     Fields,
@@ -33,7 +34,11 @@ def read_conversations(parts: Sequence[Part], account: Account) -> Dialogues:
     for part in parts:
         reader.read(part)
     reader.report_unread()
-    name = parts[0].name if len(parts) == 1 else f"{parts[0].name} with the files beside it"
+    name = (
+        parts[0].name
+        if len(parts) == 1
+        else Phrase("{name} with the files beside it", name=parts[0].name)
+    )
     return reader.larger_kind(name)
 
 
@@ -84,7 +89,12 @@ class _Reader:
             if not is_empty(label := fields.take("label")):
                 labels.append(label)
             unread: Unread = []
-            if found := self._one(fields, shape, f"Record {number:,} of {part.name}", unread):
+            if found := self._one(
+                fields,
+                shape,
+                Phrase("Record {number:,} of {name}", number=number, name=part.name),
+                unread,
+            ):
                 waiting.append((found, label, unread))
                 if shape == "question":
                     guess.add(found, fields)
@@ -93,10 +103,10 @@ class _Reader:
         are_verdicts = all(map(_is_verdict, labels))
         for found, label, unread in waiting:
             if is_off(label) if are_verdicts else str(label).strip().lower() == "false":
-                self._account.leave_out("records whose 'label' is false or 0")
+                self._account.leave_out(Phrase("records whose 'label' is false or 0"))
                 continue
             self._found.append(found)
-            self._count(unread if are_verdicts else [*unread, ("the field 'label'", label)])
+            self._count(unread if are_verdicts else [*unread, (Phrase("the field 'label'"), label)])
 
     def _one(self, fields: Fields, shape: Shape, place: str, unread: Unread) -> Record | None:
         found = None
@@ -110,7 +120,11 @@ class _Reader:
         if fields.rest:  # many files repeat the first message in a field of its own
             said = [message["content"] for side in sides_of(found) for message in side.messages]
             rest = fields.rest.items()
-            unread += [(f"the field {name!r}", value) for name, value in rest if value not in said]
+            unread += [
+                (Phrase("the field {name!r}", name=name), value)
+                for name, value in rest
+                if value not in said
+            ]
         # Only the kind of each value is kept, since an unread field may be large.
         unread[:] = [(name, _stand_in(value)) for name, value in unread]
         return found
@@ -124,9 +138,11 @@ class _Reader:
 
     def report_unread(self) -> None:
         for rank, (name, count) in enumerate(self._unread.most_common()):
-            self._account.leave_out(name if rank < _MAX_NAMES else "further fields", count)
+            self._account.leave_out(name if rank < _MAX_NAMES else Phrase("further fields"), count)
         if names := list(self._unread_numbers)[:_MAX_NAMES]:
-            self._account.note(f"Numbers and flags that are not used: {', '.join(names)}.")
+            self._account.note(
+                Phrase("Numbers and flags that are not used: {names}.", names=Joined(", ", names))
+            )
 
     def larger_kind(self, name: str) -> Dialogues:
         conversations = [found for found in self._found if isinstance(found, Conversation)]
@@ -134,22 +150,28 @@ class _Reader:
         if not (self._other_sizes or (conversations and preferences)):
             return preferences or conversations
         kinds: dict[str, Dialogues] = {
-            "conversations": conversations,
-            "preference records": preferences,
+            Phrase("conversations"): conversations,
+            Phrase("preference records"): preferences,
         }
         sizes = Counter({kind: _size(found) for kind, found in kinds.items()})
         counts = Counter({kind: len(found) for kind, found in kinds.items()})
         kept = max(sizes, key=sizes.__getitem__)
-        sizes["records of other kinds"] = sum(self._other_sizes)
-        counts["records of other kinds"] = len(self._other_sizes)
+        others = Phrase("records of other kinds")
+        sizes[others], counts[others] = sum(self._other_sizes), len(self._other_sizes)
         if 2 * sizes[kept] < sizes.total() or 2 * counts[kept] < counts.total():
-            mixture = ", ".join(f"{kind}: {count:,}" for kind, count in (+counts).items())
+            mixture = Joined(
+                ", ", (Phrase("{kind}: {n:,}", kind=kind, n=n) for kind, n in (+counts).items())
+            )
             raise UserError(
-                f"{name} is a mixture ({mixture}), and training takes one kind at a time. "
-                "Give each kind a file of its own, or choose a --field of text."
+                "{name} is a mixture ({mixture}), and training takes one kind at a time. Give "
+                "each kind a file of its own, or choose a --field of text.",
+                name=name,
+                mixture=mixture,
             )
         for kind in sorted(counts.keys() - {kept}):
-            self._account.leave_out(f"{kind} among the {kept}", counts[kind])
+            self._account.leave_out(
+                Phrase("{kind} among the {kept}", kind=kind, kept=kept), counts[kind]
+            )
         return kinds[kept]
 
 
@@ -169,9 +191,11 @@ class _Guess:
     def check(self, name: str) -> None:
         if self._unread.total() > self._n_read:
             raise UserError(
-                f"{name} has questions and answers, but more of its text is in "
-                f"{self._unread.most_common(1)[0][0]!r:.40}. Rename that to 'context' to have it "
-                "read with each question, or choose: --field NAME, or --pairs FILE --columns A,B."
+                "{name} has questions and answers, but more of its text is in {field!r:.40}. "
+                "Rename that to 'context' to have it read with each question, or choose: --field "
+                "NAME, or --pairs FILE --columns A,B.",
+                name=name,
+                field=self._unread.most_common(1)[0][0],
             )
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from glassformer.errors import UserError
+from glassformer.phrases import Joined, Phrase
 from glassformer.text.account import Account
 from glassformer.text.archives import NotText
 from glassformer.text.documents import read_documents
@@ -54,10 +55,12 @@ def read_corpus(
             yield from _read_folder(source, field, ends, account)
         else:
             (part,) = source.parts
-            lack = "" if part.is_text(field) else ": it has no records"
+            is_text = part.is_text(field)
             pieces = _read_part(part, field, ends, account)
             if not (first := next(pieces, None)):
-                raise UserError(f"{source.path} is empty{lack}.")
+                if is_text:
+                    raise UserError("{name} is empty.", name=source.path)
+                raise UserError("{path} is empty: it has no records.", path=source.path)
             yield first
             yield from pieces
         source.report(account)
@@ -102,9 +105,17 @@ class _Ends:
 
     def report(self, account: Account) -> None:
         for token, count in self.n_ends.items():
-            account.note(f"Documents that {token} ends: {count:,}.")
+            account.note(
+                Phrase("Documents that {token} ends: {count:,}.", token=token, count=count)
+            )
         for token, count in self.n_mentions.items():
-            account.note(f"Places where {token} is a word in a sentence, and is text: {count:,}.")
+            account.note(
+                Phrase(
+                    "Places where {token} is a word in a sentence, and is text: {count:,}.",
+                    token=token,
+                    count=count,
+                )
+            )
 
     def _mark(self, chunks: Iterable[str]) -> Iterator[str | None]:
         """The text, with None for each end. `text[:start]` is already given, and is context."""
@@ -143,27 +154,33 @@ def _read_folder(
         try:
             first = next(pieces, None)
         except NotText:
-            source.skip(part, "binary")
+            source.skip(part, Phrase("binary"))
             continue
         except UserError as error:
-            source.skip(part, "unusable")
+            source.skip(part, Phrase("unusable"))
             problem = problem or str(error)
             continue
         if first and "\0" in first.text:  # a program can pass for UTF-16
-            source.skip(part, "binary")
+            source.skip(part, Phrase("binary"))
             continue
         if first:
             found_text = True
             yield from chain([first], pieces)
         remarks.add(own)
     if not found_text:
-        raise UserError(f"{source.path} has no text. {problem}".strip())
+        raise UserError(Joined(" ", [Phrase("{path} has no text.", path=source.path), problem]))
     if (n_more := len(remarks.notes) - MAX_REMARKS) > 0:
-        more = f"Further notes on the files in {source.path}, not shown: {n_more:,}."
+        more = Phrase(
+            "Further notes on the files in {path}, not shown: {n_more:,}.",
+            path=source.path,
+            n_more=n_more,
+        )
         remarks.notes[MAX_REMARKS:] = [more]
     account.add(remarks)
     if problem:
-        account.note(f"Why a file in {source.path} is unusable: {problem}")
+        account.note(
+            Phrase("Why a file in {path} is unusable: {problem}", path=source.path, problem=problem)
+        )
 
 
 def _read_part(part: Part, field: str | None, ends: _Ends, account: Account) -> Iterator[Piece]:

@@ -6,6 +6,7 @@ from collections.abc import Collection, Generator, Iterable, Iterator
 from itertools import chain, islice
 
 from glassformer.errors import UserError
+from glassformer.phrases import Phrase
 from glassformer.text.account import Account
 from glassformer.text.columns import (
     is_known_header,
@@ -24,7 +25,13 @@ from glassformer.text.tables import (
 )
 
 # In order of preference: the rarer a character is in sentences, the more its presence means.
-SEPARATORS = {"\t": "tabs", "|||": "|||", "|": "bars", ";": "semicolons", ",": "commas"}
+SEPARATORS = {
+    "\t": Phrase("tabs"),
+    "|||": "|||",
+    "|": Phrase("bars"),
+    ";": Phrase("semicolons"),
+    ",": Phrase("commas"),
+}
 
 _QUOTED = r'"((?:[^"]++|"")*+)"'
 _OPEN_QUOTE = r'"(?:[^"]++|"")*+\Z'
@@ -36,8 +43,11 @@ class NotTable(UserError):
 
     def __init__(self, name: str, size: int) -> None:
         super().__init__(
-            f"{name} does not have two columns. Separate each source from its target with a tab, "
-            "save it as CSV, or give two files with --source and --target."
+            Phrase(
+                "{name} does not have two columns. Separate each source from its target with a "
+                "tab, save it as CSV, or give two files with --source and --target.",
+                name=name,
+            )
         )
         self.size = size  # in characters
 
@@ -60,7 +70,8 @@ def read_table(
         raise NotTable(name, len(text))
     if text[:MAX_LINE].partition("\n")[0].count(separator) > 10 * MAX_COLUMNS:
         raise too_wide(name)  # before a file that is one huge line is split
-    form = f"Columns separated by {SEPARATORS[separator]}" if separator in SEPARATORS else "Lines"
+    word = SEPARATORS.get(separator)
+    form = Phrase("Columns separated by {separator}", separator=word) if word else Phrase("Lines")
     rows = _split_stream(end_at("\n", chain([text], chunks), name), separator, len(text), name)
     return find_header(rows, form, name, account, wanted)
 
@@ -117,8 +128,11 @@ def _split_stream(batches: Iterator[str], separator: str, size: int, name: str) 
             held = text[(yield from _split_quoted(text, separator, may_go_on=not is_last)) :]
             if len(held) > MAX_RECORD:
                 raise UserError(
-                    f"{name} has a quote that is not closed within {MAX_RECORD:,} characters, "
-                    f"in the row {held[:40]!r}. Close it, or save the text as a plain file."
+                    "{name} has a quote that is not closed within {limit:,} characters, in the "
+                    "row {row!r}. Close it, or save the text as a plain file.",
+                    name=name,
+                    limit=MAX_RECORD,
+                    row=held[:40],
                 )
             continue
         for line in text.split("\n")[:-1]:

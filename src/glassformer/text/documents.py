@@ -7,6 +7,7 @@ from itertools import chain
 from typing import Any
 
 from glassformer.errors import UserError, unknown_name
+from glassformer.phrases import Joined, Phrase
 from glassformer.text.account import Account
 from glassformer.text.columns import ASIDES, TEXTS, is_id
 from glassformer.text.records import MAX_FIELD_DEPTH, field_names, fields_of, has_text
@@ -42,7 +43,7 @@ def read_documents(
         if text:
             sizes[key] += n_bytes
     if not sizes:
-        raise UserError(f"The records of {name} have no field that holds text.")
+        raise UserError("The records of {name} have no field that holds text.", name=name)
     ids = _find_ids(sample)
     if field:
         chosen = _find_field(field, sizes, first_names, name)
@@ -52,7 +53,13 @@ def read_documents(
         # Where the field with the usual name is empty, the others are no stand-in for it.
         chosen = [_guess_field(sizes, ids, name, may_guess and not TEXTS & set(first_names))]
         if not in_folder and len(sizes) > 1:
-            account.note(f"Reading the field {chosen[0]!r} of {name}. --field chooses another.")
+            account.note(
+                Phrase(
+                    "Reading the field {field!r} of {name}. --field chooses another.",
+                    field=chosen[0],
+                    name=name,
+                )
+            )
     totals = yield from _take_field(chain(sample, map(_leaves_of, records)), chosen, account)
     if not field and chosen != ["text"] and not _holds_most(chosen[0], totals, ids):
         raise _unclear(totals, name)
@@ -77,10 +84,12 @@ def _take_field(
             else:
                 unread[key] += 1
         n_without += is_without
-    account.leave_out(f"records with no valid text in {chosen[0]!r}", n_without)
+    account.leave_out(Phrase("records with no valid text in {field!r}", field=chosen[0]), n_without)
     for key, count in unread.items():
-        why = ", where it is not valid text" if key in chosen else ""
-        account.leave_out(f"the field {key!r}{why}", count)
+        invalid = Phrase("the field {name!r}, where it is not valid text", name=key)
+        account.leave_out(
+            invalid if key in chosen else Phrase("the field {name!r}", name=key), count
+        )
     return Counter(sizes)
 
 
@@ -133,7 +142,7 @@ def _find_field(field: str, known: Iterable[str], in_order: list[str], name: str
     below = [key for key in known if key.endswith(f".{wanted}")]
     above = [key for key in known if wanted.partition(".")[2] == key]  # with the wrapping list
     if not (below or above):
-        raise unknown_name(f"text field of {name}:", field, list(known)[:20])
+        raise unknown_name(Phrase("text field of {name}:", name=name), field, list(known)[:20])
     return below or above
 
 
@@ -168,6 +177,8 @@ def _last_name(key: str) -> str:
 def _unclear(sizes: Counter[str], name: str) -> UserError:
     shares = [f"{key[:60]} ({n / sizes.total():.0%})" for key, n in sizes.most_common(8)]
     return UserError(
-        f"It is not clear which field of {name} is the text: {', '.join(shares)}. "
-        "Use --field, or --pairs for sources and targets."
+        "It is not clear which field of {name} is the text: {names}. Use --field, or --pairs for "
+        "sources and targets.",
+        name=name,
+        names=Joined(", ", shares),
     )

@@ -8,6 +8,7 @@ from contextlib import suppress
 from math import isnan
 from typing import Any
 
+from glassformer.phrases import Phrase
 from glassformer.text.records import cell_of
 
 _PRINTED = re.compile(r"""\s*[\[{(]+['"]""")
@@ -92,7 +93,9 @@ def as_text(value: Any) -> str:
     if text is None and not isinstance(value, str):
         text = cell_of(json.dumps(value, ensure_ascii=False, default=str))
     if text is None:
-        raise Malformed("has half of a surrogate pair, which is no character. Repair or remove it")
+        raise Malformed(
+            Phrase("has half of a surrogate pair, which is no character. Repair or remove it")
+        )
     return text
 
 

@@ -8,6 +8,7 @@ from itertools import chain
 from pathlib import Path
 
 from glassformer.errors import UserError
+from glassformer.phrases import Phrase
 from glassformer.text.archives import SAMPLE_BYTES, File, NotText, is_hidden
 
 MAX_LINE = 1 << 20  # characters, where a file is read line by line
@@ -54,7 +55,7 @@ def join_text(chunks: Iterable[str], name: str) -> str:
     """The whole of a file, which must not be empty."""
     parts = list(limit_size(chunks, name))
     if not any(part.strip() for part in parts):
-        raise Empty(f"{name} is empty.")
+        raise Empty("{name} is empty.", name=name)
     return "".join(parts)
 
 
@@ -67,7 +68,9 @@ def limit_size(chunks: Iterable[str], name: str) -> Iterator[str]:
 
 
 def too_large(name: str) -> UserError:
-    return UserError(f"{name} has over {MAX_WHOLE:,} characters. Use a part of it.")
+    return UserError(
+        "{name} has over {limit:,} characters. Use a part of it.", name=name, limit=MAX_WHOLE
+    )
 
 
 def too_long(name: str) -> UserError:
@@ -111,8 +114,11 @@ def group_lines(chunks: Iterable[str], name: str) -> Iterator[list[str]]:
         *lines, unfinished = (unfinished + chunk).split("\n")
         if len(lines[0] if lines else unfinished) > MAX_LINE:
             raise UserError(
-                f"Line {n_lines + 1:,} of {name} has over {MAX_LINE:,} characters. "
-                "Put one sentence or paragraph on each line."
+                "Line {line:,} of {name} has over {limit:,} characters. Put one sentence or "
+                "paragraph on each line.",
+                line=n_lines + 1,
+                name=name,
+                limit=MAX_LINE,
             )
         if lines:
             n_lines += len(lines)
@@ -134,7 +140,13 @@ def decode(file: File, encoding: str | None = None, note: Notify | None = None) 
         if note and not encoding.startswith("utf"):
             # Any bytes are some text in a legacy encoding, and only a reader can tell a wrong one.
             reading = f"{encoding}: {_excerpt(file.sample, encoding)!r}"
-            note(f"{file.name} is read as {reading}. If that looks wrong, give its --encoding.")
+            note(
+                Phrase(
+                    "{name} is read as {reading}. If that looks wrong, give its --encoding.",
+                    name=file.name,
+                    reading=reading,
+                )
+            )
     chunks = _decode(file.blocks(), file.name, encoding)
     opening = next(chunks, "").removeprefix("\ufeff")
     # A lone CR ends lines in files from old Macs. Among other line ends it is a stray character.
@@ -160,14 +172,17 @@ def _only_text(file: File) -> File:
         members = [name for name in file.members() if not is_hidden(name)]
         if len(members) != 1:
             raise UserError(
-                f"{file.name} holds {len(members):,} files, and one is needed here. "
-                "Unpack it, and name the file."
+                "{name} holds {n:,} files, and one is needed here. Unpack it, and name the file.",
+                name=file.name,
+                n=len(members),
             )
         file = file.open_member(members[0])
     if file.format:
         raise NotText(
-            f"{file.name} is not lines of text, but in the {file.format} format. "
-            "Save the lines as plain text, or give a table of pairs with --pairs."
+            "{name} is not lines of text, but in the {format} format. Save the lines as plain "
+            "text, or give a table of pairs with --pairs.",
+            name=file.name,
+            format=file.format,
         )
     return file
 
@@ -185,8 +200,10 @@ def _rank_encodings(sample: bytes, name: str) -> list[str]:
     )
     if best["encoding"] is None:
         raise NotText(
-            f"{name} is not text: it looks like {best['mime_type']}. "
-            "Save it as plain text, CSV or JSON; if it is text, name its --encoding."
+            "{name} is not text: it looks like {kind}. Save it as plain text, CSV or JSON; if it "
+            "is text, name its --encoding.",
+            name=name,
+            kind=best["mime_type"],
         )
     close = [x for x in others if x["confidence"] >= _NEAR_TIE * best["confidence"]]
     return [x["encoding"] for x in (best, *close) if x["encoding"]]
@@ -210,8 +227,13 @@ def _detect_encoding(sample: bytes, name: str) -> str:
                 (n for n, (a, b) in enumerate(zip(text, other, strict=False)) if a != b), len(text)
             )
             raise UserError(
-                f"The encoding of {name} is not clear: it has {_around(text, at)!r} as {best}, "
-                f"and {_around(other, at)!r} as {rival}. Name the right one with --encoding."
+                "The encoding of {name} is not clear: it has {text!r} as {best}, and {other!r} as "
+                "{rival}. Name the right one with --encoding.",
+                name=name,
+                text=_around(text, at),
+                best=best,
+                other=_around(other, at),
+                rival=rival,
             )
     return best
 
@@ -238,7 +260,8 @@ def _decode(blocks: Iterable[bytes], name: str, encoding: str) -> Iterator[str]:
         "".encode(encoding)  # also refuses codecs that are not for text, such as "zip"
     except (LookupError, ValueError) as error:
         raise UserError(
-            f"Unknown encoding {encoding!r}. Common ones are utf-8, utf-16, cp1252 and gb18030."
+            "Unknown encoding {encoding!r}. Common ones are utf-8, utf-16, cp1252 and gb18030.",
+            encoding=encoding,
         ) from error
     decoder, n_lines = codecs.getincrementaldecoder(encoding)(), 0
     try:
@@ -250,6 +273,9 @@ def _decode(blocks: Iterable[bytes], name: str, encoding: str) -> Iterator[str]:
         if isinstance(error, UnicodeDecodeError):
             n_lines += error.object[: error.start].count(b"\n")
         raise UserError(
-            f"Line {n_lines + 1:,} of {name} is not valid {encoding}. "
-            "Name the file's real encoding with --encoding, or repair that line."
+            "Line {line:,} of {name} is not valid {encoding}. Name the file's real encoding with "
+            "--encoding, or repair that line.",
+            line=n_lines + 1,
+            name=name,
+            encoding=encoding,
         ) from error

@@ -259,4 +259,6 @@ def _cause_of(error: Exception) -> str:
 
 
 def _invalid(name: str, line: int, cause: str) -> UserError:
-    return UserError(f"Line {line:,} of {name} is not valid JSON. {cause}.")
+    return UserError(
+        "Line {line:,} of {name} is not valid JSON. {cause}.", line=line, name=name, cause=cause
+    )

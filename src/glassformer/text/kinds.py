@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from glassformer.errors import UserError
+from glassformer.phrases import Phrase
 from glassformer.text.account import Account
 from glassformer.text.conversations import Dialogues, as_documents, read_conversations
 from glassformer.text.corpus import Piece, read_corpus
@@ -23,7 +24,6 @@ _N_SEARCHED = 10_000  # records; beyond them, a reader of pairs counts what it d
 _RECORD_SUFFIXES = (*JSON_SUFFIXES, *TABLE_SUFFIXES, ".parquet", ".xlsx", ".xls", ".ods")
 _HEADER = re.compile(r'[\w"]*+(?:[,;\t][\w"]++)++')
 _LINE_BREAKS = re.compile("\n+")
-_NO_PLACE = "the field {!r}, for which a pair has no place"
 
 
 def read_files(
@@ -41,7 +41,9 @@ def read_files(
     if not all(chats):
         chat, other = next(filter(None, chats))[0].name, paths[chats.index([])]
         raise UserError(
-            f"{chat} holds conversations but {other} does not. Train on one kind at a time."
+            "{chat} holds conversations but {other} does not. Train on one kind at a time.",
+            chat=chat,
+            other=other,
         )
     found = read_conversations([part for parts in chats for part in parts], account)
     for source in sources:
@@ -61,7 +63,9 @@ def read_pairs_file(
     source = Source(path, encoding)
     if not columns and any(map(_says_more_than_pairs, source.parts)):
         if not (parts := _choose_parts(source)):
-            raise UserError(f"{path} is mostly running text. Give it as FILE, without --pairs.")
+            raise UserError(
+                "{path} is mostly running text. Give it as FILE, without --pairs.", path=path
+            )
         found = read_conversations(parts, account)
         source.report(account)
         return found
@@ -91,12 +95,16 @@ def as_pairs(conversations: Sequence[Conversation], account: Account, keep_lines
                 sources.append(source)
                 targets.append(said[index])
                 n_used = index + 1
-        dropped["messages that lead to no answer in words"] += sum(map(bool, said[n_used:]))
+        dropped[Phrase("messages that lead to no answer in words")] += sum(map(bool, said[n_used:]))
         unused = [*conversation.variables, *(name for x in conversation.messages for name in x)]
-        dropped.update(_NO_PLACE.format(name) for name in unused if name not in ("role", "content"))
-    account.note("Each answer is a target, and all that was said before it is its source.")
+        dropped.update(
+            Phrase("the field {name!r}, for which a pair has no place", name=name)
+            for name in unused
+            if name not in ("role", "content")
+        )
+    account.note(Phrase("Each answer is a target, and all that was said before it is its source."))
     if not keep_lines:
-        account.note("Any line breaks become spaces.")
+        account.note(Phrase("Any line breaks become spaces."))
     account.left_out.update(+dropped)
     return Pairs(sources, targets)
 
@@ -109,15 +117,18 @@ def _choose_parts(source: Source) -> list[Part]:
     if chats and others and not _hold_more(chats, others):
         if len(chats) >= len(others):
             raise UserError(
-                f"{source.path} holds conversations, such as {chats[0].name}, and more text of "
-                f"other kinds, such as {others[0].name}. Name the files of one kind."
+                "{path} holds conversations, such as {chat}, and more text of other kinds, such "
+                "as {other}. Name the files of one kind.",
+                path=source.path,
+                chat=chats[0].name,
+                other=others[0].name,
             )
         for part in chats:
-            source.skip(part, "conversations among text")
+            source.skip(part, Phrase("conversations among text"))
         chats = []
     for part in others:
         if chats:
-            source.skip(part, "not conversations")
+            source.skip(part, Phrase("not conversations"))
         elif kinds[part] == "documents":
             part.convert = as_documents
     return chats

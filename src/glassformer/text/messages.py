@@ -4,10 +4,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from glassformer.phrases import Phrase
+
 # A "role" and its "content", and perhaps "reasoning_content", "tool_calls" and the like.
 Message = dict[str, Any]
 
-SPELLED_END = "end tokens written out after an answer, since the model's own is added"
+SPELLED_END = Phrase("end tokens written out after an answer, since the model's own is added")
 
 _END_TOKENS = (
     "<|endoftext|>",

@@ -10,6 +10,7 @@ from operator import itemgetter
 from pathlib import Path
 
 from glassformer.errors import UserError
+from glassformer.phrases import Joined, Phrase
 from glassformer.text.account import Account
 from glassformer.text.archives import NotText
 from glassformer.text.columns import (
@@ -37,7 +38,7 @@ from glassformer.text.tables import (
     width_of,
 )
 
-EMPTY_SIDE = "no source or no target"
+EMPTY_SIDE = Phrase("no source or no target")
 
 _VERDICT = re.compile(r"true|false|[\d.]*", re.IGNORECASE)
 _README = re.compile(r"_?(about|readme|licen[cs]e|copying|dataset_infos?)\b", re.IGNORECASE)
@@ -79,7 +80,7 @@ def read_pairs(
     table = _read_tables(source, split_names(columns) if columns else [], own)
     rows, header = list(table.rows), table.header or ()
     if not rows:
-        raise UserError(f"{name} has no pairs.")
+        raise UserError("{name} has no pairs.", name=name)
     width, n_rows = max(width_of(header, rows, name), 2), len(rows)
     if set(map(len, rows)) != {width}:
         rows = [row + ("",) * (width - len(row)) for row in rows if len(row) <= width]
@@ -93,7 +94,10 @@ def read_pairs(
     for index, unwanted in verdicts.items():
         if index not in used:
             n_rows, rows = len(rows), [row for row in rows if not unwanted.fullmatch(row[index])]
-            own.leave_out(f"rows that their {table.name_of(index)} rejects", n_rows - len(rows))
+            own.leave_out(
+                Phrase("rows that their {column} rejects", column=table.name_of(index)),
+                n_rows - len(rows),
+            )
     _count_unread(table, rows, used, verdicts, own)
     own.note(_describe(table, used))
     sides: Iterable[Cells] = map(itemgetter(*used), rows)
@@ -117,11 +121,26 @@ def read_aligned(
     shorter = min(map(len, sides))
     if any(line.strip() for lines in sides for line in lines[shorter:]):
         raise UserError(
-            f"{source} has {len(sides[0]):,} lines but {target} has {len(sides[1]):,}. "
-            "Each line of one must go with the same line of the other."
+            "{source} has {n_sources:,} lines but {target} has {n_targets:,}. Each line of one "
+            "must go with the same line of the other.",
+            source=source,
+            n_sources=len(sides[0]),
+            target=target,
+            n_targets=len(sides[1]),
         )
-    own.note(f"Two aligned files: sources in {Path(source).name}, targets in {Path(target).name}.")
-    pairs = _collect(zip(*sides, strict=False), False, f"{source} with {target}", own)
+    own.note(
+        Phrase(
+            "Two aligned files: sources in {source}, targets in {target}.",
+            source=Path(source).name,
+            target=Path(target).name,
+        )
+    )
+    pairs = _collect(
+        zip(*sides, strict=False),
+        False,
+        Phrase("{first} with {second}", first=source, second=target),
+        own,
+    )
     if account:
         account.add(own)
     return pairs
@@ -152,24 +171,28 @@ def _read_tables(source: Source, wanted: list[str], account: Account) -> Table:
     tables, size, others = {}, 0, []
     for part in source.parts:
         if _README.match(Path(part.name).name):
-            source.skip(part, "no data")
+            source.skip(part, Phrase("no data"))
             continue
         try:
             table = part.table(account, wanted)
         except NotTable as error:
-            source.skip(part, "no table")
+            source.skip(part, Phrase("no table"))
             others.append((error.size, str(error)))
         except (NotText, Empty) as error:
-            source.skip(part, "empty" if isinstance(error, Empty) else "binary")
+            source.skip(part, Phrase("empty") if isinstance(error, Empty) else Phrase("binary"))
         else:
             tables[source.short_name(part.name)] = table
             if (size := size + table.hold()) > MAX_WHOLE:
                 raise too_large(str(source.path))
     if size <= sum(other for other, _ in others):
         problem = max(others, default=(0, ""))[1]
-        raise UserError(f"{source.path} is not mostly tables of pairs. {problem}".strip())
+        raise UserError(
+            Joined(
+                " ", [Phrase("{path} is not mostly tables of pairs.", path=source.path), problem]
+            )
+        )
     source.report(account)
-    return join_tables(tables, "file", str(source.path), account, wanted)
+    return join_tables(tables, Phrase("file"), str(source.path), account, wanted)
 
 
 def _find_verdicts(rows: list[Cells], header: Cells) -> dict[int, re.Pattern[str]]:
@@ -210,8 +233,10 @@ def _refuse_mostly_nested(table: Table, rows: list[Cells], name: str) -> None:
     if table.nested.total() > sum(map(len, chain.from_iterable(rows))):
         largest = ", ".join(f"{field!r:.40}" for field, _ in table.nested.most_common(4))
         raise UserError(
-            f"Most of the text of {name} lies in lists inside its records: {largest}. "
-            "Name the source and the target with --columns."
+            "Most of the text of {name} lies in lists inside its records: {largest}. Name the "
+            "source and the target with --columns.",
+            name=name,
+            largest=largest,
         )
 
 
@@ -222,7 +247,11 @@ def _count_unread(
         if index in used:
             continue
         what = table.name_of(index)
-        what = what if what.startswith("column") else f"the {table.noun} {what}"
+        what = (
+            what
+            if what.startswith("column")
+            else Phrase("the {noun} {name}", noun=table.noun, name=what)
+        )
         cells: Iterable[str] = filter(None, map(itemgetter(index), rows))
         if index in verdicts:
             cells = filterfalse(_VERDICT.fullmatch, cells)
@@ -238,9 +267,13 @@ def _check_like(table: Table, used: list[int], like: Pairs, is_chosen: bool, nam
     may_be_turned = first > last and not (is_chosen or any(theirs))
     if may_be_turned or names_conflict((source, target), theirs):
         raise UserError(
-            f"The training pairs go from {source!r} to {target!r}, but {name} would go from "
-            f"{table.name_of(used[0])} to {table.name_of(used[-1])}. "
-            "Give its columns the same names."
+            "The training pairs go from {source!r} to {target!r}, but {name} would go from "
+            "{first} to {second}. Give its columns the same names.",
+            source=source,
+            target=target,
+            name=name,
+            first=table.name_of(used[0]),
+            second=table.name_of(used[-1]),
         )
 
 
@@ -263,15 +296,29 @@ def _collect(sides: Iterable[Cells], keep_lines: bool, name: str, account: Accou
         sources.append(source)
         targets.append(target)
     if not sources:
-        raise UserError(f"{name} has no pair with both a source and a target.")
+        raise UserError("{name} has no pair with both a source and a target.", name=name)
     if n_flattened:
-        account.note(f"Pairs in which line breaks become spaces: {n_flattened:,}.")
+        account.note(Phrase("Pairs in which line breaks become spaces: {n:,}.", n=n_flattened))
     return Pairs(sources, targets, dict(account.left_out), "\n".join(account.notes))
 
 
 def _describe(table: Table, used: list[int]) -> str:
     *sources, target = map(table.name_of, used)
-    header = "" if table.header else ", with no header"
-    return (
-        f"{table.form}{header}: the source is {' with '.join(sources)} and the target is {target}."
+    source = (
+        sources[0]
+        if len(sources) == 1
+        else Phrase("{first} with {second}", first=sources[0], second=sources[1])
+    )
+    if table.header:
+        return Phrase(
+            "{form}: the source is {source} and the target is {target}.",
+            form=table.form,
+            source=source,
+            target=target,
+        )
+    return Phrase(
+        "{form}, with no header: the source is {source} and the target is {target}.",
+        form=table.form,
+        source=source,
+        target=target,
     )

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from glassformer.errors import UserError
+from glassformer.phrases import Phrase, first_few
 from glassformer.text.account import Account
 from glassformer.text.archives import File, NotText, is_hidden
 from glassformer.text.delimited import read_table
@@ -99,7 +100,7 @@ class Part:
         """All of it in memory, as a table of two or more columns, whatever its suffix."""
         content, self._content = self.open(), None
         if content.form in ("JSON", "Parquet"):
-            form = f"{content.form} records"
+            form = Phrase("{form} records", form=content.form)
             table = records_as_table(content.items, form, self.name, account, wanted)
         elif content.form == "text":
             text = join_text(content.items, self.name)
@@ -144,7 +145,7 @@ class Part:
         if file.format in ("Excel", "Office"):
             return Content("Excel", read_workbook(file), account)
         if file.format:
-            raise NotText(f"{self.name} is a zip. Give it by its own name.")
+            raise NotText("{name} is a zip. Give it by its own name.", name=self.name)
         if self.in_folder and self.encoding:
             refuse_binary(file)
         rest = decode(file, self.encoding, account.note)
@@ -197,9 +198,11 @@ class Source:
     def report(self, account: Account) -> None:
         """Name and count the skipped files. `read_corpus` and `read_pairs` do so themselves."""
         for why, paths in self.skipped.items():
-            names = ", ".join(map(self.short_name, paths[:MAX_NAMES]))
-            more = f" and {len(paths) - MAX_NAMES:,} more" if len(paths) > MAX_NAMES else ""
-            account.leave_out(f"files in {self.path}, as {why} ({names}{more})", len(paths))
+            names = first_few(list(map(self.short_name, paths)), MAX_NAMES)
+            account.leave_out(
+                Phrase("files in {path}, as {why} ({names})", path=self.path, why=why, names=names),
+                len(paths),
+            )
 
     def _list_folder(self) -> dict[str, Callable[[], File]]:
         paths, skipped = list_files(self.path)
@@ -224,7 +227,7 @@ class Source:
         for member in open_zip().members():
             name = f"{open_zip().name}/{member}"
             if is_hidden(member):
-                self.skipped["hidden"].append(name)
+                self.skipped[Phrase("hidden")].append(name)
             else:
                 files[name] = partial(open_member, member)
         return files
@@ -255,11 +258,11 @@ def list_files(folder: Path) -> tuple[list[Path], dict[str, list[Path]]]:
         folders.clear()
         for path in paths:
             if is_hidden(path.name):
-                skipped["hidden"].append(path)
+                skipped[Phrase("hidden")].append(path)
             elif path.is_file():
                 files.append(path)
             elif any(os.path.exists(path / mark) for mark in _MODEL_MARKS):  # noqa: PTH110
-                skipped["a model"].append(path)
+                skipped[Phrase("a model")].append(path)
             elif path.is_dir() and path.resolve() not in seen:
                 folders.append(path.name)
     return files, skipped

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from glassformer.errors import UserError
+from glassformer.phrases import Joined, Phrase, first_few
 from glassformer.text.account import Account
 from glassformer.text.conversations import records_of
 from glassformer.text.fields import Fields, LeftOut
@@ -39,12 +40,17 @@ def questions_of(given: Any, encoding: str | None, account: Account) -> list[Que
     if isinstance(given, Path):
         return read_questions(_records_in_file(given, encoding, account), str(given), account)
     if isinstance(given, str) and os.path.isfile(given):  # noqa: PTH113 (it takes any text)
-        account.note(f"{given!r} is taken as a message. To answer that file, pass Path({given!r}).")
+        account.note(
+            Phrase(
+                "{given!r} is taken as a message. To answer that file, pass Path({given!r}).",
+                given=given,
+            )
+        )
     is_one = isinstance(given, str | Mapping) or not isinstance(given, Iterable)
     records = [given] if is_one else list(given)
     if records and isinstance(records[0], dict) and Fields(records[0]).find(ROLE_FIELDS):
         records = [records]
-    return read_questions(records, "the messages", account)
+    return read_questions(records, Phrase("the messages"), account)
 
 
 def tool_variables(tools: Iterable[Mapping[str, Any]] | None) -> dict[str, Any]:
@@ -75,16 +81,20 @@ def read_questions(records: Iterable[Any], name: str, account: Account) -> list[
         if isinstance(record, str) and not record.strip():
             continue
         missed.append(number)
-        with reading(place := f"Record {number:,} of {name}", account):
+        with reading(
+            place := Phrase("Record {number:,} of {name}", number=number, name=name), account
+        ):
             questions.append(_question(record, place, account)._replace(number=number))
             missed.pop()
     if missed:
-        more = f" and {len(missed) - MAX_NAMES:,} more" if missed[MAX_NAMES:] else ""
-        account.note(
-            f"Records that get no answer: {', '.join(map(str, missed[:MAX_NAMES]))}{more}."
-        )
+        numbers = first_few(list(map(str, missed)), MAX_NAMES)
+        account.note(Phrase("Records that get no answer: {numbers}.", numbers=numbers))
     if not questions:
-        raise UserError("\n".join([f"There is nothing to answer in {name}.", *account.lines()]))
+        raise UserError(
+            Joined(
+                "\n", [Phrase("There is nothing to answer in {name}.", name=name), *account.lines()]
+            )
+        )
     return questions
 
 
@@ -92,7 +102,9 @@ def _records_in_file(path: Path, encoding: str | None, account: Account) -> Iter
     """Those of running text are its lines."""
     source = Source(path, encoding)
     if source.is_folder:
-        raise UserError(f"{path} holds several files, or none. Give one file of conversations.")
+        raise UserError(
+            "{path} holds several files, or none. Give one file of conversations.", path=path
+        )
     [part] = source.parts
     if not part.is_text():
         return records_of(part, account)
@@ -120,7 +132,7 @@ def _question(record: Any, place: str, account: Account) -> Question:
     is_answered = conversation.messages[-1]["role"] == "assistant"
     question = question_at(conversation, len(conversation.messages) - is_answered)
     if not any(x["content"].strip() for x in question.conversation.messages):
-        raise LeftOut("records with nothing to answer")
+        raise LeftOut(Phrase("records with nothing to answer"))
     account.left_out.update(name for name, value in unread if has_text(value))
     # A table's cell may hold a date or NaN, which JSON cannot.
     rest = json.loads(json.dumps(fields.rest, default=str), parse_constant=lambda _: None)

@@ -8,6 +8,7 @@ from math import isnan
 from pathlib import Path
 from typing import Any
 
+from glassformer.phrases import Phrase
 from glassformer.text.account import Account
 from glassformer.text.files import JSON_SUFFIXES, has_suffix
 from glassformer.text.json_values import object_of, opens_with_record, read_values
@@ -113,7 +114,9 @@ def _unwrap(value: Any, account: Account) -> list[Any]:
         size = text_size(around)
         if not size or (size < 1_000 and "text" not in around) or size < text_size(value[keys[0]]):
             for name in around:
-                reason = f"the field {name!r} beside the list {keys[0]!r}"
+                reason = Phrase(
+                    "the field {name!r} beside the list {key!r}", name=name, key=keys[0]
+                )
                 account.leave_out(reason, has_text(around[name]))
             return value[keys[0]]
     return _rows_of(value, account) or [value]
@@ -134,7 +137,10 @@ def _rows_of(table: dict[str, Any], account: Account) -> list[Any]:
             return []
         names = [name for name in table if not name.isdigit()]
         if names:
-            account.leave_out(f"the keys that name the records, as {names[0][:30]!r}", len(names))
+            account.leave_out(
+                Phrase("the keys that name the records, as {example!r}", example=names[0][:30]),
+                len(names),
+            )
         return parts
     if len(parts) < 2 or not all(isinstance(x, list) and len(x) == len(parts[0]) for x in parts):
         return []

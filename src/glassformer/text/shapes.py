@@ -8,6 +8,7 @@ from textwrap import shorten
 from typing import Any, Literal
 
 from glassformer.errors import UserError
+from glassformer.phrases import Phrase
 from glassformer.text.account import Account
 from glassformer.text.fields import (
     Fields,
@@ -59,7 +60,7 @@ _LISTS = (*MESSAGE_LISTS, "dialog", "dialogue", "chat", "turns")
 _VARIABLES = ("tools", "functions", "documents", "chat_template_kwargs")
 _BEYOND_A_PAIR = {*_SYSTEMS, *_VARIABLES, "instruction", "history", "reasoning_content", "kto_tag"}
 
-NO_ANSWER = "conversations with no answer to learn"
+NO_ANSWER = Phrase("conversations with no answer to learn")
 
 _SPEAKER = re.compile("\n\n(Human|Assistant): ?")  # Anthropic's transcripts
 
@@ -129,19 +130,23 @@ def read_record(
     """A string is a document: XTuner writes running text as answers to nothing."""
     if shape == "stepwise":
         raise Malformed(
-            "labels each step of an answer, to train a reward model, which glassformer does not "
-            "do. Join the steps of the right answers into a 'completion'"
+            Phrase(
+                "labels each step of an answer, to train a reward model, which glassformer does "
+                "not do. Join the steps of the right answers into a 'completion'"
+            )
         )
     if shape == "prompt only":
         raise Malformed(
-            "is incomplete: it has a prompt but no answer to learn. Add a 'completion' or an "
-            "'output', or learn the prompts themselves as text with --field. "
-            "`chat --file` answers such records"
+            Phrase(
+                "is incomplete: it has a prompt but no answer to learn. Add a 'completion' or an "
+                "'output', or learn the prompts themselves as text with --field. `chat --file` "
+                "answers such records"
+            )
         )
     refuse_media(fields)
     for name in fields.rest.keys() & {*WEIGHTS, "kto_tag"}:
         if is_off(value := fields.rest[name]):
-            raise LeftOut(f"records whose {name!r} is false or 0")
+            raise LeftOut(Phrase("records whose {name!r} is false or 0", name=name))
         if is_on(value):
             del fields.rest[name]
     listed = _list_name(fields)
@@ -166,7 +171,7 @@ def read_question(fields: Fields, place: str, unread: Unread) -> Conversation:
     if is_preference:
         return _preference(fields, turns, place, unread).chosen
     if not (turns or fields.find(_QUESTIONS)):
-        raise LeftOut("records with no 'messages' and no 'prompt'")
+        raise LeftOut(Phrase("records with no 'messages' and no 'prompt'"))
     turns = turns or _prompt(fields, unread)
     if turns[-1].message["role"] != "assistant" and fields.find(_ANSWERS):
         turns += _answer(fields, unread)
@@ -179,7 +184,7 @@ def reading(place: str, account: Account) -> Iterator[None]:
     try:
         yield
     except Malformed as error:
-        raise UserError(f"{place} {error}.") from None
+        raise UserError("{place} {fault}.", place=place, fault=error) from None
     except RecursionError:
         raise UserError(f"{place} is nested too deeply. Flatten or remove it.") from None
     except LeftOut as reason:
@@ -235,7 +240,11 @@ def _turns(listed: Any, unread: Unread) -> list[Turn]:
     listed = decoded(listed)
     turns: list[Turn] = []
     if isinstance(listed, str):
-        raise Malformed(f"has a list that is not valid JSON: {listed!r:.60}. Save it as JSON")
+        raise Malformed(
+            Phrase(
+                "has a list that is not valid JSON: {listed!r:.60}. Save it as JSON", listed=listed
+            )
+        )
     for item in listed if isinstance(listed, list) else [listed]:
         fields = Fields(item if isinstance(item, dict) else {})
         if isinstance(item, list) and len(item) == 2:
@@ -247,9 +256,12 @@ def _turns(listed: Any, unread: Unread) -> list[Turn]:
         else:
             shown = shorten(repr(item)[:200], 80, placeholder=" …")
             raise Malformed(
-                f"is incomplete: {shown} is no message. Each needs a 'role' and its "
-                "'content', or an 'input' and its 'output'. If these are no conversations, name "
-                "their text with --field, or two of their fields with --pairs FILE --columns A,B"
+                Phrase(
+                    "is incomplete: {shown} is no message. Each needs a 'role' and its 'content', "
+                    "or an 'input' and its 'output'. If these are no conversations, name their "
+                    "text with --field, or two of their fields with --pairs FILE --columns A,B",
+                    shown=shown,
+                )
             )
     return turns
 
@@ -258,7 +270,10 @@ def _exchange(fields: Fields, unread: Unread, is_alone: bool) -> list[Turn]:
     """XTuner's {"system": ..., "input": ..., "output": ...}."""
     asked = _with_system(fields, _prompt(fields, unread))
     answered, is_learned = _answer(fields, unread), is_learned_by(fields)
-    unread += [(f"the field {name!r} of messages", value) for name, value in fields.rest.items()]
+    unread += [
+        (Phrase("the field {name!r} of messages", name=name), value)
+        for name, value in fields.rest.items()
+    ]
     if is_alone and is_learned and not any(turn.message["content"] for turn in asked):
         return [plain_turn("pretrain", turn.message["content"]) for turn in answered]
     return asked + [Turn(turn.message, turn.is_learned and is_learned) for turn in answered]
@@ -322,7 +337,9 @@ def _conversation(
     unscored = set()
     for index, (message, is_learned) in enumerate(turns):
         if message["role"] == "pretrain":
-            raise Malformed("has running text among its messages. Give that a record of its own")
+            raise Malformed(
+                Phrase("has running text among its messages. Give that a record of its own")
+            )
         if message["role"] != "assistant":
             continue
         if (shorter := without_end(message["content"])) is not None:
@@ -352,7 +369,9 @@ def _preference(fields: Fields, prompt: list[Turn], place: str, unread: Unread) 
     sides = [chosen, _side(fields.take(*_REJECTED), "assistant", unread)]
     if len(chosen) > 1 and chosen[0].message["role"] != "assistant":
         # Each side repeats the prompt, so any other copy of it is not needed.
-        unread += [("messages beside 'chosen'", [x.message for x in prompt if x not in chosen])]
+        unread += [
+            (Phrase("messages beside 'chosen'"), [x.message for x in prompt if x not in chosen])
+        ]
         prompt, sides = _shared_opening(sides)
     elif not prompt and fields.find(_QUESTIONS):
         prompt = _prompt(fields, unread)
@@ -360,7 +379,7 @@ def _preference(fields: Fields, prompt: list[Turn], place: str, unread: Unread) 
         prompt, sides = _shared_text([side[0].message["content"] for side in sides])
     prompt = [Turn(turn.message, False) for turn in _with_system(fields, prompt)]
     if not any(turn.message["content"] for turn in prompt):
-        raise LeftOut("preference records with no prompt")
+        raise LeftOut(Phrase("preference records with no prompt"))
     variables = _variables(fields)
     both = (_conversation(prompt + side, variables, place, unread) for side in sides)
     return Preference(*map(_answered, both))

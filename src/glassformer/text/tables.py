@@ -8,6 +8,7 @@ from itertools import chain, count, islice
 from typing import Any
 
 from glassformer.errors import UserError
+from glassformer.phrases import Joined, Phrase
 from glassformer.text.account import Account
 from glassformer.text.columns import (
     VERDICTS,
@@ -29,7 +30,7 @@ from glassformer.text.records import (
 SAMPLE_ROWS = 1_000
 MAX_TITLE_ROWS = 10
 MAX_COLUMNS = 1_000
-EXTRA_CELLS = "more columns than the other rows"
+EXTRA_CELLS = Phrase("more columns than the other rows")
 
 Cells = tuple[str, ...]
 
@@ -43,7 +44,7 @@ class Table:
     rows: Iterable[Cells]  # none is empty, or ends with an empty cell
     header: Cells | None
     form: str  # in words
-    noun: str = "column"  # or "field", or "language"
+    noun: str = Phrase("column")  # or "field", or "language"
     nested: Counter[str] = field(default_factory=Counter)  # characters in no cell, by field
 
     def hold(self) -> int:
@@ -53,7 +54,7 @@ class Table:
 
     def name_of(self, index: int) -> str:
         name = self.header[index] if self.header and index < len(self.header) else ""
-        return repr(name) if name else f"column {index + 1}"
+        return repr(name) if name else Phrase("column {n}", n=index + 1)
 
 
 def find_header(
@@ -70,9 +71,18 @@ def find_header(
     start, has_header = _find_start(first, wanted)
     header = first[start] if has_header else None
     if titles := [row for row in first[:start] if row]:
-        account.leave_out(f"title rows of {name}, from {_show(titles[0])}", len(titles))
+        account.leave_out(
+            Phrase("title rows of {name}, from {first}", name=name, first=_show(titles[0])),
+            len(titles),
+        )
     if header and not is_known_header(header):
-        account.note(f"The row {_show(header)} of {name} is taken as its header.")
+        account.note(
+            Phrase(
+                "The row {header} of {name} is taken as its header.",
+                header=_show(header),
+                name=name,
+            )
+        )
     return Table(filter(None, chain(first[start + has_header :], rows)), header, form)
 
 
@@ -96,7 +106,10 @@ def rows_as_records(table: Table, name: str, account: Account) -> Iterator[dict[
     first = list(islice(rows, MAX_TITLE_ROWS if table.header else SAMPLE_ROWS))
     header = table.header or ()
     width = width_of(header, first, name)
-    names = [x or f"column {n}" for n, x in enumerate(header + ("",) * (width - len(header)), 1)]
+    names = [
+        x or Phrase("column {n}", n=n)
+        for n, x in enumerate(header + ("",) * (width - len(header)), 1)
+    ]
     names = unique_names(names)
     for row in chain(first, rows):
         if len(row) > width:
@@ -148,7 +161,7 @@ def records_as_table(
         else _spread(dict(zip(names, row, strict=True)), header)
         for names, row in kept
     ]
-    return Table(rows, header or None, form, noun="field", nested=nested)
+    return Table(rows, header or None, form, noun=Phrase("field"), nested=nested)
 
 
 def unique_names(names: Sequence[str]) -> list[str]:
@@ -179,32 +192,59 @@ def join_tables(
             groups.setdefault(key, {})[title] = table
             sizes[key] += size
         elif table.header:
-            account.leave_out(f"the {kind} {title!r} of {name}, which has only a header")
+            account.leave_out(
+                Phrase(
+                    "the {kind} {title!r} of {name}, which has only a header",
+                    kind=kind,
+                    title=title,
+                    name=name,
+                )
+            )
     if not groups:
-        raise UserError(f"{name} has no rows.")
+        raise UserError("{name} has no rows.", name=name)
     named = {key: size for key, size in sizes.items() if wanted and set(wanted) <= set(key)}
     (best, size), *others = Counter(named or sizes).most_common()
     has_rival = any(len(key) >= len(best) and 3 * other > size for key, other in others)
     if has_rival or size <= sum(other for _, other in others):
         titles = ", ".join(repr(next(iter(group))) for group in islice(groups.values(), 8))
         raise UserError(
-            f"The {kind}s of {name} have different columns: {titles}. "
-            "Name the columns with --columns or --field, or give one as a file of its own."
+            "The {kind}s of {name} have different columns: {titles}. Name the columns with "
+            "--columns or --field, or give one as a file of its own.",
+            kind=kind,
+            name=name,
+            titles=titles,
         )
     used = groups.pop(best)
     for title, table in chain(*(group.items() for group in groups.values())):
-        reason = f"rows of the {kind} {title!r} of {name}, which has other columns"
+        reason = Phrase(
+            "rows of the {kind} {title!r} of {name}, which has other columns",
+            kind=kind,
+            title=title,
+            name=name,
+        )
         account.leave_out(reason, sum(1 for _ in table.rows))
     if len(tables) > 1:
-        titles = ", ".join(map(repr, islice(used, 8))) + (" and more" if len(used) > 8 else "")
-        account.note(f"The {kind}s of {name} that are read: {titles}.")
+        titles = Joined(", ", map(repr, islice(used, 8)))
+        titles = Phrase("{titles} and more", titles=titles) if len(used) > 8 else titles
+        account.note(
+            Phrase(
+                "The {kind}s of {name} that are read: {titles}.",
+                kind=kind,
+                name=name,
+                titles=titles,
+            )
+        )
     first = next(iter(used.values()))
     rows = [*chain(*(_in_order(x, first.header) for x in used.values()))]
     return replace(first, rows=rows, nested=sum((x.nested for x in used.values()), Counter()))
 
 
 def too_wide(name: str) -> UserError:
-    return UserError(f"{name} has over {MAX_COLUMNS:,} columns. Give each pair a row of its own.")
+    return UserError(
+        "{name} has over {limit:,} columns. Give each pair a row of its own.",
+        name=name,
+        limit=MAX_COLUMNS,
+    )
 
 
 def _show(row: Cells) -> str:
@@ -237,8 +277,12 @@ def _cell(field: str | int, value: Any, nested: Counter[str], account: Account) 
         return text
     if sizes := +text_sizes(str(field), value):
         nested.update(sizes)
-        what = f"column {field}" if isinstance(field, int) else f"the field {field!r}"
-        account.leave_out(f"{what}, which is not plain text")
+        what = (
+            Phrase("column {n}", n=field)
+            if isinstance(field, int)
+            else Phrase("the field {name!r}", name=field)
+        )
+        account.leave_out(Phrase("{what}, which is not plain text", what=what))
     is_verdict = isinstance(value, bool) and field in VERDICTS
     return Scalar(str(value).lower() if is_verdict else cell_of(value) or "")
 

@@ -7,6 +7,7 @@ from itertools import chain
 from typing import Any, NamedTuple
 
 from glassformer.errors import UserError
+from glassformer.phrases import Joined, Phrase
 from glassformer.text.account import Account
 from glassformer.text.tables import MAX_COLUMNS, Table, as_row, too_wide
 
@@ -40,7 +41,7 @@ def read_tmx(chunks: Iterable[str], name: str, account: Account) -> Iterator[Uni
                 if tag == "header":
                     source_language = element.get("srclang", "")
                 elif tag in ("note", "prop") and (element.text or "").strip():
-                    account.leave_out(f"<{tag}> elements")
+                    account.leave_out(Phrase("<{tag}> elements", tag=tag))
                 elif tag == "tu":
                     language = _language(element.get("srclang", source_language))
                     yield Unit(language, _read_unit(element, account))
@@ -64,7 +65,7 @@ def tabulate_units(units: Iterable[Unit], name: str, account: Account) -> Table:
         raise too_wide(name)
     texts = ({names[language]: text for language, text in unit.texts.items()} for unit in units)
     rows = [as_row([cells.get(language, "") for language in header]) for cells in texts]
-    return Table(rows, header or None, "A translation memory", noun="language")
+    return Table(rows, header or None, Phrase("A translation memory"), noun=Phrase("language"))
 
 
 def _read_unit(unit: Any, account: Account) -> dict[str, str]:
@@ -75,7 +76,9 @@ def _read_unit(unit: Any, account: Account) -> dict[str, str]:
             if not (text := _text_of(segment, account)).strip():
                 continue
             if language in texts:
-                account.leave_out(f"further translations into {language!r} in one unit")
+                account.leave_out(
+                    Phrase("further translations into {language!r} in one unit", language=language)
+                )
             texts.setdefault(language, text)
     return texts
 
@@ -86,7 +89,9 @@ def _text_of(segment: Any, account: Account) -> str:
         if isinstance(node := waiting.pop(), str):
             parts.append(node)
         elif node.tag in _CODES:
-            account.leave_out("inline formatting codes", any(map(str.strip, node.itertext())))
+            account.leave_out(
+                Phrase("inline formatting codes"), any(map(str.strip, node.itertext()))
+            )
         else:
             parts.append(node.text or "")
             for child in reversed(node):
@@ -107,7 +112,13 @@ def _merge_variants(units: list[Unit], account: Account) -> dict[str, str]:
         is_merged = len(languages) > 1 and base not in distinct
         names |= {language: base if is_merged else language for language in languages}
         if is_merged:
-            account.note(f"{', '.join(languages[:8])} are read as one language, {base!r}.")
+            account.note(
+                Phrase(
+                    "{names} are read as one language, {base!r}.",
+                    names=Joined(", ", languages[:8]),
+                    base=base,
+                )
+            )
     return names
 
 

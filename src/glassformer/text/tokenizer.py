@@ -8,6 +8,7 @@ from functools import cached_property
 import tokenizers
 
 from glassformer.errors import UserError
+from glassformer.phrases import Phrase
 from glassformer.text.sentence_pieces import SentencePieces
 from glassformer.text.source_lengths import SourceLengths
 
@@ -115,5 +116,5 @@ class Tokenizer:
 
 def cannot_encode(error: Exception) -> UserError:
     invalid = isinstance(error, TypeError | UnicodeError)
-    cause = "it is not valid Unicode. Save or type it as UTF-8" if invalid else error
-    return UserError(f"The tokenizer cannot encode this text: {cause}.")
+    cause = Phrase("it is not valid Unicode. Save or type it as UTF-8") if invalid else error
+    return UserError("The tokenizer cannot encode this text: {cause}.", cause=cause)

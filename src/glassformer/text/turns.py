@@ -5,6 +5,7 @@ import re
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+from glassformer.phrases import Phrase
 from glassformer.text.fields import (
     Fields,
     LeftOut,
@@ -20,7 +21,7 @@ from glassformer.text.messages import Message
 
 ROLE_FIELDS = ("role", "from")
 WEIGHTS = ("weight", "loss_weight", "loss", "train", "training")
-NEEDS_MEDIA = "records that need images, audio, video or files"
+NEEDS_MEDIA = Phrase("records that need images, audio, video or files")
 
 _SPELLINGS = {
     "system": "system developer",
@@ -53,12 +54,18 @@ def read_turn(fields: Fields, unread: Unread) -> Turn:
     spelled = as_text(fields.take(*ROLE_FIELDS)).strip()
     if not (role := _ROLES.get(spelled.lower())):
         raise Malformed(
-            f"has the unknown role {spelled!r:.40}. Rename it to system, user, assistant or tool"
+            Phrase(
+                "has the unknown role {spelled!r:.40}. Rename it to system, user, assistant or "
+                "tool",
+                spelled=spelled,
+            )
         )
     message: Message = {"role": "assistant" if role == "call" else role}
     content = fields.take("content", "value", "text", "parts", "refusal")
     if content is None and role == "user":
-        raise Malformed("is incomplete: a message of the user's has no 'content'. Add its text")
+        raise Malformed(
+            Phrase("is incomplete: a message of the user's has no 'content'. Add its text")
+        )
     if role == "call":
         message |= _written_calls(content, unread)
     elif _are_parts(content, role):
@@ -71,7 +78,10 @@ def read_turn(fields: Fields, unread: Unread) -> Turn:
     if message["role"] == "assistant":
         _add_thought_and_calls(message, fields, unread)
     is_learned = is_learned_by(fields)
-    unread += [(f"the field {name!r} of messages", value) for name, value in fields.rest.items()]
+    unread += [
+        (Phrase("the field {name!r} of messages", name=name), value)
+        for name, value in fields.rest.items()
+    ]
     return Turn(message, is_learned)
 
 
@@ -134,8 +144,13 @@ def _joined(parts: list[Any], unread: Unread) -> Message:
         elif kind == "tool_call":
             calls += _calls(fields.take("value", kind), unread)
         else:
-            raise Malformed(f"has content of the unknown type {kind!r:.40}. Give it as 'text'")
-        unread += [(f"the field {name!r} of content", value) for name, value in fields.rest.items()]
+            raise Malformed(
+                Phrase("has content of the unknown type {kind!r:.40}. Give it as 'text'", kind=kind)
+            )
+        unread += [
+            (Phrase("the field {name!r} of content", name=name), value)
+            for name, value in fields.rest.items()
+        ]
     more = {"reasoning_content": "\n".join(thoughts), "tool_calls": calls}
     return {"content": "\n".join(texts)} | {name: value for name, value in more.items() if value}
 
@@ -164,8 +179,11 @@ def _call(given: Any, unread: Unread) -> dict[str, Any]:
     inner = Fields(wrapped) if isinstance(wrapped, dict) else outer
     if not (name := as_text(inner.take("name"))):
         raise Malformed(
-            f"has a tool call that cannot be read: {given!r:.80}. "
-            "Give it as JSON, with a 'name' and 'arguments'"
+            Phrase(
+                "has a tool call that cannot be read: {given!r:.80}. Give it as JSON, with a "
+                "'name' and 'arguments'",
+                given=given,
+            )
         )
     # OpenAI keeps arguments in a string, which templates would quote a second time.
     arguments = inner.take("arguments", "parameters", "args") or {}
@@ -176,5 +194,8 @@ def _call(given: Any, unread: Unread) -> dict[str, Any]:
     call = {"id": call_id} if (call_id := as_text(outer.take("id"))) else {}
     outer.take("type")
     rest = outer.rest | inner.rest
-    unread += [(f"the field {name!r} of tool calls", value) for name, value in rest.items()]
+    unread += [
+        (Phrase("the field {name!r} of tool calls", name=name), value)
+        for name, value in rest.items()
+    ]
     return call | {"type": "function", "function": {"name": name, "arguments": arguments}}

@@ -6,6 +6,7 @@ from datetime import datetime
 from typing import Any, NamedTuple
 
 from glassformer.errors import UserError
+from glassformer.phrases import Phrase
 from glassformer.text.account import Account
 from glassformer.text.archives import File, NotText, damaged
 from glassformer.text.tables import Cells, Table, as_row, find_header, join_tables
@@ -42,8 +43,9 @@ def read_workbook(file: File) -> Iterator[Sheet]:
     except BaseException as error:  # a panic in Rust is no Exception
         if file.format == "Office":
             raise NotText(
-                f"{file.name} is an Office file, but no workbook that can be read. It may be "
-                "locked, or a Word document. Save it as .xlsx with no password, or as plain text."
+                "{name} is an Office file, but no workbook that can be read. It may be locked, or "
+                "a Word document. Save it as .xlsx with no password, or as plain text.",
+                name=file.name,
             ) from error
         raise damaged(file.name, "Excel", error) from error
 
@@ -54,11 +56,16 @@ def join_sheets(
     tables = {}
     for title, rows, is_hidden in sheets:
         if is_hidden:
-            account.leave_out(f"rows of the hidden sheet {title!r} of {name}", sum(map(bool, rows)))
+            account.leave_out(
+                Phrase("rows of the hidden sheet {title!r} of {name}", title=title, name=name),
+                sum(map(bool, rows)),
+            )
         elif any(rows):
-            where = f"the sheet {title!r} of {name}"
-            tables[title] = find_header(iter(rows), "An Excel workbook", where, account, wanted)
-    return join_tables(tables, "sheet", name, account, wanted)
+            where = Phrase("the sheet {title!r} of {name}", title=title, name=name)
+            tables[title] = find_header(
+                iter(rows), Phrase("An Excel workbook"), where, account, wanted
+            )
+    return join_tables(tables, Phrase("sheet"), name, account, wanted)
 
 
 def _cell(value: Any) -> str:

@@ -11,6 +11,7 @@ import torch
 from numpy.typing import NDArray
 
 from glassformer.errors import UserError
+from glassformer.phrases import Phrase
 from glassformer.step.batch import IGNORE, Batch
 from glassformer.text.tokenizer import Tokenizer
 from glassformer.training.recipe import Feed
@@ -29,7 +30,9 @@ class Windows:
             token_store.read, ("training.tokens", "validation.tokens")
         )
         if len(self._tokens) <= feed.seq:
-            raise UserError(f"seq is {feed.seq:,}, but the text has {len(self._tokens):,} tokens.")
+            raise UserError(
+                "seq is {seq:,}, but the text has {n:,} tokens.", seq=feed.seq, n=len(self._tokens)
+            )
         self._n_windows = count_windows(len(self._tokens), feed.seq)
         self.steps_per_epoch = self._n_windows / feed.batch
         self._starts = _remembering(self._shuffled_starts, 2)
@@ -132,8 +135,10 @@ class Buckets:
         if not len(self._rows) or self._held_out.widths.min() > feed.seq:
             shortest = max(self._training.widths.min(), self._held_out.widths.min())
             raise UserError(
-                f"No example fits into {feed.seq} tokens: that takes {shortest} or more. "
-                "Raise --seq, or shorten the examples."
+                "No example fits into {seq} tokens: that takes {shortest} or more. Raise --seq, "
+                "or shorten the examples.",
+                seq=feed.seq,
+                shortest=shortest,
             )
         self.n_left_out = sum(
             int((table.widths > feed.seq).sum()) for table in (self._training, self._held_out)
@@ -171,9 +176,11 @@ def require_scored(token_store: TokenStore) -> None:
 
 
 def _nothing_to_score(split: str) -> UserError:
+    data = Phrase("The training data") if split == "training" else Phrase("The validation data")
     return UserError(
-        f"The {split} data has no token to score, so it has no loss. "
-        "`train --preview` shows what is scored, and what is left out and why."
+        "{data} has no token to score, so it has no loss. `train --preview` shows what is scored, "
+        "and what is left out and why.",
+        data=data,
     )
 
 

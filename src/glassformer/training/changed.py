@@ -10,6 +10,7 @@ from glassformer.edits.departures import departures
 from glassformer.errors import UserError
 from glassformer.model.blank import blank_model
 from glassformer.model.transformer import Transformer
+from glassformer.phrases import Phrase
 from glassformer.store.load import locate_trained
 from glassformer.training import trials
 from glassformer.training.events import Listener, Note
@@ -59,9 +60,23 @@ def adapt(
         whole = replace(whole, precision="bf16-mixed")
         if not trials.runs_in_mixed_precision(model, device):
             whole = replace(whole, precision="fp32")
-            listen(Note(f"The run uses fp32, since the model fails in bf16: {changed}."))
+            listen(
+                Note(
+                    Phrase(
+                        "The run uses fp32, since the model fails in bf16: {changed}.",
+                        changed=changed,
+                    )
+                )
+            )
     if recipe.compile and "compile" not in overrides:
-        listen(Note(f"The run is not compiled, since {changed}. To try: --set compile=true."))
+        listen(
+            Note(
+                Phrase(
+                    "The run is not compiled, since {changed}. To try: --set compile=true.",
+                    changed=changed,
+                )
+            )
+        )
         recipe = replace(recipe, compile=False)
     return replace(recipe, workload=fit_changed_step(model, whole, machine, overrides, listen))
 
@@ -70,7 +85,8 @@ def require_recomputable(recipe: Recipe, model: Transformer) -> None:
     if recipe.workload.recompute and not trials.can_recompute(model):
         raise UserError(
             "Recomputation runs each block twice, and in this model a second run changes what is "
-            f"learned: {departures(model)}. Leave out --recompute."
+            "learned: {departures}. Leave out --recompute.",
+            departures=departures(model),
         )
 
 
@@ -87,22 +103,33 @@ def change_of(origin: Origin, start: Start) -> Change:
 def require_same_change(saved: Change, found: Change | None, run: str, remedy: str) -> None:
     """`run` names the run or the recipe that `saved` is from."""
     if found is None or (saved.edit and not found.edit):
+        again = saved.edit or Phrase("that model")
         raise UserError(
-            f"{run} is of a model that its config alone does not give ({saved.departures}). "
-            f"It holds no code, so give {saved.edit or 'that model'} again."
+            "{run} is of a model that its config alone does not give ({departures}). It holds no "
+            "code, so give {again} again.",
+            run=run,
+            departures=saved.departures,
+            again=again,
         )
     if saved.structure != found.structure and saved.departures != found.departures:
-        difference = f"there {saved.departures}, and here {found.departures}"
+        difference = Phrase(
+            "there {saved}, and here {found}", saved=saved.departures, found=found.departures
+        )
     elif saved.structure != found.structure:
-        difference = "this one has other modules or tensors"
+        difference = Phrase("this one has other modules or tensors")
     elif not _are_close(saved.logits, found.logits):
-        difference = "with the same weights, this one gives other logits"
+        difference = Phrase("with the same weights, this one gives other logits")
     elif saved.digest != found.digest:
-        difference = "the function edit has other code or settings"
+        difference = Phrase("the function edit has other code or settings")
     else:
         return
+    what = Phrase("edit") if found.edit else Phrase("model")
     raise UserError(
-        f"{run} is of another {'edit' if found.edit else 'model'}: {difference}. {remedy}"
+        "{run} is of another {what}: {difference}. {remedy}",
+        run=run,
+        what=what,
+        difference=difference,
+        remedy=remedy,
     )
 
 

@@ -8,6 +8,7 @@ from itertools import islice, pairwise
 from pathlib import Path
 
 from glassformer.errors import UserError
+from glassformer.phrases import Phrase
 from glassformer.text.corpus import Piece
 from glassformer.text.tokenizer import Tokenizer
 from glassformer.training.events import Listener, Note, Preparing
@@ -36,7 +37,7 @@ class Spool:
             self.n_documents += piece.ends_document
             if self.size - self._cuts[-1] >= _BLOCK:
                 self._cuts.append(self.size)
-                listen(Preparing("Reading", self.size))
+                listen(Preparing(Phrase("Reading"), self.size))
         self.digest = digest.hexdigest()
 
     def read(self, span: Span) -> bytes:
@@ -74,13 +75,14 @@ class Corpus:
         self._training = text.spans(without=[] if validation else self._held_out)
         self.digest = text.digest + (validation.digest if validation else "")
         self.n_bytes = _size(self._training)
-        documents = "1 document" if text.n_documents == 1 else f"{text.n_documents:,} documents"
-        listen(
-            Note(
-                f"Text: {documents}, with "
-                f"{self.n_bytes:,} bytes to train on and {_size(self._held_out):,} to validate on."
-            )
+        sizes = Phrase(
+            "Text: {n:,} {n:document|documents}, with {training:,} bytes to train on and "
+            "{validation:,} to validate on.",
+            n=text.n_documents,
+            training=self.n_bytes,
+            validation=_size(self._held_out),
         )
+        listen(Note(sizes))
 
     def sample(self, n_bytes: int) -> Iterator[str]:
         """About this much of the training text, from all over it."""
@@ -106,14 +108,16 @@ class Corpus:
                 for index in range(len(block)):
                     yield between + next(rows) if index else next(rows)
             done += _size(group)
-            self._listen(Preparing("Tokenizing", done, total))
+            self._listen(Preparing(Phrase("Tokenizing"), done, total))
 
 
 def require_enough_text(n_bytes: int) -> None:
     if n_bytes < MIN_BYTES:
         raise UserError(
-            f"The text has only {n_bytes} bytes, and training needs at least {MIN_BYTES}. "
-            "Give it more text."
+            "The text has only {n_bytes} bytes, and training needs at least {limit}. Give it more "
+            "text.",
+            n_bytes=n_bytes,
+            limit=MIN_BYTES,
         )
 
 

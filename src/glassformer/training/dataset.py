@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, TypeGuard
 
 from glassformer.errors import UserError
+from glassformer.phrases import Joined, Phrase
 from glassformer.text.account import Account
 from glassformer.text.conversations import Dialogues
 from glassformer.text.corpus import Piece
@@ -51,7 +52,11 @@ def read_dataset(
     validation = read_validation(request.validation, found, has_encoder, account)
     examples = split(found, validation, has_encoder, account)
     n_training, n_validation = map(len, examples.splits.values())
-    counts = f"{n_training:,} to train on and {n_validation:,} to validate on"
+    counts = Phrase(
+        "{training:,} to train on and {validation:,} to validate on",
+        training=n_training,
+        validation=n_validation,
+    )
     listen(Note(describe(found, counts)))
     report(account, listen)
     return examples
@@ -88,15 +93,18 @@ def read_contents(
 
 def require_answers(found: Supervised, account: Account) -> None:
     if not found:
-        raise UserError("\n".join(["The data has no answer to score.", *account.lines()]))
+        raise UserError(
+            Joined("\n", [Phrase("The data has no answer to score."), *account.lines()])
+        )
 
 
 def require_reference(found: Supervised, request: Request, has_encoder: bool | None) -> None:
     if are_preferences(found) and (has_encoder or not request.is_fine_tuning):
         raise UserError(
-            f"The data is {len(found):,} preference records, each with a chosen and a rejected "
-            "answer. They teach by DPO, which starts from a trained model with no encoder: name "
-            "one with --from. To learn the chosen answers alone, save them as conversations."
+            "The data is {n:,} preference records, each with a chosen and a rejected answer. They "
+            "teach by DPO, which starts from a trained model with no encoder: name one with "
+            "--from. To learn the chosen answers alone, save them as conversations.",
+            n=len(found),
         )
 
 
@@ -118,13 +126,15 @@ def read_validation(
     found = read_contents(data, has_encoder, None, own, like)
     if isinstance(found, Iterator):
         raise UserError("The training data is conversations, but the validation data is not.")
-    account.notes += [f"To validate on: {note}" for note in own.notes]
+    account.notes += [Phrase("To validate on: {note}", note=note) for note in own.notes]
     for reason, count in own.left_out.items():
-        account.leave_out(f"{reason}, in the validation data", count)
+        account.leave_out(Phrase("{reason}, in the validation data", reason=reason), count)
     require_answers(found, own)
     if are_preferences(found) != are_preferences(training):
-        which = "validation" if are_preferences(found) else "training"
-        raise UserError(f"Only the {which} data is preference records. Give both of one kind.")
+        which = Phrase("validation") if are_preferences(found) else Phrase("training")
+        raise UserError(
+            "Only the {which} data is preference records. Give both of one kind.", which=which
+        )
     return found
 
 
@@ -163,12 +173,15 @@ def as_records(found: Pairs | Sequence[Record]) -> Sequence[Record]:
 def describe(found: Supervised, counts: str) -> str:
     """Pairs are shown from the start, the middle and the end, where a misreading would show."""
     if are_preferences(found):
-        return f"Preference records: {counts}."
+        return Phrase("Preference records: {counts}.", counts=counts)
     if not isinstance(found, Pairs):
-        return f"Conversations: {counts}. Only the answers are scored."
+        return Phrase("Conversations: {counts}. Only the answers are scored.", counts=counts)
     rows = dict.fromkeys([0, len(found) // 2, len(found) - 1])
     shown = [f"  {found.sources[row]:.70}  →  {found.targets[row]:.70}" for row in rows]
-    return "\n".join([f"Pairs: {counts}.", *(line.replace("\n", "↵") for line in shown)])
+    return Joined(
+        "\n",
+        [Phrase("Pairs: {counts}.", counts=counts), *(line.replace("\n", "↵") for line in shown)],
+    )
 
 
 def report(account: Account, listen: Listener) -> None:
@@ -223,8 +236,12 @@ def _note_overlap(
     learned = set(map(_identity, training))
     if n_shared := sum(_identity(record) in learned for record in validation):
         account.note(
-            f"Validation examples that are also trained on: {n_shared:,} of {len(validation):,}. "
-            "They make the validation loss look better than it is."
+            Phrase(
+                "Validation examples that are also trained on: {n_shared:,} of {n:,}. They make "
+                "the validation loss look better than it is.",
+                n_shared=n_shared,
+                n=len(validation),
+            )
         )
 
 

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from glassformer.errors import UserError
+from glassformer.phrases import Phrase
 from glassformer.text.account import Account
 from glassformer.text.parts import Part, Source
 from glassformer.text.tokenizer import Tokenizer
@@ -41,7 +42,7 @@ def has_changed(
     datas = [data for data in (request.data, request.validation) if data]
     for path in (path for data in datas for path in data.paths):
         if not path.exists():
-            raise UserError(f"There is no file or folder {path}. Put it back to resume.")
+            raise UserError("There is no file or folder {path}. Put it back to resume.", path=path)
     try:
         base = tokenizer if request.base else None
         fresh = read_dataset(request, recipe.model.has_encoder, base, scratch, lambda _: None)
@@ -67,8 +68,11 @@ def has_changed(
     if not is_other:
         listen(
             Note(
-                "The files do not read as they did in the release that began this run. It goes on "
-                "with the tokens that it saved. `train --preview` shows what a new run would learn."
+                Phrase(
+                    "The files do not read as they did in the release that began this run. It "
+                    "goes on with the tokens that it saved. `train --preview` shows what a new "
+                    "run would learn."
+                )
             )
         )
     return is_other

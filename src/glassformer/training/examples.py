@@ -8,6 +8,7 @@ from functools import cached_property
 from itertools import chain
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
+from glassformer.phrases import Phrase
 from glassformer.step.batch import IGNORE
 from glassformer.text.account import Account
 from glassformer.text.chat import Encoded, encode_named
@@ -83,7 +84,7 @@ def answer_rows(
         if any(encoded.scored[1:]):
             yield _row(encoded, account)
         else:
-            account.leave_out("conversations in which the chat template writes no answer")
+            account.leave_out(Phrase("conversations in which the chat template writes no answer"))
 
 
 def preference_rows(
@@ -93,9 +94,11 @@ def preference_rows(
     encoded = encode_named(tokenizer, [side for record in records for side in record])
     for chosen, rejected in zip(encoded, encoded, strict=True):
         if not (any(chosen.scored[1:]) and any(rejected.scored[1:])):
-            account.leave_out("preference records in which the chat template writes no answer")
+            account.leave_out(
+                Phrase("preference records in which the chat template writes no answer")
+            )
         elif chosen.ids == rejected.ids:
-            account.leave_out("preference records whose two answers are the same")
+            account.leave_out(Phrase("preference records whose two answers are the same"))
         else:
             yield _row(chosen, account), _row(rejected, account)
 
@@ -109,7 +112,7 @@ def _row(encoded: Encoded, account: Account) -> EncodedExample:
 
 def too_long(seq: int) -> str:
     """The reason, for the account."""
-    return f"longer than {seq:,} tokens"
+    return Phrase("longer than {seq:,} tokens", seq=seq)
 
 
 def in_groups(examples: Sequence[Item], size: int) -> Iterator[Sequence[Item]]:

@@ -13,6 +13,7 @@ from glassformer.edits.cores import switch_cores
 from glassformer.edits.departures import departures
 from glassformer.errors import UserError
 from glassformer.model.transformer import Transformer
+from glassformer.phrases import Phrase
 from glassformer.training import trials
 from glassformer.training.events import Listener, Note
 from glassformer.training.machine import Machine
@@ -61,17 +62,21 @@ def fit_changed_step(
         if (least := _traced_peak(model, job, 1)) is None:
             listen(
                 Note(
-                    f"Memory is only estimated, since the model cannot be traced: {changed}. "
-                    "If it runs out, raise --set accumulation, or give --recompute."
+                    Phrase(
+                        "Memory is only estimated, since the model cannot be traced: {changed}. "
+                        "If it runs out, raise --set accumulation, or give --recompute.",
+                        changed=changed,
+                    )
                 )
             )
             return _in_parts(first, max(1, roughly), whole)
         if least <= budget:
             return _in_parts(job, _largest_traced_share(model, job, budget), whole)
     raise UserError(
-        f"By a trace of the changed model, even one sequence at a time needs "
-        f"{(least or 0) / 1e9:,.2f} GB, and {budget / 1e9:,.2f} GB is free. "
-        "Try a shorter --seq, or a smaller model."
+        "By a trace of the changed model, even one sequence at a time needs {needed:,.2f} GB, and "
+        "{free:,.2f} GB is free. Try a shorter --seq, or a smaller model.",
+        needed=(least or 0) / 1000000000.0,
+        free=budget / 1000000000.0,
     )
 
 

@@ -5,11 +5,19 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from glassformer.phrases import Joined, Phrase
+
 
 class Interrupted(KeyboardInterrupt):
     def __init__(self, number: int, resume_command: str, saved_step: int | None = None) -> None:
-        saved = f", and saved at step {saved_step:,}" if saved_step else ""
-        super().__init__(f"Stopped{saved}. To go on: {resume_command}")
+        stopped = (
+            Phrase("Stopped, and saved at step {step:,}.", step=saved_step)
+            if saved_step
+            else Phrase("Stopped.")
+        )
+        super().__init__(
+            Joined(" ", [stopped, Phrase("To go on: {command}", command=resume_command)])
+        )
         self.exit_status = 128 + number
 
 

@@ -14,6 +14,7 @@ from glassformer.edits.mistakes import notes_on_mistakes
 from glassformer.faster.stand_in import with_faster_equals
 from glassformer.model.devices import quick_fp32
 from glassformer.model.transformer import Transformer
+from glassformer.phrases import Phrase
 from glassformer.step.batch import IGNORE, Batch
 from glassformer.step.dpo import share_won
 from glassformer.step.objective import CrossEntropy
@@ -66,7 +67,7 @@ def score_text(bundle: Bundle, pieces: Iterable[Piece], listen: Listener) -> Lik
             while len(waiting) > stride:
                 add(waiting[: stride + 1])
                 del waiting[:stride]
-            listen(Preparing("Scoring", total.bytes))
+            listen(Preparing(Phrase("Scoring"), total.bytes))
         if len(waiting) > 1:
             add(waiting)
     return total
@@ -93,7 +94,7 @@ def score_answers(
             total.add(chosen, nats := nats_of(chosen))
             total.bytes += scored_bytes([chosen], tokenizer)
             total.both += [(-nats, -nats_of(other)) for other in rejected]
-            listen(Preparing("Scoring", total.bytes))
+            listen(Preparing(Phrase("Scoring"), total.bytes))
     return total
 
 
@@ -102,7 +103,7 @@ def _scoring(model: Transformer, listen: Listener) -> Iterator[Callable[[Batch],
     """Yields a function from a batch to its nats. The model is left as it was found."""
     changed, device = departures(model), next(model.parameters()).device
     if changed:
-        listen(Note(f"The model's own code is scored, since {changed}."))
+        listen(Note(Phrase("The model's own code is scored, since {changed}.", changed=changed)))
     # A hook may be gathering statistics, which passes over made-up tokens would spoil.
     if changed and all(each.kind != "hooked" for each in changed):
         with evaluating(model):
@@ -111,7 +112,7 @@ def _scoring(model: Transformer, listen: Listener) -> Iterator[Callable[[Batch],
     loss = CrossEntropy(with_faster_equals(model), changed)
 
     def nats_of(batch: Batch) -> float:
-        with blaming("The changed model does not run") if changed else nullcontext():
+        with blaming(Phrase("The changed model does not run")) if changed else nullcontext():
             return loss(batch.to(device)).item()
 
     with evaluating(loss), torch.no_grad(), quick_fp32(device):

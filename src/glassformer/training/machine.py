@@ -16,6 +16,7 @@ from glassformer.edits.apply import blaming
 from glassformer.host import free_memory
 from glassformer.model.devices import device_type, has_fast_bf16
 from glassformer.model.transformer import Transformer
+from glassformer.phrases import Phrase
 from glassformer.step.batch import Batch
 from glassformer.step.learner import Learner
 
@@ -66,7 +67,11 @@ def _timed(machine: Machine, device: torch.device) -> Machine:
 
     def seconds(n_rows: int) -> float:
         ids, started = torch.randint(512, (n_rows, 128)), time.perf_counter()
-        with blaming("The changed blocks do not run") if learner.departures else nullcontext():
+        with (
+            blaming(Phrase("The changed blocks do not run"))
+            if learner.departures
+            else nullcontext()
+        ):
             learner.step([Batch(ids, ids)]).item()
         return time.perf_counter() - started
 

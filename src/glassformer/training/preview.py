@@ -9,6 +9,7 @@ import numpy as np
 from glassformer.config.model import ModelConfig
 from glassformer.errors import UserError
 from glassformer.model.devices import pick_device
+from glassformer.phrases import Joined, Phrase
 from glassformer.text.account import Account
 from glassformer.text.corpus import PIECE, Piece
 from glassformer.text.messages import Record
@@ -60,7 +61,9 @@ def survey(origin: Origin, clock: Clock, listen: Listener) -> Survey:
     request, account = origin.request, Account()
     recipe = read_recipe(request.recipe)
     if origin.edit:
-        account.note("The edit changes nothing here. It is first applied when training starts.")
+        account.note(
+            Phrase("The edit changes nothing here. It is first applied when training starts.")
+        )
     config, tokenizer = named_model(origin, recipe)
     has_encoder = config.has_encoder if config else None
     found = read_contents(request.data, has_encoder, tokenizer, account)
@@ -87,7 +90,7 @@ def survey(origin: Origin, clock: Clock, listen: Listener) -> Survey:
         account.leave_out(too_long(seq), sum(int((each > seq).sum()) for each in widths))
         shown = _first(examples, as_records(found), tokenizer, seq, n_kept)
     if not n_kept:
-        account.note("Training would stop: no example is left.")
+        account.note(Phrase("Training would stop: no example is left."))
     return Survey(kind, n_kept, shown, dict(account.left_out), account.notes)
 
 
@@ -105,8 +108,10 @@ def _survey_text(
             shown[-1] = Example(text, ((0, len(text)),), is_whole=piece.ends_document)
         n_documents += piece.ends_document
         n_bytes += len(piece.text.encode())
-        listen(Preparing("Reading", n_bytes))
-    account.note(f"The text has {n_bytes:,} bytes, and all of it is scored.")
+        listen(Preparing(Phrase("Reading"), n_bytes))
+    account.note(
+        Phrase("The text has {n_bytes:,} bytes, and all of it is scored.", n_bytes=n_bytes)
+    )
     with _noting_refusal(account):
         require_enough_text(n_bytes)
     return n_documents, shown
@@ -117,7 +122,7 @@ def _noting_refusal(account: Account) -> Iterator[None]:
     try:
         yield
     except UserError as error:
-        account.note(f"Training would stop: {error}")
+        account.note(Phrase("Training would stop: {error}", error=error))
 
 
 def _split(
@@ -147,7 +152,9 @@ def _measure(
         config = planner.shape()
         share = planner.data_share(config)
     if share < 1:
-        account.note(f"{describe_share(share)} The counts here are of all of it.")
+        account.note(
+            Joined(" ", [describe_share(share), Phrase("The counts here are of all of it.")])
+        )
     tokenizer = tokenizer or new_tokenizer(examples, config, share, origin.model is not None)
     tokenizer = examples.task.tokenizer(tokenizer)
     token_store = _TokensInMemory()

@@ -10,6 +10,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from glassformer.phrases import Phrase
 from glassformer.step.batch import Batch
 from glassformer.step.dpo import dpo_losses, share_won
 from glassformer.training.batches import Buckets
@@ -45,7 +46,7 @@ class PreferenceTrainer(Trainer):
             rows = self.batches.rows(step)
             if is_new and (not step or self.processes.follow(clock.elapsed - started < allowed)):
                 scores[rows] = self._log_probabilities(self.batches.batch(step))
-                listen(Counted("Scoring with the starting model", step + 1, n_batches))
+                listen(Counted(Phrase("Scoring with the starting model"), step + 1, n_batches))
             elif scores[rows].isnan().any():
                 return step
         return n_steps

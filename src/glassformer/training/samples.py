@@ -11,6 +11,7 @@ from glassformer.edits.apply import blaming
 from glassformer.edits.copying import copy_of
 from glassformer.errors import UserError
 from glassformer.faster.stand_in import shallow_copy
+from glassformer.phrases import Phrase
 from glassformer.step.batch import Batch
 from glassformer.store.bundle import Bundle
 from glassformer.text.chat import bare_answer
@@ -66,7 +67,7 @@ def write_samples(
             sampling = Sampling(min(_MOST_TOKENS, 16 + 2 * len(prompt.wanted)), temperature=0)
         plan = DecodingPlan(bundle, sampling, note=lambda _: None)
         rows.append(Continuation(plan, prompt.ids, source=prompt.source))
-    with blaming("The changed model cannot write") if recipe.change else nullcontext():
+    with blaming(Phrase("The changed model cannot write")) if recipe.change else nullcontext():
         decoding = Decoding(open_engine(bundle, note=lambda _: None, seed=0), streaming=True)
         deadline = time.monotonic() + seconds
         for _ in decoding.run(rows):

@@ -12,6 +12,7 @@ from glassformer.edits.departures import departures
 from glassformer.edits.mistakes import notes_on_mistakes
 from glassformer.edits.probe import agree, apart
 from glassformer.model.transformer import Transformer
+from glassformer.phrases import Phrase
 from glassformer.step.batch import Batch
 from glassformer.step.objective import CrossEntropy
 from glassformer.store.layout import saved_buffers
@@ -119,7 +120,7 @@ def _trial(
     buffers = {module: dict(module._buffers) for module in model.modules()}
     copies = {buffer: buffer.detach().clone() for buffer in model.buffers()}
     try:
-        with blaming("The changed model does not train"), apart(), evaluating(model):
+        with blaming(Phrase("The changed model does not train")), apart(), evaluating(model):
             model.train(is_training)
             for parameter in model.parameters():
                 if has_random_weights and parameter.requires_grad:

@@ -31,6 +31,7 @@ from glassformer.model.positions import (
 )
 from glassformer.model.scores import DistanceBias, Sinks
 from glassformer.model.transformer import Transformer
+from glassformer.phrases import Phrase
 
 _LONGEST_MASK = 2**17  # that is looked at, since a context may have no end
 
@@ -38,10 +39,10 @@ _LONGEST_MASK = 2**17  # that is looked at, since a context may have no end
 def mechanism_without_kernel(config: ModelConfig) -> str | None:
     """A stock model that has one cannot be recorded."""
     lacking = {
-        "latent attention": config.latent,
-        "linear attention": any(map(config.has_linear_attention, range(config.n_layers))),
+        Phrase("latent attention"): config.latent,
+        Phrase("linear attention"): any(map(config.has_linear_attention, range(config.n_layers))),
         "segments": config.segments,
-        "dynamic RoPE scaling": any(x.kind == "dynamic" for x in config.scalings_by_length),
+        Phrase("dynamic RoPE scaling"): any(x.kind == "dynamic" for x in config.scalings_by_length),
     }
     return next((name for name, is_on in lacking.items() if is_on), None)
 
@@ -50,7 +51,7 @@ def mechanism_without_kernel(config: ModelConfig) -> str | None:
 def record(model: Transformer) -> list[RecordedStep]:
     """Every step of a model with no departures, in order. The last of a phase gives its result."""
     if mechanism := mechanism_without_kernel(model.config):
-        raise Unrecordable(f"there is no kernel for {mechanism}")
+        raise Unrecordable(Phrase("there is no kernel for {what}", what=mechanism))
     recorder = _Recorder(KVCache(model.config))
     twin, token = recorder.twin_of(model, ""), recorder.token
     try:
@@ -61,10 +62,11 @@ def record(model: Transformer) -> list[RecordedStep]:
         twin.head(recorder.emit(None, hidden.shape))
         _require_plain_masks(twin.decoder)
     except (Unrecordable, TypeError) as error:  # a rule takes only the arguments that it follows
-        reason = error if isinstance(error, Unrecordable) else "an argument has no kernel"
+        reason = error if isinstance(error, Unrecordable) else Phrase("an argument has no kernel")
         modules = (frame.f_locals.get("self") for frame, _ in walk_tb(error.__traceback__))
         paths = [recorder.paths[id(x)] for x in modules if id(x) in recorder.paths]
-        raise Unrecordable(f"in {paths[-1] if paths else 'the model'}, {reason}") from error
+        place = paths[-1] if paths else Phrase("the model")
+        raise Unrecordable(Phrase("in {place}, {reason}", place=place, reason=reason)) from error
     return recorder.steps
 
 
@@ -79,7 +81,7 @@ def _require_plain_masks(decoder: Any) -> None:
         ages = torch.arange(own.length, -1, -1)
         found = mask.flatten() if isinstance(mask, Tensor) else ages >= 0
         if found.dtype != torch.bool or not found.equal(ages < (own.window or config.context)):
-            raise Unrecordable("there is no kernel for this mask")
+            raise Unrecordable(Phrase("there is no kernel for this mask"))
         return x
 
     vars(decoder).update(
@@ -110,7 +112,7 @@ class _Traced(Tensor):
             if not isinstance(result, Tensor) and func not in _READS:
                 return result
             if not (isinstance(x, _Traced) and func in _RESHAPES and _lies_alike(x, result)):
-                raise Unrecordable(f"there is no kernel for {func.__name__}")
+                raise Unrecordable(Phrase("there is no kernel for {what}", what=func.__name__))
             return x.recorder.trace(result, x.step)
 
 
@@ -151,7 +153,7 @@ class _Recorder:
 
     def emit(self, kind: OpKind | None, shape: Any, *inputs: Any, **settings: Any) -> _Traced:
         if not all(isinstance(x, _Traced) for x in inputs):
-            raise Unrecordable("a value comes from outside the forward pass")
+            raise Unrecordable(Phrase("a value comes from outside the forward pass"))
         result, steps = torch.zeros(shape), tuple(x.step for x in inputs)
         # A step runs when its input does: so cross-attention's keys are made once, with the source.
         phase = steps[0].phase if steps else self.phase
@@ -160,7 +162,7 @@ class _Recorder:
 
     def embed(self, layer: nn.Embedding, ids: Tensor) -> Tensor:
         if ids is not self.token:
-            raise Unrecordable("the kernels look up only the ids that they are given")
+            raise Unrecordable(Phrase("the kernels look up only the ids that they are given"))
         return self.emit(OpKind.EMBED, (1, 1, layer.embedding_dim), weight=layer.weight)
 
     def positions(
@@ -218,9 +220,9 @@ class _Recorder:
         if self.bias and type(mask) is Tensor and mask.equal(self.bias[0]):
             scoring |= self.bias[1]
         elif isinstance(mask, Tensor) or mask != ("causal" if is_causal else None):
-            raise Unrecordable("there is no kernel for this mask")
+            raise Unrecordable(Phrase("there is no kernel for this mask"))
         if not all(isinstance(x, _Traced) for x in (q, k, v)):
-            raise Unrecordable("a value comes from outside the forward pass")
+            raise Unrecordable(Phrase("a value comes from outside the forward pass"))
         heads = {"kv_heads": k.shape[1], "depth": k.shape[-1]}
         window = next((own.window for own in self.cache.own if own.keys is k), None)
         keys, values = (self.emit(OpKind.REMEMBER, x.shape, x, **heads) for x in (k, v))
@@ -249,10 +251,10 @@ class _Recorder:
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         if isinstance(weight, _Traced) or isinstance(bias, _Traced):
-            raise Unrecordable("there is no kernel for weights that depend on the input")
+            raise Unrecordable(Phrase("there is no kernel for weights that depend on the input"))
         width, depth = weight.shape
         if x.numel() != depth:
-            raise Unrecordable("there is no kernel for a linear layer on each head")
+            raise Unrecordable(Phrase("there is no kernel for a linear layer on each head"))
         shape = (*x.shape[:-1], width)
         return self.emit(OpKind.LINEAR, shape, x, depth=depth, weight=weight, bias=bias)
 
@@ -272,7 +274,7 @@ class _Recorder:
         if isinstance(y, int | float):
             return self.multiply(x, 1 / y)
         if y.numel() > 1:
-            raise Unrecordable("the kernels divide only by one number")
+            raise Unrecordable(Phrase("the kernels divide only by one number"))
         return self.emit(OpKind.DIVIDE, x.shape, x, y, depth=x.numel())
 
     def clamp(self, x: Tensor, min: float = -torch.inf, max: float = torch.inf) -> Tensor:
@@ -280,23 +282,23 @@ class _Recorder:
 
     def sum(self, x: Tensor, dim: int, keepdim: bool = False) -> Tensor:
         if x.shape[:dim].numel() > 1:
-            raise Unrecordable("there is no kernel for a sum within each head")
+            raise Unrecordable(Phrase("there is no kernel for a sum within each head"))
         return self.emit(OpKind.SUM, x.sum(dim, keepdim).shape, x, depth=x.numel())
 
     def softmax(self, x: Tensor, dim: int) -> Tensor:
         if x.shape[dim] != x.numel():
-            raise Unrecordable("there is no kernel for a softmax within each head")
+            raise Unrecordable(Phrase("there is no kernel for a softmax within each head"))
         return self.emit(OpKind.SOFTMAX, x.shape, x, depth=x.numel())
 
     def gather(self, x: Tensor, dim: int, index: Any) -> Tensor:
         is_choice = isinstance(index, _Traced) and index.step.kind == OpKind.CHOOSE
         if not (is_choice and index.step.settings["depth"] == x.shape[dim] == x.numel()):
-            raise Unrecordable("the kernels gather only for the chosen experts")
+            raise Unrecordable(Phrase("the kernels gather only for the chosen experts"))
         return self.emit(OpKind.GATHER, index.shape, x, index, depth=x.numel())
 
     def _pair(self, kind: OpKind, x: Any, y: Any) -> Tensor:
         if not isinstance(y, _Traced) or (x.shape, x.step.phase) != (y.shape, y.step.phase):
-            raise Unrecordable("there is no kernel that broadcasts")
+            raise Unrecordable(Phrase("there is no kernel that broadcasts"))
         return self.emit(kind, x.shape, x, y)
 
     def gelu(self, x: Tensor, approximate: str = "none") -> Tensor:
@@ -304,7 +306,7 @@ class _Recorder:
 
     def activate(self, kind: OpKind, x: Tensor, inplace: bool = False) -> Tensor:
         if inplace:
-            raise Unrecordable("no kernel works in place")
+            raise Unrecordable(Phrase("no kernel works in place"))
         return self.emit(kind, x.shape, x)
 
 

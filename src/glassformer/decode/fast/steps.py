@@ -7,6 +7,7 @@ from typing import Any, Literal
 from torch import Tensor
 
 from glassformer.decode.fast.layout import OpKind
+from glassformer.phrases import Phrase
 
 Phase = Literal["source", "target", "head"]  # run for each source token, target token, or row
 
@@ -34,7 +35,7 @@ def merge_experts(runs: list[list[RecordedStep]], chosen: RecordedStep) -> list[
     Only the linear layers tell the experts apart. The other steps just become wider.
     """
     if any(_outline(run) != _outline(runs[0]) for run in runs):
-        raise Unrecordable("there is no kernel for experts that are not alike")
+        raise Unrecordable(Phrase("there is no kernel for experts that are not alike"))
     for step, *others in zip(*runs, strict=True):
         if step.kind == OpKind.LINEAR:
             step.experts = tuple(replace(each, inputs=()) for each in (step, *others))
@@ -42,7 +43,7 @@ def merge_experts(runs: list[list[RecordedStep]], chosen: RecordedStep) -> list[
             sizes = {"n_experts": len(runs), "visits": chosen.width}
             step.settings = {"depth": step.settings["depth"], **sizes}
         elif "depth" in step.settings:
-            raise Unrecordable("in an expert, only linear layers may mix channels")
+            raise Unrecordable(Phrase("in an expert, only linear layers may mix channels"))
         step.width *= chosen.width
     return runs[0]
 

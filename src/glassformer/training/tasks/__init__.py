@@ -2,6 +2,7 @@
 
 from glassformer.config.model import ModelConfig
 from glassformer.errors import UserError, unknown_name
+from glassformer.phrases import Phrase
 from glassformer.training.tasks.conversations import ConversationTask
 from glassformer.training.tasks.pairs import PairTask
 from glassformer.training.tasks.preferences import PreferenceTask
@@ -19,7 +20,7 @@ TASKS: tuple[Task, ...] = (
 def task_of(kind: str) -> Task:
     by_kind = {task.kind: task for task in TASKS}
     if kind not in by_kind:
-        raise unknown_name("kind of data", kind, by_kind)
+        raise unknown_name(Phrase("kind of data"), kind, by_kind)
     return by_kind[kind]
 
 

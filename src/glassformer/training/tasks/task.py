@@ -129,8 +129,12 @@ class ExampleTask(Task, Generic[Kind]):
         n_lost = int(((every > seq) & (every <= longest)).sum())
         if not bounds.asked and n_lost > (every <= seq).sum():
             raise UserError(
-                f"{n_lost:,} of the {len(every):,} examples are longer than the usual {seq:,} "
-                f"tokens. Give --seq {longest} to keep them, or --seq {seq} to leave them out."
+                "{n_lost:,} of the {n:,} examples are longer than the usual {seq:,} tokens. Give "
+                "--seq {longest} to keep them, or --seq {seq} to leave them out.",
+                n_lost=n_lost,
+                n=len(every),
+                seq=seq,
+                longest=longest,
             )
         if may_grow and not bounds.asked:
             config = config.replace(context=max(64, 2 ** math.ceil(math.log2(1.25 * seq))))

@@ -28,7 +28,9 @@ class TextTask(Task):
     ) -> tuple[ModelConfig, Extent]:
         n_tokens = len(token_store.read("training.tokens"))
         if n_tokens < _MIN_TOKENS:
-            raise UserError(f"The text makes only {n_tokens} tokens. Give it more text.")
+            raise UserError(
+                "The text makes only {n_tokens} tokens. Give it more text.", n_tokens=n_tokens
+            )
         seq = min(bounds.asked or bounds.usual, n_tokens // 4)
         extent = Extent(seq, seq, n_tokens, len(token_store.read("validation.tokens")))
         return config.replace(context=seq) if bounds.is_free else config, extent
