@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from importlib.util import find_spec
+from inspect import unwrap
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
@@ -90,7 +91,7 @@ def cost(
     default "glassformer", or "transformers" for a model that our trainer cannot open. `gpu` is a
     name or a size, and `tokens` a number or text such as "300B".
     """
-    refuse_the_others_options(serve, locals(), cost.__kwdefaults__ or {})
+    refuse_the_others_options(serve, locals(), unwrap(cost).__kwdefaults__)
     language = as_language(lang)
     if not 0.001 <= utilization <= 1:
         raise UserError(
