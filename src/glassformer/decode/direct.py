@@ -16,6 +16,12 @@ from glassformer.model.transformer import Transformer
 
 def forward_logits(model: Transformer, row: Sequence[int], source: Sequence[int] | None) -> Logits:
     """What follows one whole row, (V,). Every other way of decoding is held to this."""
+    last = logits_along(model, row, source)[-1]
+    return last.float().cpu().numpy().copy()  # a view would keep every position's alive
+
+
+def logits_along(model: Transformer, row: Sequence[int], source: Sequence[int] | None) -> Tensor:
+    """What follows each of a row's tokens, (T, V)."""
     device = next(model.parameters()).device
     ids = torch.tensor([row], device=device)
     logits = model(ids, source=None if source is None else torch.tensor([source], device=device))
@@ -23,7 +29,7 @@ def forward_logits(model: Transformer, row: Sequence[int], source: Sequence[int]
     if not torch.is_tensor(logits) or logits.shape != wanted:
         found = tuple(logits.shape) if torch.is_tensor(logits) else type(logits).__name__
         raise UserError(f"The changed model must give logits of shape {wanted}, not {found}.")
-    return logits[0, -1].float().cpu().numpy().copy()  # a view would keep every position's alive
+    return logits[0]
 
 
 class WholeRows:
