@@ -47,7 +47,7 @@ def in_language(function: Callable[P, R]) -> Callable[P, R]:
     return spoken
 
 
-def localizing(note: Callable[[str], object], name: str | None) -> Callable[[str], object]:
+def localizing(note: Callable[[str], object], name: str | None) -> Callable[[str], None]:
     """A callback that hands `note` each sentence in this language, whenever it is called."""
     language = as_language(name)
 

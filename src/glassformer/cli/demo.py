@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from glassformer.cli import options
+from glassformer.language import as_language
 from glassformer.phrases import say
 
 
@@ -53,7 +54,7 @@ def command(
         print(f"{source:>26}  →  {printable(iso)}")
 
     show_heading(say("5. Explain the language model"))
-    explain(writer, demo.PROMPTS[0], device=device, lang=lang).save_html(page)
+    explain(writer, demo.PROMPTS[0], device=device, lang=as_language(lang)).save_html(page)
     print(say("Open {page} to follow its numbers, step by step.\n", page=page))
     print(say('Next: glassformer generate {writer} "A class"', writer=writer))
     print(say("      glassformer train YOUR_TEXT.txt --out m --minutes 2"))

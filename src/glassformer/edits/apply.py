@@ -131,7 +131,7 @@ def blaming(what: str) -> Iterator[None]:
         frames = traceback.extract_tb(error.__traceback__)[1:]  # less this function's own
         theirs = [frame for frame in frames if not frame.filename.startswith(_LIBRARIES)]
         last = (theirs or [f for f in frames if f.filename.startswith(_LIBRARIES[0])])[-1]
-        place = Phrase(
+        place: str = Phrase(
             " (line {line} of {file}: {code})",
             line=last.lineno,
             file=Path(last.filename).name,

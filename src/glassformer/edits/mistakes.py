@@ -46,7 +46,7 @@ def notes_on_mistakes(model: Transformer, changed: Departures) -> list[str]:
             for part in parts:
                 hooks.enter_context(part.register_forward_pre_hook(lambda m, _: called.add(m)))
         logits, again, differing = map(first_logits, (ids, ids, other))
-    notes = [
+    notes: list[str] = [
         Phrase(
             "{path} was added, but nothing calls it. If it should replace a module, give it that "
             "module's name, which print(model) shows.",
