@@ -10,7 +10,7 @@ from glassformer.decode.cutting import Split
 from glassformer.decode.engines import load_to_decode
 from glassformer.decode.translate import Candidate, Choices, Translator
 from glassformer.edits.apply import Edit
-from glassformer.language import in_language, localizing, speaking
+from glassformer.language import in_language, localizing
 from glassformer.phrases import LANGUAGE, Language, Phrase
 from glassformer.render.writing import pairs_html
 from glassformer.store.bundle import Bundle
@@ -43,8 +43,7 @@ class Translations:
 
     def _repr_html_(self) -> str:
         found = ("\n".join(candidate.text for candidate in line) for line in self.candidates)
-        with speaking(self.lang):
-            return pairs_html(list(zip(self.sources, found, strict=True)))
+        return pairs_html(list(zip(self.sources, found, strict=True)), self.lang)
 
 
 @in_language
