@@ -1,8 +1,10 @@
 """The two stock attention cores stand in for each other only while they compute the same."""
 
+from torch import nn
+
 from glassformer.config.workload import AttentionKernel
 from glassformer.edits.code import patched_method
-from glassformer.edits.departures import Departures
+from glassformer.edits.departures import HOOKS, Departures
 from glassformer.edits.probe import probe
 from glassformer.model.attention import CORES, MultiHeadAttention
 from glassformer.model.transformer import Transformer
@@ -33,4 +35,7 @@ def switch_cores(model: Transformer, kernel: AttentionKernel, changed: Departure
     touched = Departures(each for each in changed if each.kind != "source")
     for path, module in model.named_modules():
         if isinstance(module, MultiHeadAttention) and not touched.within(f"{path}.core"):
-            module.use_core(kernel)
+            # `changed` does not look inside an added module, and a new core would lose its hooks.
+            parts = module.core.modules() if isinstance(module.core, nn.Module) else ()
+            if not any(getattr(part, name) for part in parts for name in HOOKS):
+                module.use_core(kernel)

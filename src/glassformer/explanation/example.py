@@ -1,7 +1,10 @@
 """The user's text -> what the model reads and should answer, with a note of each assumption."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
+from numbers import Integral
+from typing import Any
 
 import torch
 from tokenizers.models import WordPiece
@@ -16,7 +19,8 @@ from glassformer.explanation.records import Example, LessonNote, Tokens
 from glassformer.explanation.subject import LessonModel
 from glassformer.explanation.vocabulary import END, MASK, START, Words, lone_names, running_names
 from glassformer.language import LANGUAGES, Language
-from glassformer.step.batch import IGNORE
+from glassformer.phrases import Phrase
+from glassformer.step.batch import IGNORE, Batch
 from glassformer.store.bundle import Bundle
 from glassformer.text.tokenizer import cannot_encode
 
@@ -24,6 +28,7 @@ MAX_TOKENS = 128  # attention's tables grow with the square of this
 LESSON_SOURCE, LESSON_TARGET = [3, 7, 12, 5, 9], [15, 8, 4]
 _HOME_ADVANTAGE = 1.7  # in bytes a token
 
+Text = str | Sequence[int]  # ids are read as they are, with no token added
 Namer = Callable[[Sequence[int]], list[str]]
 
 
@@ -35,6 +40,7 @@ class ExampleMaker:
         self.config, self.bundle, self.task = subject.model.config, subject.bundle, subject.task
         self.language, self.samples = language, wording(language)["samples"]
         self.notes: list[LessonNote] = []
+        self.target: Text | None = None  # of the latest example, as it was given
         self.limit = min(MAX_TOKENS, self.config.context)
         if self.bundle:
             self.name_each: Namer = partial(lone_names, self.bundle.tokenizer)
@@ -47,16 +53,48 @@ class ExampleMaker:
             self.name_each = self.name_text = self.words.names
             self.name_source = self.source_words.names
 
-    def make(self, text: str | None, target: str | None) -> Example:
-        for option, given in {"--text": text, "--target": target}.items():
-            _require_text(option, given)
+    def make(self, text: Text | None, target: Text | None) -> Example:
+        text = None if text is None else self._checked("--text", text, is_source=True)
+        target = None if target is None else self._checked("--target", target)
         if text is None and target is None and self._suits_the_lesson():
             return self._lesson()
         if text is None:
             text, answer = self._sample()
-            target = target or answer
+            target = answer if target is None else target
             self.notes.append(LessonNote("default_text"))
-        self.notes.append(LessonNote(self._note_on_names()))
+        if self.bundle or isinstance(text, str):
+            self.notes.append(LessonNote(self._note_on_names()))
+        return self._example(text, target)
+
+    def beside(self, example: Example, other: Text, same_length: bool) -> Example:
+        """The example with another text, and the same target."""
+        other, notes, self.notes = self._checked("--other", other, is_source=True), self.notes, []
+        if example.source:
+            ids = self._source(other)
+            source = Tokens(ids, self.name_source(ids))
+            twin = replace(example, text=self._spelled(other, self.name_source), source=source)
+        elif self.config.encoder_only:
+            twin = self._masked(other, None)
+        else:
+            twin = self._prose(other, self.target)
+        cuts = [note.facts for note in self.notes if note.key == "cut_text"]
+        self.notes = [*notes, *(LessonNote("cut_other", facts) for facts in cuts)]
+        ours, theirs = example.source or example.inputs, twin.source or twin.inputs
+        if same_length and len(ours.ids) != len(theirs.ids):
+            raise UserError(
+                Phrase(
+                    "Values are taken position by position, so both texts need as many tokens. "
+                    "The text has {n}: {ours}. The other has {m}: {theirs}. Reword either.",
+                    n=len(ours.ids),
+                    ours=" ".join(ours.names),
+                    m=len(theirs.ids),
+                    theirs=" ".join(theirs.names),
+                )
+            )
+        return twin
+
+    def _example(self, text: Text, target: Text | None) -> Example:
+        self.target = target
         if self.config.encoder_only:
             return self._masked(text, target)
         return self._pair(text, target) if self.config.has_encoder else self._prose(text, target)
@@ -103,26 +141,36 @@ class ExampleMaker:
         self.notes.append(LessonNote("named_ids"))
         return self._shifted(text, target, LESSON_SOURCE, [START, *LESSON_TARGET, END])
 
-    def _pair(self, text: str, target: str | None) -> Example:
-        if not self.bundle:
-            if target is None:
-                target = text
-                self.notes.append(LessonNote("copied_target"))
-            source = self._cut("cut_text", *self.source_words.encode(text))
+    def _pair(self, text: Text, target: Text | None) -> Example:
+        source = self._source(text)
+        start = self.bundle.tokenizer.start_id if self.bundle else START
+        if target is None and self.bundle:
+            labels = self._translate(self.bundle, source)
+            return self._shifted(text, labels, source, [start, *labels])
+        if target is None:
+            target = self._checked("--target", text)
+            self.notes.append(LessonNote("copied_target"))
+        if not isinstance(target, str):
+            labels = self._cut("cut_target", [*target])
+        elif self.bundle:
+            whole = self.bundle.tokenizer.encode_targets([target.strip()])[0]
+            labels = self._cut("cut_target", whole)
+        else:
             ids, total = self.words.encode(target)
             labels = self._cut("cut_target", [*ids, END] if len(ids) == total else ids, total + 1)
-            return self._shifted(text, target, source, [START, *(labels or [END])])
+        return self._shifted(text, target, source, [start, *(labels or [END])])
+
+    def _source(self, text: Text) -> list[int]:
+        if not isinstance(text, str):
+            return self._cut("cut_text", [*text])
+        if not self.bundle:
+            return self._cut("cut_text", *self.source_words.encode(text))
         tokenizer = self.bundle.tokenizer
         whole = tokenizer.encode_sources([text.strip()], markup=True)[0]  # as `generate` does
         source = self._cut("cut_text", whole)
         if whole and whole[-1] in tokenizer.end_ids:
             source[-1] = whole[-1]  # a source that was cut still ends as the model expects
-        if target is None:
-            labels = self._translate(self.bundle, source)
-            target = tokenizer.decode(labels).strip()
-        else:
-            labels = self._cut("cut_target", tokenizer.encode_targets([target.strip()])[0])
-        return self._shifted(text, target, source, [tokenizer.start_id, *labels])
+        return source
 
     def _translate(self, bundle: Bundle, source: list[int]) -> list[int]:
         """What `translate --beam 1` writes."""
@@ -137,20 +185,23 @@ class ExampleMaker:
             self.notes.append(LessonNote("cut_translation", {"kept": self.limit}))
         return list(labels)
 
-    def _shifted(self, text: str, target: str, source: list[int], ids: list[int]) -> Example:
+    def _shifted(self, text: Text, target: Text, source: list[int], ids: list[int]) -> Example:
         names, read = self.name_text(ids), Tokens(source, self.name_source(source))
-        return Example(text, target, read, Tokens(ids[:-1], names[:-1]), Tokens(ids[1:], names[1:]))
+        spelled = self._spelled(target)
+        return Example(
+            self._spelled(text, self.name_source),
+            spelled if isinstance(target, str) else spelled.strip(),
+            read,
+            Tokens(ids[:-1], names[:-1]),
+            Tokens(ids[1:], names[1:]),
+        )
 
-    def _prose(self, text: str, target: str | None) -> Example:
+    def _prose(self, text: Text, target: Text | None) -> Example:
         """A decoder reads the text and then the target, which alone is scored if there is one."""
-        if self.bundle:
-            tokenizer = self.bundle.tokenizer
-            prompt, answer = tokenizer.encode_prompt(text), tokenizer.encode(target or "")
-            end, total = tokenizer.end_id, len(prompt) + len(answer)
-        else:
-            prompt, n_words = self.words.encode(text)
-            answer, n_more = self.words.encode(target or "")
-            answer, end, total = answer * (len(prompt) == n_words), END, n_words + n_more
+        prompt, n_prompt = self._encode(text, is_prompt=True)
+        answer, n_answer = self._encode(target or "")
+        answer, total = answer * (len(prompt) == n_prompt), n_prompt + n_answer
+        end = self.bundle.tokenizer.end_id if self.bundle else END
         ids = self._cut("cut_text", prompt + answer, total)
         # A lone token has nothing after it to learn from, so it is taken to end its text.
         following = [*prompt, *answer, end if len(prompt + answer) == 1 else IGNORE][len(ids)]
@@ -159,25 +210,23 @@ class ExampleMaker:
             labels[: len(prompt) - 1] = [IGNORE] * (len(prompt) - 1)
         names = self.name_text(ids if following == IGNORE else [*ids, following])
         inputs = Tokens(ids, names[: len(ids)])
-        return Example(text, target, None, inputs, Tokens(labels, [*names[1:], ""][: len(ids)]))
+        scored = Tokens(labels, [*names[1:], ""][: len(ids)])
+        return Example(self._spelled(text), self._target(target), None, inputs, scored)
 
-    def _masked(self, text: str, target: str | None) -> Example:
+    def _masked(self, text: Text, target: Text | None) -> Example:
         """An encoder alone guesses the token in each [MASK]. The target has the right ones."""
-        if self.bundle:
-            tokenizer = self.bundle.tokenizer
-            name = (tokenizer.named_tokens or {}).get("mask_token", MASK)
-            mask, marked = tokenizer.special_ids.get(name), text.replace(MASK, name)
-            if mask is None and name in marked:
-                raise UserError(f"This tokenizer has no mask token. Give a --text without {MASK}.")
-            whole, answer = tokenizer.encode_prompt(marked), tokenizer.encode(target or "")
-            ids, frame = self._cut("cut_text", whole), {*tokenizer.special_ids.values()} - {mask}
-            if whole[-1] in frame:
-                ids[-1] = whole[-1]  # a text that was cut still ends as the model expects
-            n_masks = marked.count(name)
-        else:
-            ids, frame = self._cut("cut_text", *self.words.encode(text)), set()
-            answer, mask = self.words.encode(target or "")[0], self.words.ids.get(MASK)
-            n_masks = text.count(MASK)
+        tokenizer = self.bundle and self.bundle.tokenizer
+        name = ((tokenizer and tokenizer.named_tokens) or {}).get("mask_token", MASK)
+        marked = text.replace(MASK, name) if isinstance(text, str) else text
+        (whole, total), answer = self._encode(marked, is_prompt=True), self._encode(target or "")[0]
+        special = tokenizer.special_ids if tokenizer else {}
+        mask = (special if tokenizer else self.words.ids).get(name)
+        n_masks = marked.count(name) if isinstance(marked, str) else whole.count(mask)  # type: ignore[arg-type]
+        if tokenizer and mask is None and n_masks:
+            raise UserError(f"This tokenizer has no mask token. Give a --text without {MASK}.")
+        ids, frame = self._cut("cut_text", whole, total), {*special.values()} - {mask}
+        if whole[-1] in frame:
+            ids[-1] = whole[-1]  # a text that was cut still ends as the model expects
         masks = tuple(place for place, token in enumerate(ids) if token == mask)
         if len(masks) < n_masks:
             raise UserError(
@@ -196,7 +245,48 @@ class ExampleMaker:
             self.notes.append(LessonNote("masks" if masks else "no_mask", {"n": len(masks)}))
         last = max((place for place, token in enumerate(ids) if token not in frame), default=0)
         inputs = Tokens(ids, self.name_text(ids))
-        return Example(text, target, None, inputs, labels, masks, masks[0] if masks else last)
+        texts = self._spelled(text), self._target(target)
+        return Example(*texts, None, inputs, labels, masks, masks[0] if masks else last)
+
+    def _encode(self, text: Text, is_prompt: bool = False) -> tuple[list[int], int]:
+        """The ids, and how many there would be if a made vocabulary had room for every word."""
+        if not isinstance(text, str):
+            return [*text], len(text)
+        if not self.bundle:
+            return self.words.encode(text)
+        tokenizer = self.bundle.tokenizer
+        ids = tokenizer.encode_prompt(text) if is_prompt else tokenizer.encode(text)
+        return ids, len(ids)
+
+    def _spelled(self, text: Text, namer: Namer | None = None) -> str:
+        if isinstance(text, str):
+            return text
+        if self.bundle:
+            return self.bundle.tokenizer.decode(text)
+        return " ".join((namer or self.name_text)(text))
+
+    def _target(self, target: Text | None) -> str | None:
+        return None if target is None else self._spelled(target)
+
+    def _checked(self, option: str, text: Any, is_source: bool = False) -> Text:
+        if isinstance(text, str):
+            _require_text(option, text)
+            return text
+        ids = text.tolist() if hasattr(text, "tolist") else text  # an array or a tensor
+        if isinstance(ids, list) and len(ids) == 1 and isinstance(ids[0], list):
+            ids = ids[0]  # a batch of one
+        if not (isinstance(ids, Sequence) and ids and all(isinstance(x, Integral) for x in ids)):
+            raise UserError(Phrase("{option} takes one text, or a list of ids.", option=option))
+        size = (is_source and self.config.source_vocab_size) or self.config.vocab_size
+        if outside := [x for x in ids if not 0 <= x < size]:
+            raise UserError(
+                Phrase(
+                    "There is no token {id}: this model's ids run from 0 to {last:,}.",
+                    id=outside[0],
+                    last=size - 1,
+                )
+            )
+        return [*map(int, ids)]
 
     def _cut(self, note: str, ids: list[int], total: int | None = None) -> list[int]:
         kept, total = ids[: self.limit], total or len(ids)
@@ -205,9 +295,12 @@ class ExampleMaker:
         return kept
 
 
-def _require_text(option: str, text: str | None) -> None:
-    if text is None:
-        return
+def as_batch(example: Example) -> Batch:
+    ids, labels = torch.tensor([example.inputs.ids]), torch.tensor([example.labels.ids])
+    return Batch(ids, labels, torch.tensor([example.source.ids]) if example.source else None)
+
+
+def _require_text(option: str, text: str) -> None:
     if not text.strip():
         raise UserError(f"{option} is empty. Give it at least one word, or leave it out.")
     try:

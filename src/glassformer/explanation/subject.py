@@ -101,7 +101,7 @@ def open_subject(
         if location.has_weights:
             _admit_weights(name, config, changes, device)
             bundle = load(model, device, torch.float32, edit)
-            return LessonModel(name, bundle.model, bundle, task=_task(location.values))
+            return LessonModel(name, bundle.model, bundle, task=task_of(location.values))
     changed = config.replace(**changes)
     subject = replace(_with_random_weights(name, changed, device), idle=_idle(config, changed))
     return _edited(subject, edit, seed)
@@ -117,7 +117,7 @@ def _idle(before: ModelConfig, after: ModelConfig) -> tuple[str, ...]:
     )
 
 
-def _task(values: Mapping[str, Any]) -> str:
+def task_of(values: Mapping[str, Any]) -> str:
     """T5 knows several tasks, and its config gives the prefix of each."""
     match values:
         case {"task_specific_params": {"translation_en_to_de": {"prefix": str(prefix)}}}:
