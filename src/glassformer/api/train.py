@@ -56,6 +56,7 @@ def train(
     device: str | None = None,
     overwrite: bool = False,
     checkpoint_seconds: float | None = None,
+    snapshots: int | None = None,
     tensorboard: bool = False,
     progress: bool | Listener = True,
 ) -> Trained | None:
@@ -77,7 +78,9 @@ def train(
     request = Request.of(
         data, validation, minutes, steps, epochs, model, base, edit, recipe, changes, device
     )
-    request = replace(request, checkpoint_seconds=checkpoint_seconds, tensorboard=tensorboard)
+    request = replace(
+        request, checkpoint_seconds=checkpoint_seconds, snapshots=snapshots, tensorboard=tensorboard
+    )
     folder, held = RunFolder(Path(out).expanduser()), Held.of(edit, model, base)
     _check_paths(request, folder.path)
     if not _leads():

@@ -86,6 +86,10 @@ def command(
     checkpoint_seconds: Annotated[
         float | None, typer.Option(help="The time between checkpoints. By default, 60 or more.")
     ] = None,
+    snapshots: Annotated[
+        int | None,
+        typer.Option(metavar="N", help="Keep the weights at N steps, to watch the model form."),
+    ] = None,
     tensorboard: Annotated[
         bool, typer.Option("--tensorboard", help="Also log to DIR/tensorboard.")
     ] = False,
@@ -153,6 +157,7 @@ def command(
                 seed=seed,
                 overwrite=overwrite,
                 checkpoint_seconds=checkpoint_seconds,
+                snapshots=snapshots,
                 tensorboard=tensorboard,
             )
     except Interrupted as stop:

@@ -1,9 +1,18 @@
 """What a run tells its listeners: the progress display, the metrics file and TensorBoard."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from copy import copy
 from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, Self
 
+from glassformer.errors import UserError
+from glassformer.phrases import Phrase
 from glassformer.training.recipe import Recipe
+
+if TYPE_CHECKING:
+    from glassformer.store.bundle import Bundle
 
 
 @dataclass(frozen=True)
@@ -35,8 +44,35 @@ class Planned:
     learned_parameters: int  # under LoRA, the adapter's
 
 
+@dataclass(frozen=True, kw_only=True)
+class Point:
+    """A moment of a run, and what its steps have taken so far. An older run did not count that."""
+
+    tokens: int | None = None  # that the decoder has read, padding included
+    flops: int | None = None
+    training_seconds: float | None = None  # without getting ready, validating and saving
+
+    @cached_property
+    def bundle(self) -> "Bundle":
+        """A copy of the model as it is now, on the CPU. Nothing done to it disturbs the run."""
+        if "_copy_model" not in vars(self):
+            raise UserError(
+                Phrase("The run has gone on since this event. Take its bundle inside the listener.")
+            )
+        return vars(self)["_copy_model"]()
+
+    @contextmanager
+    def reaching(self, copy_model: "Callable[[], Bundle]") -> Iterator[Self]:
+        """A twin for the listeners, so that the run's history holds on to no model."""
+        vars(twin := copy(self))["_copy_model"] = copy_model
+        try:
+            yield twin
+        finally:
+            del vars(twin)["_copy_model"]
+
+
 @dataclass(frozen=True)
-class Stepped:
+class Stepped(Point):
     step: int
     steps: int
     loss: float  # in nats a token, as the optimizer saw it: with dropout, noise and smoothing
@@ -50,7 +86,7 @@ class Stepped:
 
 
 @dataclass(frozen=True)
-class Validated:
+class Validated(Point):
     step: int
     validation_loss: float  # in nats a token, or DPO's for each preference record
     nats_per_byte: float

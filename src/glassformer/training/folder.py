@@ -192,6 +192,15 @@ class RunFolder:
             state.rename(self._discarded)
 
 
+def link_or_copy(source: Path, target: Path) -> None:
+    """For a file that never changes. A second name takes no room, where the system has those."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        target.hardlink_to(source)
+    except OSError:
+        shutil.copyfile(source, target)
+
+
 def write_record(path: Path, values: dict[str, Any], editable: bool = False) -> None:
     record = {"format_version": FORMAT_VERSION} | values
     if not editable:

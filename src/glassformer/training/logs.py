@@ -11,7 +11,7 @@ from glassformer.training.events import Event, Stepped, Validated
 
 def metrics_lines(events: Iterable[Stepped | Validated]) -> str:
     ordered = sorted(events, key=lambda event: event.step)
-    return "".join(json.dumps(asdict(event)) + "\n" for event in ordered)
+    return "".join(json.dumps({"step": x.step} | asdict(x)) + "\n" for x in ordered)
 
 
 class TensorBoardLog:

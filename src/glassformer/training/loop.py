@@ -2,17 +2,20 @@
 
 import math
 import time
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, NamedTuple
 
 from glassformer.config.fields import build
 from glassformer.errors import UserError
+from glassformer.store.bundle import Bundle
 from glassformer.training.checkpoint import find_checkpoint, load_checkpoint, save_checkpoint
 from glassformer.training.clock import Clock
 from glassformer.training.events import Listener, Note, Stepped, Validated
 from glassformer.training.folder import RunFolder
 from glassformer.training.interrupts import Interrupted, Signals
 from glassformer.training.schedule import Schedule
+from glassformer.training.snapshots import Snapshots
 from glassformer.training.token_store import TokenStore
 from glassformer.training.trainer import Trainer
 
@@ -27,6 +30,8 @@ class Progress:
     seconds: float = 0.0
     steps: list[Stepped] = field(default_factory=list)
     validations: list[Validated] = field(default_factory=list)
+    tokens: int | None = 0  # unknown, if an earlier release began the run
+    training_seconds: float = 0.0
 
     @classmethod
     def from_dict(cls, values: dict[str, Any]) -> "Progress":
@@ -36,6 +41,8 @@ class Progress:
             values["seconds"],
             [Stepped(**point) for point in values["steps"]],
             [Validated(**point) for point in values["validations"]],
+            values.get("tokens"),
+            values.get("training_seconds", 0.0),
         )
 
     @property
@@ -57,8 +64,16 @@ class Limits(NamedTuple):
 
 class Loop:
     def __init__(
-        self, trainer: Trainer, folder: RunFolder, clock: Clock, limits: Limits, listen: Listener
+        self,
+        trainer: Trainer,
+        folder: RunFolder,
+        clock: Clock,
+        limits: Limits,
+        listen: Listener,
+        copy_model: Callable[[], Bundle],
+        snapshots: Snapshots | None,
     ) -> None:
+        self._copy_model, self._snapshots = copy_model, snapshots
         self.trainer, self.processes, self.folder = trainer, trainer.processes, folder
         self.clock, self.limits, self.listen = clock, limits, listen
         self.progress = Progress(trainer.recipe.schedule)
@@ -86,6 +101,10 @@ class Loop:
     def run(self, signals: Signals) -> None:
         progress, every = self.progress, self.trainer.recipe.feed.validate_every
         self._get_ready()
+        if self._snapshots:
+            self._snapshots.go_back_to(progress.step)
+        if not progress.step:
+            self._take_snapshot()
         self.clock.tick()
         if not self.folder.is_beside_old_run:
             signals.defer()
@@ -94,7 +113,7 @@ class Loop:
             if self.folder.is_beside_old_run:  # a step has shown that this run can go on
                 signals.defer()
                 self._replace_old_run()
-            self.listen(event)
+            self._tell(event)
             self._keep_time()
             is_due = time.monotonic() >= self._next_save
             progress.schedule, is_due, caught = self.processes.follow(
@@ -103,10 +122,32 @@ class Loop:
             is_last = progress.step == progress.schedule.steps
             if is_last or progress.step % every == 0:
                 self.validate()
+            self._take_snapshot()
             if (caught or is_due) and not is_last:
                 self._save()
                 if caught:
                     raise Interrupted(caught, self.folder.resume_command, progress.step)
+
+    def _tell(self, event: Stepped | Validated) -> None:
+        with event.reaching(self._copy_model) as live:
+            self.listen(live)
+
+    def _take_snapshot(self) -> None:
+        progress, started = self.progress, time.monotonic()
+        last = progress.step if progress.is_overfitting else progress.schedule.steps
+        if self._snapshots and self._snapshots.is_due(progress.step, last):
+            self._snapshots.take(progress.step, self.trainer.weights())
+            self.clock.skip(time.monotonic() - started)
+
+    def _spent(self) -> dict[str, Any]:
+        progress, flops = self.progress, self.trainer.flops
+        if progress.tokens is None:
+            return {}
+        return {
+            "tokens": progress.tokens,
+            "flops": flops and flops.of(progress.step, progress.tokens),
+            "training_seconds": progress.training_seconds,
+        }
 
     def _get_ready(self) -> None:
         """A run against the clock may have time to prepare only some of its steps."""
@@ -135,9 +176,12 @@ class Loop:
         return {name: share * rate for name, rate in rates.items() if rate is not None}
 
     def _step(self) -> Stepped:
-        progress = self.progress
+        progress, started = self.progress, time.monotonic()
         loss, n_tokens = self.trainer.step(progress.step, progress.schedule.rate(progress.step))
         progress.step += 1
+        progress.training_seconds += time.monotonic() - started
+        if progress.tokens is not None:
+            progress.tokens += n_tokens
         if not math.isfinite(loss):
             raise self._diverged()
         self.clock.tick()
@@ -154,6 +198,7 @@ class Loop:
             tokens_per_second=speed,
             utilization=share and share * speed,
             **self._rates(progress.step - 1),
+            **self._spent(),
         )
         if progress.step % max(1, self.trainer.recipe.schedule.steps // _N_POINTS) == 0:
             progress.steps.append(event)
@@ -178,14 +223,14 @@ class Loop:
     def validate(self) -> None:
         started = time.monotonic()
         event = self.trainer.validate(self.progress.step)
-        event = replace(event, expert_loads=self.trainer.take_expert_loads())
+        event = replace(event, expert_loads=self.trainer.take_expert_loads(), **self._spent())
         self._validation_seconds = time.monotonic() - started
         if not math.isfinite(event.validation_loss):
             raise self._diverged()
         self.progress.validations.append(event)
         if self.progress.best is event:
             self.trainer.remember_best()
-        self.listen(event)
+        self._tell(event)
 
     def _save(self) -> None:
         if not self.trainer.is_finite():

@@ -18,6 +18,8 @@ from glassformer.training.sizing import MAX_SEQ
 from glassformer.training.tasks.task import Bounds, Extent, Task
 from glassformer.training.token_store import TokenStore
 
+N_CURVE_POINTS = 10
+_MOMENT = 5e10  # FLOPs: a third of a second, on a laptop
 _SECONDS_WORTH_COMPILING = 240
 
 
@@ -114,10 +116,11 @@ class Planner:
         else:
             tuning = course.tuning(config, workload.optimizer)
         warmup = 0.05 if self.is_fine_tuning or config.norm_placement == "post" else 0.02
+        token_flops = self._token_flops(config, round(extent.mean_length))
         recipe = Recipe(
             self.task.kind,
             config,
-            self._feed(batch, extent, course, data_share),
+            self._feed(batch, extent, course, data_share, token_flops),
             workload,
             self.overrides.applied_to(tuning),
             self.overrides.applied_to(Schedule(((0, steps),), warmup=round(steps * warmup))),
@@ -140,11 +143,18 @@ class Planner:
         filling = run_tokens * least_seconds * machine.flops_per_second / self.scale.flops
         return min(16 * best, max(best, filling))
 
-    def _feed(self, batch: int, extent: Extent, course: sizing.Course, data_share: float) -> Feed:
-        # Scoring a token costs a third of learning from one. Validation gets 2% of the time.
+    def _feed(
+        self,
+        batch: int,
+        extent: Extent,
+        course: sizing.Course,
+        data_share: float,
+        token_flops: float,
+    ) -> Feed:
         step_tokens, steps = batch * extent.mean_length, course.steps
         most_scored = round(min(2**17, max(4 * extent.seq, steps * step_tokens / 6)))
-        validation_steps = min(most_scored, extent.n_held_out) / 3 / step_tokens
+        # Scoring a token costs a third of learning from one.
+        validation_flops = min(most_scored, extent.n_held_out) / 3 * token_flops
         feed = Feed(
             batch,
             extent.seq,
@@ -153,10 +163,20 @@ class Planner:
             token_splitting=0
             if self.is_fine_tuning
             else course.rules.token_splitting.at(course.epochs),
-            validate_every=max(5, steps // 20, round(validation_steps / 0.02)),
+            validate_every=self._validate_every(steps, step_tokens * token_flops, validation_flops),
             validation_tokens=most_scored,
         )
         return replace(self.overrides.applied_to(feed), seq=extent.seq)
+
+    def _validate_every(self, steps: int, step_flops: float, validation_flops: float) -> int:
+        """Validation gets 2% of the time, or up to 5% where a curve would have too few points.
+
+        A run that no clock ends may also spend a moment more on them.
+        """
+        spare = 0.05 * steps * step_flops + (_MOMENT if self.steps or self.epochs else 0)
+        for_a_curve = steps / min(N_CURVE_POINTS, spare / validation_flops)
+        usual = validation_flops / step_flops / 0.02
+        return max(5, steps // 20, math.ceil(min(usual, for_a_curve)))
 
     def _regularized(
         self, config: ModelConfig, course: sizing.Course, n_tokens: int
@@ -170,9 +190,12 @@ class Planner:
     def _affordable_tokens(self, config: ModelConfig, seq: int) -> float:
         if self.steps:
             return sizing.tokens_for_steps(self.steps)
+        return self.scale.flops / self._token_flops(config, seq)
+
+    def _token_flops(self, config: ModelConfig, seq: int) -> float:
         workload = self.overrides.applied_to(Workload(1, max(1, min(seq, config.context))))
-        per_token = train_step_flops(config, replace(workload, optimizer="sgd", accumulation=1))
-        return self.scale.flops / per_token * workload.seq
+        plain = replace(workload, optimizer="sgd", accumulation=1)
+        return train_step_flops(config, plain) / workload.seq
 
     def fit_to_data(
         self, config: ModelConfig, token_store: TokenStore

@@ -130,6 +130,7 @@ class Request:
     edit_file: str | None = None
     edit_function: str | None = None
     epochs: Annotated[float, Range(0.001, 1e6)] | None = None
+    snapshots: Annotated[int, Range(2, 100)] | None = None
 
     def __post_init__(self) -> None:
         normalize(self)

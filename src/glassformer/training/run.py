@@ -3,14 +3,17 @@
 from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 
 from glassformer.costing.fit import train_step_flops
 from glassformer.costing.hardware import peak_flops
+from glassformer.errors import UserError
 from glassformer.model.devices import device_type, is_emulated, limited_threads, own_random_state
 from glassformer.model.lora import count_weights
 from glassformer.model.nf4 import nf4_tensors
+from glassformer.phrases import Phrase
 from glassformer.step.batch import Batch
 from glassformer.step.learner import Learner
 from glassformer.store.adapted import adapter_record, without_adapters
@@ -32,6 +35,7 @@ from glassformer.training.reference import PreferenceTrainer
 from glassformer.training.request import Request
 from glassformer.training.samples import samples_before, seconds_for_samples
 from glassformer.training.shown import Sample
+from glassformer.training.snapshots import Snapshots, publish_snapshots, remove_snapshots
 from glassformer.training.start import end_point, ready_to_write, starting_point, stored_base
 from glassformer.training.tasks import task_of
 from glassformer.training.token_store import TokenStore
@@ -88,7 +92,9 @@ def run(
     companions = open_companions(origin, task_of(recipe.kind), TokenStore(folder.data))
     bundle = Bundle(end.model, *companions, end.edit)
     base = stored_base(origin, recipe)
+    remove_snapshots(folder)
     save_folder(bundle, folder.path, adapter_record(base) if base else None)
+    publish_snapshots(folder)
     bundle.model = ready_to_write(end.model, recipe, folder.path if is_sharded else None)
     if recipe.workload.quantize:
         bundle.model.to(processes.device)
@@ -136,7 +142,35 @@ def _set_up(
     is_timed = clock.seconds is not None
     listen(Planned(recipe, n_parameters, epochs, processes.size, is_timed, n_learned))
     limits = _limits(origin.request, plan, n_parameters, processes, clock.elapsed - began)
-    return Loop(trainer, folder, clock, limits, listen), before
+    snapshots = None
+    if origin.request.snapshots:
+        _require_whole(trainer)
+    if origin.request.snapshots and processes.leads:
+        snapshots = Snapshots(folder, origin.request.snapshots, workload.lora_scale)
+        listen(Note(snapshots.describe(trainer.weights())))
+    copy_model = partial(_copy_model, origin, trainer, folder)
+    return Loop(trainer, folder, clock, limits, listen, copy_model, snapshots), before
+
+
+def _copy_model(origin: Origin, trainer: Trainer, folder: RunFolder) -> Bundle:
+    """Made anew around the weights, since the one that learns is narrowed and has faster parts."""
+    _require_whole(trainer)
+    recipe, weights = trainer.recipe, trainer.weights() | nf4_tensors(trainer.learner.model)
+    with own_random_state(trainer.processes.device):
+        end = end_point(origin, recipe, False, weights)
+    model = without_adapters(ready_to_write(end.model, recipe, None))
+    companions = open_companions(origin, task_of(recipe.kind), TokenStore(folder.data))
+    return Bundle(model, *companions, end.edit)
+
+
+def _require_whole(trainer: Trainer) -> None:
+    if trainer.processes.shards(trainer.recipe.parallelism):
+        raise UserError(
+            Phrase(
+                "Under FSDP no process holds the whole model, so there is no snapshot or copy of "
+                "it. Use --set parallelism=ddp."
+            )
+        )
 
 
 def _notes_on_examples(batches: Buckets, seq: int) -> Iterator[str]:

@@ -20,6 +20,7 @@ from glassformer.text.tokenizer import Tokenizer
 from glassformer.training.augment import Augmenter
 from glassformer.training.clock import Clock
 from glassformer.training.events import Listener, Validated
+from glassformer.training.flops import step_flops
 from glassformer.training.likelihood import scored_bytes
 from glassformer.training.processes import Processes
 from glassformer.training.recipe import Recipe
@@ -27,6 +28,8 @@ from glassformer.training.spill import spilled
 from glassformer.training.start import Start
 from glassformer.training.tasks import task_of
 from glassformer.training.token_store import TokenStore
+
+_N_TYPICAL = 16  # batches, whose mean lengths stand for those of all
 
 
 class Trainer:
@@ -52,6 +55,10 @@ class Trainer:
             self._task.objective(recipe),
             start.new,
         )
+        # A sharded model cannot be run for a count, so one whose source is edited gets none.
+        is_countable = not (self.learner.departures and processes.shards(recipe.parallelism))
+        typical = [self.batches.batch(step) for step in range(_N_TYPICAL)]
+        self.flops = step_flops(self.learner, typical) if is_countable else None
         if recipe.compile:
             self.learner.compile()
         self.validation = list(self.batches.validation())
@@ -148,9 +155,12 @@ class Trainer:
     def _n_validation_bytes(self) -> int:
         return scored_bytes(self.validation, self._tokenizer)
 
+    def weights(self) -> dict[str, Tensor]:
+        """The model's tensors that training moves. They are the live ones, not copies."""
+        return {slot.name: slot.master for slot in self._slots} | self._untrained()
+
     def remember_best(self) -> None:
-        tensors = {slot.name: slot.master for slot in self._slots} | self._untrained()
-        self.best = {name: tensor.to("cpu", copy=True) for name, tensor in tensors.items()}
+        self.best = {name: x.to("cpu", copy=True) for name, x in self.weights().items()}
 
     def state(self) -> dict[str, Tensor]:
         """All that changes during a run. The tensors are the live ones, not copies."""

@@ -16,7 +16,7 @@ from glassformer.phrases import Phrase
 from glassformer.step.batch import Batch
 from glassformer.step.objective import CrossEntropy
 from glassformer.store.layout import saved_buffers
-from glassformer.verify.instruments import SavedTensors
+from glassformer.verify.instruments import FlopCounter, SavedTensors
 
 _SHORT, _LONG = 8, 128  # tokens
 _N_ROWS, _N_LOGITS = 2, 32
@@ -95,6 +95,14 @@ def saved_bytes(model: Transformer, seq: int) -> int:
     return round(third + n_more * (third - second) + n_more * (n_more + 1) / 2 * bend)
 
 
+def flops(model: Transformer, seq: int) -> int:
+    """Of the forward and backward pass over one sequence."""
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    with _trial(model, model.training), FlopCounter() as counter:
+        _gradients(model, trained, seq)
+    return counter.total // _N_ROWS
+
+
 def structure_of(model: Transformer) -> str:
     """A digest of its changes and its tensors' shapes."""
     shapes = [(name, *p.shape, p.requires_grad) for name, p in model.named_parameters()]
@@ -154,8 +162,10 @@ def _loss(model: Transformer, length: int) -> Tensor:
 
 
 @torch.enable_grad()
-def _gradients(model: Transformer, parameters: list[torch.nn.Parameter]) -> tuple[Tensor, ...]:
-    loss = _loss(model, _SHORT)
+def _gradients(
+    model: Transformer, parameters: list[torch.nn.Parameter], length: int = _SHORT
+) -> tuple[Tensor, ...]:
+    loss = _loss(model, length)
     if not (parameters and loss.requires_grad):
         return tuple(map(torch.zeros_like, parameters))
     return torch.autograd.grad(loss, parameters, materialize_grads=True)

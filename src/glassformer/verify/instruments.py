@@ -54,6 +54,10 @@ def flops_of(func: Any, args: Sequence[Any], result: Any) -> int:
 class FlopCounter(TorchDispatchMode):
     total = 0
 
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # or PyTorch imports its compiler, which takes seconds
+
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
