@@ -20,6 +20,7 @@ from glassformer.language import speaking
 from glassformer.phrases import Joined, Phrase, catalogue, localize, say
 
 SOURCE = Path(glassformer.__file__).parent
+MECHANISM = (SOURCE / "phrases" / "__init__.py", SOURCE / "errors.py")
 ERRORS = ("UserError", "NotText", "Empty")
 
 
@@ -33,9 +34,9 @@ def marked():
             continue
         for node in ast.walk(ast.parse(text)):
             name = getattr(node.func, "id", "") if isinstance(node, ast.Call) else ""
-            is_error = name in ERRORS and node.args and isinstance(node.args[0], ast.Constant)
-            is_passed_on = name and any(keyword.arg is None for keyword in node.keywords)
-            if (name in ("say", "Phrase") or is_error) and not is_passed_on:
+            is_literal = name and node.args and isinstance(node.args[0], ast.Constant)
+            is_passed_on = name and path in MECHANISM and not is_literal
+            if (name in ("say", "Phrase") or (name in ERRORS and is_literal)) and not is_passed_on:
                 found.append((f"{path.relative_to(SOURCE)}:{node.lineno}", node))
     return found
 

@@ -66,6 +66,11 @@ def first_few(names: Sequence[str], limit: int) -> str:
     return Phrase("{names} and {n:,} more", names=shown, n=n_more) if n_more > 0 else shown
 
 
+def recalled(text: str) -> str:
+    """A phrase with no facts, which was saved in a file and has been read back."""
+    return text if isinstance(text, Phrase) else Phrase(text)
+
+
 def say(template: str, /, **facts: Any) -> str:
     """A sentence in the present language, for text that is only shown."""
     return localize(Phrase(template, **facts))
