@@ -12,6 +12,8 @@ from typing import TYPE_CHECKING, Any
 from glassformer.api.trained import Trained, conclude, recall
 from glassformer.config.model import ModelConfig
 from glassformer.errors import UserError
+from glassformer.language import in_language
+from glassformer.phrases import Phrase
 from glassformer.render.training import ProgressDisplay
 from glassformer.store.files import require_utf8_name
 from glassformer.training.events import Event, Listener
@@ -26,6 +28,7 @@ if TYPE_CHECKING:
     from glassformer.store.bundle import Bundle
 
 
+@in_language
 def train(
     files: Files = (),
     *,
@@ -59,6 +62,7 @@ def train(
     snapshots: int | None = None,
     tensorboard: bool = False,
     progress: bool | Listener = True,
+    lang: str | None = None,
 ) -> Trained | None:
     """Train on text or conversations (`files`), or on pairs, and leave a model folder at `out`.
 
@@ -98,6 +102,7 @@ def train(
             raise
 
 
+@in_language
 def resume(
     out: File,
     *,
@@ -106,6 +111,7 @@ def resume(
     edit: "Edit | File | None" = None,
     device: str | None = None,
     progress: bool | Listener = True,
+    lang: str | None = None,
 ) -> Trained | None:
     """Go on with the run in `out`, as if it had never stopped. A finished run is left as it is.
 
@@ -126,19 +132,27 @@ def resume(
 
 
 def _other_arguments(request: Request, folder: RunFolder) -> UserError:
-    edit = "an edit" if request.edit_in_words else "no edit"
-    model = "a model object" if request.holds else "no model object"
+    edit = Phrase("an edit") if request.edit_in_words else Phrase("no edit")
+    model = Phrase("a model object") if request.holds else Phrase("no model object")
     return UserError(
-        f"The run in {folder.path} began with {edit} and {model}, and must go on with the same, "
-        f"since a folder holds no code: `{folder.stored_resume_command}`."
+        "The run in {path} began with {edit} and {model}, and must go on with the same, since a "
+        "folder holds no code: `{command}`.",
+        path=folder.path,
+        edit=edit,
+        model=model,
+        command=folder.stored_resume_command,
     )
 
 
 def _say_that_the_old_run_stays(error: BaseException, folder: RunFolder) -> None:
-    cause = "Stopped." if isinstance(error, Interrupted) else str(error)
+    cause = Phrase("Stopped.") if isinstance(error, Interrupted) else str(error)
     error.args = (
-        f"{cause} The new run had not begun, so the old one is untouched: "
-        f"`{folder.stored_resume_command}` goes on with that.",
+        Phrase(
+            "{cause} The new run had not begun, so the old one is untouched: `{command}` goes on "
+            "with that.",
+            cause=cause,
+            command=folder.stored_resume_command,
+        ),
     )
 
 
@@ -150,9 +164,9 @@ def _check_paths(request: Request, out: Path) -> None:
     for data in filter(None, (request.data, request.validation)):
         for path in map(Path, filter(None, (*data.files, data.pairs, data.source, data.target))):
             if not os.path.exists(path):  # noqa: PTH110 - unlike pathlib, this takes any name
-                raise UserError(f"There is no file or folder {path}.")
+                raise UserError("There is no file or folder {path}.", path=path)
             if path.resolve() == out.resolve():
-                raise UserError(f"{out} is the data. Give the model a folder of its own.")
+                raise UserError("{out} is the data. Give the model a folder of its own.", out=out)
 
 
 def _run(

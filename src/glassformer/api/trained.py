@@ -1,5 +1,6 @@
 """The end of a run: its score, a sample of what it writes, and the records that it leaves."""
 
+import re
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, field, fields, replace
@@ -10,6 +11,8 @@ from typing import TYPE_CHECKING, Any
 
 from glassformer.config.fields import convert
 from glassformer.errors import UserError
+from glassformer.language import speaking
+from glassformer.phrases import LANGUAGE, Joined, Language, Phrase, localize, recalled
 from glassformer.render.curve import loss_curve
 from glassformer.render.training import describe_samples
 from glassformer.store.files import replacing
@@ -52,6 +55,7 @@ class Trained(Summary):
     folder: Path = field(kw_only=True)
     recipe: Recipe = field(kw_only=True)
     was_finished: bool = field(kw_only=True, default=False)  # before the call to `resume`
+    lang: Language = field(kw_only=True, default_factory=LANGUAGE.get, compare=False)
     _open: "Callable[[], Bundle]" = field(kw_only=True, compare=False)
 
     @cached_property
@@ -60,59 +64,105 @@ class Trained(Summary):
         return self._open()
 
     def to_dict(self) -> dict[str, Any]:
-        values = {x.name: getattr(self, x.name) for x in fields(self) if x.name != "_open"}
+        values = {x.name: getattr(self, x.name) for x in fields(self)}
+        del values["_open"], values["lang"]
         values["samples"] = list(map(asdict, self.samples))
         return values | {"folder": str(self.folder), "recipe": asdict(self.recipe)}
 
     def report(self) -> str:
-        lines = ["This run had already finished."] if self.was_finished else []
-        steps = "1 step" if self.steps == 1 else f"{self.steps:,} steps"
-        rank = self.recipe.workload.lora_rank
-        what = (f"a rank-{rank} adapter on " if rank else "") + f"{self.parameters:,} parameters"
-        lines.append(f"Trained {what} for {steps} in {self.seconds:,.1f} s.")
+        with speaking(self.lang):
+            sample = describe_samples(self.samples) if self.samples else localize(self.sample)
+            lines = map(localize, self._account())
+            return "\n".join([*lines, "", sample.strip("\n"), "", localize(self._where())])
+
+    def _account(self) -> Iterator[str]:
+        if self.was_finished:
+            yield Phrase("This run had already finished.")
+        what = Phrase("{n:,} parameters", n=self.parameters)
+        if rank := self.recipe.workload.lora_rank:
+            what = Phrase("a rank-{rank} adapter on {n:,} parameters", rank=rank, n=self.parameters)
+        yield Phrase(
+            "Trained {what} for {n:,} {n:step|steps} in {seconds:,.1f} s.",
+            what=what,
+            n=self.steps,
+            seconds=self.seconds,
+        )
         if self.ended_early:
-            lines.append(f"It ended early: {self.ended_early}.")
-        lines += self._scores()
+            yield Phrase("It ended early: {reason}.", reason=recalled(self.ended_early))
+        yield from self._scores()
         if self.expert_loads:
             layers = self.expert_loads.values()
-            lines.append(
-                f"Each expert got from {min(map(min, layers)):.1%} to {max(map(max, layers)):.1%} "
-                f"of its layer's visits, where {1 / max(map(len, layers)):.1%} is even."
+            yield (
+                Phrase(
+                    "Each expert got from {least:.1%} to {most:.1%} of its layer's visits, where "
+                    "{even:.1%} is even.",
+                    least=min(map(min, layers)),
+                    most=max(map(max, layers)),
+                    even=1 / max(map(len, layers)),
+                )
             )
         if self.best_step == 0:
-            lines.append(
-                "No step beat the starting model, so its weights were kept and nothing is learned. "
-                f"Try more data, or a lower rate than {self.recipe.tuning.rate:g} with --set rate=."
+            yield (
+                Phrase(
+                    "No step beat the starting model, so its weights were kept and nothing is "
+                    "learned. Try more data, or a lower rate than {rate:g} with --set rate=.",
+                    rate=self.recipe.tuning.rate,
+                )
             )
         elif self.best_step != self.steps:
-            lines.append(f"The weights are those of step {self.best_step:,}, which scored best.")
-        where = (
-            f"The model is in {self.folder}, with its loss.svg and metrics.jsonl. "
-            f"To repeat the run, train with --recipe {self.folder / 'recipe.json'}."
+            yield Phrase(
+                "The weights are those of step {step:,}, which scored best.", step=self.best_step
+            )
+
+    def _where(self) -> str:
+        where = Phrase(
+            "The model is in {folder}, with its loss.svg and metrics.jsonl. To repeat the run, "
+            "train with --recipe {recipe}.",
+            folder=self.folder,
+            recipe=self.folder / "recipe.json",
         )
         if (change := self.recipe.change) and change.edit:
-            where += f" To do that, or to open the folder, give {change.edit} again."
-        return "\n".join([*lines, "", self.sample.strip("\n"), "", where])
+            again = Phrase(
+                "To do that, or to open the folder, give {edit} again.", edit=change.edit
+            )
+            return Joined(" ", [where, again])
+        return where
 
     def _scores(self) -> Iterator[str]:
         loss, first = self.validation_loss, self.starting_loss
         if self.win_rate is None:
-            before = f" It was {first:.3f} a token before." if first else ""
-            per_byte = f"{self.nats_per_byte:.4f} a byte"
-            yield f"Validation loss: {loss:.3f} nats a token, or {per_byte}.{before}"
+            now = Phrase(
+                "Validation loss: {loss:.3f} nats a token, or {per_byte:.4f} a byte.",
+                loss=loss,
+                per_byte=self.nats_per_byte,
+            )
+            before = Phrase("It was {first:.3f} a token before.", first=first) if first else ""
+            yield Joined(" ", [now, before])
             return
-        yield f"Validation loss of DPO: {loss:.3f}. It was {first:.3f} before."
-        yield (
-            f"Win rate: the chosen answer is likelier than the rejected one in {self.win_rate:.0%} "
-            f"of the held-out records. It was {self.starting_win_rate:.0%} before."
+        yield Phrase(
+            "Validation loss of DPO: {loss:.3f}. It was {first:.3f} before.", loss=loss, first=first
         )
         yield (
-            "Reward accuracy: training has favoured the chosen answer over the rejected one in "
-            f"{self.reward_accuracy:.0%} of them. Chance is 50%."
+            Phrase(
+                "Win rate: the chosen answer is likelier than the rejected one in {now:.0%} of "
+                "the held-out records. It was {before:.0%} before.",
+                now=self.win_rate,
+                before=self.starting_win_rate,
+            )
         )
         yield (
-            f"Loss on the chosen answers: {self.nats_per_byte:.4f} nats a byte. "
-            f"It was {self.starting_nats_per_byte:.4f} before."
+            Phrase(
+                "Reward accuracy: training has favoured the chosen answer over the rejected one "
+                "in {accuracy:.0%} of them. Chance is 50%.",
+                accuracy=self.reward_accuracy,
+            )
+        )
+        yield (
+            Phrase(
+                "Loss on the chosen answers: {now:.4f} nats a byte. It was {before:.4f} before.",
+                now=self.nats_per_byte,
+                before=self.starting_nats_per_byte,
+            )
         )
 
     def __repr__(self) -> str:
@@ -120,6 +170,8 @@ class Trained(Summary):
 
     def _repr_html_(self) -> str:
         curve = RunFolder(self.folder).curve_file.read_text(encoding="utf-8")
+        with speaking(self.lang):  # the file itself is always in English
+            curve = re.sub(r"[^<>]+(?=</text>)", lambda label: localize(recalled(label[0])), curve)
         return f'<pre style="white-space: pre-wrap">{escape(self.report())}</pre>{curve}'
 
 
@@ -147,7 +199,11 @@ def conclude(
         progress.best.expert_loads,
         first.nats_per_byte if first.step == 0 else None,
     )
-    title = "Loss, in nats a token" if summary.win_rate is None else "Loss of DPO, for each record"
+    title = (
+        Phrase("Loss, in nats a token")
+        if summary.win_rate is None
+        else Phrase("Loss of DPO, for each record")
+    )
     for path, text in {
         folder.metrics_file: metrics_lines([*progress.steps, *progress.validations]),
         folder.curve_file: loss_curve(progress.steps, progress.validations, title),
@@ -183,7 +239,8 @@ def _samples(outcome: "Outcome", run_seconds: float | None) -> tuple[list[Sample
     try:
         samples = write_samples(outcome.bundle, outcome.recipe, outcome.held_out, run_seconds)
     except UserError as error:
-        return [], f"There is no sample. {error}"
+        return [], Phrase("There is no sample. {error}", error=error)
     before = {sample.prompt: sample.after for sample in outcome.before}
     samples = [replace(sample, before=before.get(sample.prompt)) for sample in samples]
-    return samples, describe_samples(samples)
+    with speaking("en"):  # since it is saved
+        return samples, describe_samples(samples)

@@ -8,7 +8,7 @@ import typer
 from glassformer.cli import options
 from glassformer.errors import UserError
 
-_WITH_RESUME = ("resume", "edit", "device", "json")
+_WITH_RESUME = ("resume", "edit", "device", "lang", "json")
 
 
 def command(
@@ -98,6 +98,7 @@ def command(
         typer.Option("--preview", help="Show what would be learned and left out. Writes nothing."),
     ] = False,
     device: options.Device = None,
+    lang: options.Lang = "en",
     json: options.Json = False,
 ) -> None:
     """Train a model on your text, pairs or conversations, in the time that you give it."""
@@ -131,7 +132,8 @@ def command(
             for option in context.command.params:
                 if context.params[str(option.name)] and option.name not in _WITH_RESUME:
                     raise UserError(
-                        f"--resume takes every setting from the run, so leave out {option.opts[0]}."
+                        "--resume takes every setting from the run, so leave out {option}.",
+                        option=option.opts[0],
                     )
             result = api.resume(resume, edit=edit, device=device)
         elif preview:

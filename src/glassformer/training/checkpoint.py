@@ -17,6 +17,7 @@ from typing import Any
 from torch import Tensor
 
 from glassformer.errors import UserError
+from glassformer.phrases import Phrase
 from glassformer.training.folder import RunFolder, read_record, write_record
 from glassformer.training.processes import Processes
 
@@ -65,14 +66,15 @@ def find_checkpoint(
         try:
             if read_record(path / _RECORD, "files") == checksums(path):
                 return path, read_record(path / _RECORD, "progress")
-            problem = "its files do not match their checksums."
+            problem: str = Phrase("its files do not match their checksums.")
         except (UserError, OSError) as error:
             problem = str(error)
-        note(f"The checkpoint {path} is damaged: {problem}")
+        note(Phrase("The checkpoint {path} is damaged: {problem}", path=path, problem=problem))
     if folder.checkpoints:
         raise UserError(
-            f"Every checkpoint in {folder.state} is damaged. Restore the folder from a copy, "
-            "or start afresh with --overwrite."
+            "Every checkpoint in {state} is damaged. Restore the folder from a copy, or start "
+            "afresh with --overwrite.",
+            state=folder.state,
         )
     return None
 

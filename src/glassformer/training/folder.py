@@ -19,6 +19,7 @@ from filelock import FileLock, Timeout
 
 from glassformer.config.fields import Settings, build
 from glassformer.errors import UserError
+from glassformer.phrases import Phrase
 from glassformer.store.files import (
     FORMAT_VERSION,
     READABLE_VERSIONS,
@@ -115,7 +116,7 @@ class RunFolder:
     def locked(self) -> Iterator[None]:
         """The system drops the lock when its process dies, so a kill leaves none behind."""
         if self.path.is_file():
-            raise UserError(f"{self.path} is a file. Give --out a folder, or a new name.")
+            raise UserError("{path} is a file. Give --out a folder, or a new name.", path=self.path)
         is_new = not self.path.exists()
         self.path.mkdir(parents=True, exist_ok=True)
         lock = FileLock(self.path / ".lock", blocking=False)
@@ -123,7 +124,8 @@ class RunFolder:
             lock.acquire()
         except Timeout:
             raise UserError(
-                f"Another process is training in {self.path}. Wait for it, or use another --out."
+                "Another process is training in {path}. Wait for it, or use another --out.",
+                path=self.path,
             ) from None
         try:
             self._keep_one_run()
@@ -149,16 +151,22 @@ class RunFolder:
         """Start a new run. A model or a run that is overwritten stays until this one is ready."""
         if self.checkpoints and not overwrite:
             raise UserError(
-                f"{self.path} holds a run that has not finished. Go on with "
-                f"`{self.stored_resume_command}`, or start afresh with --overwrite."
+                "{path} holds a run that has not finished. Go on with `{command}`, or start "
+                "afresh with --overwrite.",
+                path=self.path,
+                command=self.stored_resume_command,
             )
         if self.state.exists() and not self.request_file.exists() and not is_unused(self.state):
-            raise UserError(f"{self.state} is in the way, and is not ours. Use another --out.")
+            raise UserError(
+                "{state} is in the way, and is not ours. Use another --out.", state=self.state
+            )
         taken = [name for name in _RESULTS if (self.path / name).exists()]
         if taken and not overwrite:
+            what = Phrase("a model") if "config.json" in taken else taken[0]
             raise UserError(
-                f"{self.path} already holds {'a model' if 'config.json' in taken else taken[0]}. "
-                "Use another --out, or replace it with --overwrite."
+                "{path} already holds {what}. Use another --out, or replace it with --overwrite.",
+                path=self.path,
+                what=what,
             )
         if self.request_file.exists():
             self.state = self._beside
@@ -178,7 +186,7 @@ class RunFolder:
 
     def read_request(self) -> Request:
         if self._stored_request is None:
-            raise UserError(f"{self.path} holds no run to resume. Start one with --out.")
+            raise UserError("{path} holds no run to resume. Start one with --out.", path=self.path)
         return read_settings(Request, self._stored_request, "request")
 
     def clear_state(self) -> None:
@@ -219,7 +227,7 @@ def read_record(path: Path, key: str) -> dict[str, Any]:
         )
     checksum = values.pop("checksum", None)
     if not isinstance(values.get(key), dict) or checksum not in (None, _checksum(values)):
-        raise UserError(f"{path} is damaged, or was edited. Restore it from a copy.")
+        raise UserError("{path} is damaged, or was edited. Restore it from a copy.", path=path)
     return values[key]
 
 
@@ -228,7 +236,7 @@ def read_settings(kind: type[Settings], path: Path, key: str) -> Settings:
     try:
         return build(kind, values)
     except UserError as error:
-        raise UserError(f"In {path}: {error}") from None
+        raise UserError("In {path}: {error}", path=path, error=error) from None
 
 
 def _checksum(values: dict[str, Any]) -> int:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from glassformer.config.fields import build
 from glassformer.errors import UserError
+from glassformer.phrases import Phrase
 from glassformer.store.bundle import Bundle
 from glassformer.training.checkpoint import find_checkpoint, load_checkpoint, save_checkpoint
 from glassformer.training.clock import Clock
@@ -96,7 +97,7 @@ class Loop:
         load_checkpoint(found[0], self.trainer.state(), self.processes)
         self.trainer.restored(self.progress.step)
         self.clock.started -= self.progress.seconds
-        self.listen(Note(f"Going on from step {self.progress.step:,}."))
+        self.listen(Note(Phrase("Going on from step {step:,}.", step=self.progress.step)))
 
     def run(self, signals: Signals) -> None:
         progress, every = self.progress, self.trainer.recipe.feed.validate_every
@@ -249,13 +250,20 @@ class Loop:
         self._next_save = time.monotonic() + (max(60, 50 * took) if asked is None else asked)
 
     def _diverged(self) -> UserError:
-        kept = "".join(f" The checkpoint {path} is whole." for path in self.folder.checkpoints[:1])
+        newest = self.folder.checkpoints[:1]
+        kept = Phrase(" The checkpoint {path} is whole.", path=newest[0]) if newest else ""
         recipe = self.trainer.recipe
         names = ("rate", "muon_rate") if recipe.workload.optimizer == "muon" else ("rate",)
         lower = " ".join(f"--set {name}={getattr(recipe.tuning, name) / 4:.2g}" for name in names)
         is_fp16 = recipe.workload.precision == "fp16-mixed"
-        wider = " Some models overflow in fp16: try --set precision=fp32." if is_fp16 else ""
+        wider = (
+            Phrase(" Some models overflow in fp16: try --set precision=fp32.") if is_fp16 else ""
+        )
         return UserError(
-            f"The loss or the weights became NaN or infinite at step {self.progress.step:,}.{kept} "
-            f"Train again with lower rates, such as {lower} --overwrite.{wider}"
+            "The loss or the weights became NaN or infinite at step {step:,}.{kept} Train again "
+            "with lower rates, such as {lower} --overwrite.{wider}",
+            step=self.progress.step,
+            kept=kept,
+            lower=lower,
+            wider=wider,
         )

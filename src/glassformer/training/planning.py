@@ -41,11 +41,13 @@ class Planner:
         changes = self.overrides.of(ModelConfig)
         if self.is_built and changes:
             raise UserError(
-                f"The model that was passed in has its own {min(changes)}. Leave it out."
+                "The model that was passed in has its own {name}. Leave it out.", name=min(changes)
             )
         if self.given and self.is_fine_tuning:
             if fixed := sorted(changes.keys() - {"dropout", "attention_dropout"}):
-                raise UserError(f"The weights of --from decide {fixed[0]}, so it cannot be set.")
+                raise UserError(
+                    "The weights of --from decide {name}, so it cannot be set.", name=fixed[0]
+                )
             return self.given.replace(**changes)
         if "lora_rank" in self.overrides:
             raise UserError("--lora adapts a trained model. Name one with --from.")
@@ -66,7 +68,9 @@ class Planner:
             changes = {"context": self.overrides.of(Feed)["seq"]} | changes
         config = config.replace(**changes)
         if config.vocab_size < MIN_VOCAB_SIZE and "vocab_size" in self.overrides:
-            raise UserError(f"vocab_size must be at least {MIN_VOCAB_SIZE}, to hold every byte.")
+            raise UserError(
+                "vocab_size must be at least {limit}, to hold every byte.", limit=MIN_VOCAB_SIZE
+            )
         if config.has_encoder != self.task.has_encoder:
             raise UserError("Pairs need n_encoder_layers of 1 or more, and plain text needs 0.")
         return config
@@ -203,7 +207,11 @@ class Planner:
         """The context follows the data, unless the weights or the user have fixed it."""
         asked = self.overrides.applied_to(Feed(1, 1)).seq if "seq" in self.overrides else None
         if asked and asked > config.context:
-            raise UserError(f"--seq is {asked}, but the model's context is {config.context}.")
+            raise UserError(
+                "--seq is {asked}, but the model's context is {context}.",
+                asked=asked,
+                context=config.context,
+            )
         usual = config.context
         if self.is_fine_tuning or self.is_built:
             usual = min(usual, 512 if self.is_fine_tuning else MAX_SEQ)

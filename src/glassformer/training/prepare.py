@@ -17,6 +17,7 @@ from glassformer.config.model import ModelConfig
 from glassformer.config.workload import Workload
 from glassformer.edits.departures import departures
 from glassformer.errors import UserError
+from glassformer.phrases import Phrase
 from glassformer.text.bpe import MIN_VOCAB_SIZE, train_tokenizer, wrap_backend
 from glassformer.text.tokenizer import Tokenizer
 from glassformer.training import changed, sizing
@@ -64,7 +65,9 @@ def prepare(
     recipe = stored.recipe if stored else read_recipe(request.recipe)
     given, tokenizer = named_model(origin, recipe)
     if origin.leaves_weights_unused:
-        listen(Note("--model takes the shape alone. To fine-tune those weights, use --from."))
+        listen(
+            Note(Phrase("--model takes the shape alone. To fine-tune those weights, use --from."))
+        )
     if recipe:
         recipe = _with_same_model(origin, recipe, folder if stored else None)
     has_encoder, token_store = given.has_encoder if given else None, TokenStore(folder.data)
@@ -129,19 +132,30 @@ def _fitted(
 
 def _with_same_model(origin: Origin, recipe: Recipe, resumed: RunFolder | None) -> Recipe:
     """A stock model's recipe may be tried on a changed model. Nothing else may differ."""
-    run = f"The run in {resumed.path}" if resumed else "The recipe"
+    run = Phrase("The run in {path}", path=resumed.path) if resumed else Phrase("The recipe")
     if origin.model is not None and origin.model.config != recipe.model:
-        raise UserError(f"{run} is for a model with another config. Give the one that it had.")
+        raise UserError(
+            "{run} is for a model with another config. Give the one that it had.", run=run
+        )
     start = changed.trial_model(origin, recipe)
     found = changed.change_of(origin, start) if start else None
     if recipe.change:
-        remedy = "start afresh with --overwrite" if resumed else 'remove "change" from its file'
+        remedy = (
+            Phrase("start afresh with --overwrite")
+            if resumed
+            else Phrase('remove "change" from its file')
+        )
         changed.require_same_change(
-            recipe.change, found, run, f"Give the one that it had, or {remedy}."
+            recipe.change,
+            found,
+            run,
+            Phrase("Give the one that it had, or {remedy}.", remedy=remedy),
         )
     elif found and resumed:
         raise UserError(
-            f"{run} began with the stock model, but here {found.departures}. Undo that to resume."
+            "{run} began with the stock model, but here {departures}. Undo that to resume.",
+            run=run,
+            departures=found.departures,
         )
     if start:
         changed.require_recomputable(recipe, start.model)
@@ -153,7 +167,7 @@ def named_model(
 ) -> tuple[ModelConfig | None, Tokenizer | None]:
     """The shape that the user or the recipe names, and the tokenizer of a base model."""
     if recipe and recipe.base and not origin.request.is_fine_tuning:
-        raise UserError(f"The recipe is for fine-tuning. Add --from {recipe.base}.")
+        raise UserError("The recipe is for fine-tuning. Add --from {base}.", base=recipe.base)
     if recipe and not recipe.base and origin.request.is_fine_tuning:
         raise UserError("The recipe is not for fine-tuning. Leave out --from.")
     changed.refuse_sharding(origin, (recipe or origin.request.overrides).parallelism)
@@ -170,7 +184,9 @@ def require_task(recipe: Recipe, task: Task) -> None:
 
 
 def describe_share(share: float) -> str:
-    return f"The run cannot read all of the data, so it uses {100 * share:.2g}%."
+    return Phrase(
+        "The run cannot read all of the data, so it uses {share:.2g}%.", share=100 * share
+    )
 
 
 def read_plan(folder: RunFolder) -> RunPlan:

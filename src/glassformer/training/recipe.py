@@ -9,6 +9,7 @@ from glassformer.config.model import ModelConfig
 from glassformer.config.optimizer import OptimizerConfig
 from glassformer.config.workload import Parallelism, Workload
 from glassformer.errors import UserError, unknown_name
+from glassformer.phrases import Phrase
 from glassformer.training.schedule import Schedule
 
 
@@ -83,19 +84,21 @@ _OWNERS = {
 
 # Settings of TRL and PEFT. The nearest spelling among ours often means something else.
 _KNOWN_ELSEWHERE = {
-    "learning_rate": "Use --set rate=.",
-    "lr": "Use --set rate=.",
-    "beta": "DPO's is dpo_beta, and Adam's are beta1 and beta2.",
-    "r": "Use --lora.",
-    "target_modules": "Use --lora-targets.",
-    "lora_dropout": "Adapters have no dropout here. Leave it out.",
-    "num_train_epochs": "Use --epochs.",
-    "max_steps": "Use --steps.",
-    "max_length": "Use --seq.",
-    "max_grad_norm": "Use --set clip=.",
-    "warmup_ratio": "Use --set warmup=, which counts steps.",
-    "gradient_checkpointing": "Use --recompute.",
-    "gradient_accumulation_steps": "Give the whole step as --batch, which is split to fit memory.",
+    "learning_rate": Phrase("Use --set rate=."),
+    "lr": Phrase("Use --set rate=."),
+    "beta": Phrase("DPO's is dpo_beta, and Adam's are beta1 and beta2."),
+    "r": Phrase("Use --lora."),
+    "target_modules": Phrase("Use --lora-targets."),
+    "lora_dropout": Phrase("Adapters have no dropout here. Leave it out."),
+    "num_train_epochs": Phrase("Use --epochs."),
+    "max_steps": Phrase("Use --steps."),
+    "max_length": Phrase("Use --seq."),
+    "max_grad_norm": Phrase("Use --set clip=."),
+    "warmup_ratio": Phrase("Use --set warmup=, which counts steps."),
+    "gradient_checkpointing": Phrase("Use --recompute."),
+    "gradient_accumulation_steps": Phrase(
+        "Give the whole step as --batch, which is split to fit memory."
+    ),
 }
 
 
@@ -107,9 +110,11 @@ class Overrides:
         known = sorted(set().union(*_OWNERS.values()))
         for key in self._changes:
             if key in _KNOWN_ELSEWHERE:
-                raise UserError(f"There is no setting {key!r}. {_KNOWN_ELSEWHERE[key]}")
+                raise UserError(
+                    "There is no setting {key!r}. {remedy}", key=key, remedy=_KNOWN_ELSEWHERE[key]
+                )
             if key not in known and key.partition(".")[0] not in _OWNERS[ModelConfig]:
-                raise unknown_name("setting", key, known)
+                raise unknown_name(Phrase("setting"), key, known)
 
     def __contains__(self, key: str) -> bool:
         return key in self._changes

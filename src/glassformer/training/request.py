@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple
 from glassformer.config.fields import NonNegative, Range, normalize
 from glassformer.config.model import ModelConfig
 from glassformer.errors import UserError
+from glassformer.phrases import Phrase
 from glassformer.training.recipe import Overrides
 
 if TYPE_CHECKING:
@@ -57,10 +58,10 @@ class Data:
             raise UserError("--source and --target go together: give both files.")
         n_forms = sum(map(bool, (self.files, self.pairs, self.source)))
         if n_forms != 1:
-            raise UserError(
-                f"Give the data in {'only one' if n_forms else 'one'} way: "
-                "FILE..., or --pairs FILE, or --source FILE --target FILE."
-            )
+            ways = Phrase("FILE..., or --pairs FILE, or --source FILE --target FILE")
+            if n_forms:
+                raise UserError("Give the data in only one way: {ways}.", ways=ways)
+            raise UserError("Give the data in one way: {ways}.", ways=ways)
         if self.columns and self.files:
             raise UserError("--columns picks the sides of --pairs. For text, use --field.")
         if self.field and not self.files:

@@ -19,6 +19,7 @@ from glassformer.step.learner import Learner
 from glassformer.store.adapted import adapter_record, without_adapters
 from glassformer.store.bundle import Bundle
 from glassformer.store.folder import save_folder
+from glassformer.text.account import describe_left_out
 from glassformer.training.batches import Buckets
 from glassformer.training.clock import Clock
 from glassformer.training.events import Listener, Note, Planned
@@ -114,10 +115,23 @@ def _set_up(
     recipe, token_store = replace(plan.recipe, workload=workload), TokenStore(folder.data)
     if is_emulated(workload.precision, processes.device):
         kind = workload.precision.removesuffix("-mixed")
-        listen(Note(f"This run uses {kind}, which this {workload.device} computes very slowly."))
+        listen(
+            Note(
+                Phrase(
+                    "This run uses {kind}, which this {device} computes very slowly.",
+                    kind=kind,
+                    device=workload.device,
+                )
+            )
+        )
     if clock.seconds and clock.elapsed > clock.seconds / 2:
         listen(
-            Note(f"Getting ready took {clock.elapsed:.0f} s. Give more --minutes to train well.")
+            Note(
+                Phrase(
+                    "Getting ready took {seconds:.0f} s. Give more --minutes to train well.",
+                    seconds=clock.elapsed,
+                )
+            )
         )
     began = clock.elapsed
     start = starting_point(origin, recipe, processes.shards(recipe.parallelism), processes.device)
@@ -175,23 +189,38 @@ def _require_whole(trainer: Trainer) -> None:
 
 def _notes_on_examples(batches: Buckets, seq: int) -> Iterator[str]:
     if batches.n_left_out:
-        yield f"Left out, {too_long(seq)}: {batches.n_left_out:,}."
+        yield describe_left_out(too_long(seq), batches.n_left_out)
     if batches.n_validated < batches.n_held_out:
         yield (
-            f"Validation scores the first {batches.n_validated:,} of its {batches.n_held_out:,} "
-            f"examples. To score all, --set validation_tokens={batches.n_held_out_tokens}."
+            Phrase(
+                "Validation scores the first {n:,} of its {total:,} examples. To score all, --set "
+                "validation_tokens={tokens}.",
+                n=batches.n_validated,
+                total=batches.n_held_out,
+                tokens=batches.n_held_out_tokens,
+            )
         )
 
 
 def _notes_on_changes(learner: Learner) -> Iterator[str]:
     if learner.departures:
-        yield f"The model is changed, and its own code runs: {learner.departures}."
+        yield Phrase(
+            "The model is changed, and its own code runs: {departures}.",
+            departures=learner.departures,
+        )
     if reason := learner.objective.needs_logits:
-        yield f"The loss calls the model's own forward pass and holds all logits, since {reason}."
+        yield Phrase(
+            "The loss calls the model's own forward pass and holds all logits, since {reason}.",
+            reason=reason,
+        )
     if skipped := learner.adapted.left_alone:
         yield (
-            f"Linear layers that get no adapter, being changed, shared or frozen: "
-            f"{len(skipped):,}, such as {skipped[0]}."
+            Phrase(
+                "Linear layers that get no adapter, being changed, shared or frozen: {n:,}, such "
+                "as {example}.",
+                n=len(skipped),
+                example=skipped[0],
+            )
         )
 
 
@@ -219,9 +248,13 @@ def _limits(
 
 def _why_early(request: Request, plan: RunPlan, progress: Progress, clock: Clock) -> str | None:
     if progress.is_overfitting:
-        return "the validation loss had begun to rise, as the model learned the data by heart"
+        return Phrase(
+            "the validation loss had begun to rise, as the model learned the data by heart"
+        )
     if request.seconds and clock.elapsed < 0.85 * request.seconds:
         if progress.step >= 0.95 * plan.most_steps:
-            return "this much data has no more to teach. More data would help; more time would not"
-        return "its last steps and its final validation took less time than was set aside"
+            return Phrase(
+                "this much data has no more to teach. More data would help; more time would not"
+            )
+        return Phrase("its last steps and its final validation took less time than was set aside")
     return None

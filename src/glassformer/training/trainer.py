@@ -12,6 +12,7 @@ from torch import Tensor
 from glassformer.edits.apply import blaming
 from glassformer.errors import UserError
 from glassformer.model.devices import seed_device
+from glassformer.phrases import Phrase
 from glassformer.step.batch import Batch
 from glassformer.step.learner import Learner
 from glassformer.step.shards import whole
@@ -97,14 +98,20 @@ class Trainer:
 
     @contextmanager
     def _explaining_errors(self) -> Iterator[None]:
-        with blaming("The changed model failed") if self.learner.departures else nullcontext():
+        with (
+            blaming(Phrase("The changed model failed"))
+            if self.learner.departures
+            else nullcontext()
+        ):
             try:
                 yield
             except (torch.OutOfMemoryError, MemoryError) as error:
                 more = 2 * self.recipe.workload.accumulation
                 raise UserError(
-                    f"{self.processes.device} ran out of memory. Free some and resume, or train "
-                    f"again with --set accumulation={more} or --recompute."
+                    "{device} ran out of memory. Free some and resume, or train again with --set "
+                    "accumulation={more} or --recompute.",
+                    device=self.processes.device,
+                    more=more,
                 ) from error
 
     def _untrained(self) -> dict[str, Tensor]:
