@@ -24,8 +24,8 @@ from glassformer.graph.node import Node, Shape
 from glassformer.graph.writer import length_of
 
 _LAYER = re.compile(r"(?:en|de)coder\.blocks\.(\d+)")
-# An encoder's own sizes are given beside the letters anyway. X and K also name inputs and keys.
-_PLAIN_LETTERS = {"Hs": "H", "Es": "E", "Fs": "F", "X": "Nx", "K": "Nk"}
+# An encoder's own sizes are given beside the letters anyway. X, K and V also name values.
+_PLAIN_LETTERS = {"Hs": "H", "Es": "E", "Fs": "F", "X": "Nx", "K": "Nk", "V": "Nv"}
 
 
 @dataclass

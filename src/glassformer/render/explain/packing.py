@@ -40,7 +40,7 @@ class Packer:
         axes, value, caption = panels_of(self._trace, step, values)
         are_ids = value.dtype.kind == "i"
         drawn = {"axes": axes, "whole": value.shape, "caption": caption, "areIds": are_ids}
-        if axes[-1] == "V":
+        if axes[-1] == "Nv":
             value = value[:, self._trace.columns]
         shown = _corner(value, self._shown_shape(step, self.crop))
         return drawn | pack(shown, self.exact or are_ids)

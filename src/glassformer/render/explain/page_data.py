@@ -25,7 +25,7 @@ def page_data(trace: Trace) -> dict[str, Any]:
         "tokens": {
             "S": trace.tokens_along("S"),
             "T": trace.tokens_along("T"),
-            "V": [trace.token_names[token] for token in trace.columns[: packer.crop.channels]],
+            "Nv": [trace.token_names[token] for token in trace.columns[: packer.crop.channels]],
         },
         "labels": example.labels._asdict(),
         "names": dict(trace.token_names),

@@ -49,8 +49,8 @@ const headlines = (...pairs) =>
 /** A formula, with its plain-text powers and indices set as real ones. */
 function formula(text) {
   const small = { "ᵀ": ["sup", "T"], "ᵢ": ["sub", "i"], "ₖ": ["sub", "k"], "₁": ["sub", "1"], "₂": ["sub", "2"] };
-  const parts = text.split(/(\^\(.*?\)|[ᵀᵢₖ₁₂])/).map((part) => {
-    const [tag, content] = part.startsWith("^") ? ["sup", part.slice(2, -1)] : small[part] ?? [];
+  const parts = text.split(/(\^\(.*?\)|(?<=[WbXΔ])_[A-Za-z]+|[ᵀᵢₖ₁₂])/).map((part) => {
+    const [tag, content] = part.startsWith("^") ? ["sup", part.slice(2, -1)] : part.startsWith("_") ? ["sub", part.slice(1)] : small[part] ?? [];
     return tag ? element(tag, {}, content) : part;
   });
   return box("formula", parts);

@@ -35,7 +35,7 @@ function weightOperand(symbol, name) {
 function operandFigure({ title, source, map, whole }, extras) {
   const [shown, all] = [[map.rows, map.columns], whole].map((sizes) => sizes.map(count).join(" × "));
   let size = shown === all ? all : say("cropped", { shown, whole: all });
-  if (map.columnLabels === data.tokens.V && map.columns < whole[1]) {
+  if (map.columnLabels === data.tokens.Nv && map.columns < whole[1]) {
     size += ` · ${say("cropped_vocabulary", { shown: map.columns, whole: count(whole[1]) })}`;
   }
   return figure(title, [source, size].filter(Boolean).join(" · "), heatmap({ ...map, ...extras }));

@@ -8,9 +8,9 @@ function factorsOf(step) {
   const [[symbol, first], [otherSymbol, second] = []] = Object.entries(step.inputs);
   const left = inputOperand(symbol, first);
   if (step.operation === "mix") return [left, inputOperand(otherSymbol, second)];
-  const right = second ? inputOperand(otherSymbol, second) : weightOperand("W", step.weights.W);
+  const right = second ? inputOperand(otherSymbol, second) : weightOperand(...Object.entries(step.weights)[0]);
   const map = transposed(right.map);
-  if (step.axes.at(-1) === "V") map.columnLabels = data.tokens.V;
+  if (step.axes.at(-1) === "Nv") map.columnLabels = data.tokens.Nv;
   const whole = right.whole ? right.whole.toReversed() : [left.whole[1], step.shape.at(-1)];
   return [left, { ...right, title: `${right.title}ᵀ`, map, whole }];
 }
@@ -50,11 +50,12 @@ function productFigure(step, [left, right], result, [row, column]) {
     byRow: true,
     bare: true,
   };
+  const [, bias] = Object.values(step.weights);
   const working = arithmetic(step, [a, b], {
     shown: map.columns,
     length: left.whole[1],
     value: result.at(row, column),
-    bias: step.weights.b && matrixOf(data.weights[step.weights.b]).at(0, column),
+    bias: bias && matrixOf(data.weights[bias]).at(0, column),
   });
   const place = `[${result.rowLabels[row]}, ${result.columnLabels?.[column] ?? column}]`;
   return figure(say("product"), `${place} · ${say("product_hint")}`, heatmap(map), working);
