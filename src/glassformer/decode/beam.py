@@ -4,7 +4,7 @@ N is the sentences still being searched, and W the hypotheses that each has aliv
 """
 
 from bisect import insort
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from heapq import nlargest
 from operator import itemgetter
@@ -34,8 +34,22 @@ class Search:
     early_stopping: bool | Literal["never"] = False
 
 
+class Ranking(NamedTuple):
+    """One step's ways to go on, (N, ways), best first. The search goes on to change the arrays."""
+
+    log_probabilities: Scores  # of the whole hypothesis
+    rows: Ids  # that they extend
+    tokens: Ids
+    ends: NDArray[np.bool_]
+    alive: Ids  # (N, W): the ways that stay in the beam, unless they end
+
+
 def beam_search(
-    state: State, prompts: Rows, limits: Sequence[int], search: Search
+    state: State,
+    prompts: Rows,
+    limits: Sequence[int],
+    search: Search,
+    watch: Callable[[Ranking], None] | None = None,
 ) -> list[list[Hypothesis]]:
     """For each row of a new state, up to `beam` continuations of at most `limit` tokens."""
     finished = _Finished(len(prompts), search)
@@ -63,8 +77,10 @@ def beam_search(
             ids = np.concatenate([history[rows[done], 1:], tokens[done][:, None]], axis=1)
             finished.add(sentences[done[0]], values[done], ids)
 
-        values[ends] = -np.inf
         alive = np.argsort(ends, kind="stable")[:, : search.beam]  # (N, W), best first
+        if watch:
+            watch(Ranking(values, rows, tokens, ends, alive))
+        values[ends] = -np.inf
         best = values[np.arange(len(values)), alive[:, 0]]
         going = finished.may_improve(sentences, best, length, limit).nonzero()[0]
         if not len(going):

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from glassformer.errors import UserError
 
 UNKNOWN = "<unk>"
-_LANGUAGE_CODE = re.compile(r"(>>.*?<<)?(.*)", re.DOTALL)  # as in ">>fra<< Hello"
+LANGUAGE_CODE = re.compile(r"(>>.*?<<)?(.*)", re.DOTALL)  # as in ">>fra<< Hello"
 
 
 @dataclass(frozen=True)
@@ -18,7 +18,7 @@ class Splitter:
     vocabulary: dict[str, int]
 
     @cached_property
-    def _processor(self) -> Any:
+    def processor(self) -> Any:
         try:
             from sentencepiece import SentencePieceProcessor
         except ImportError:
@@ -33,8 +33,8 @@ class Splitter:
         return processor
 
     def encode(self, texts: Sequence[str], ending: list[int]) -> list[list[int]]:
-        parts = [_LANGUAGE_CODE.findall(text)[0] for text in texts]
-        rows = self._processor.encode([rest for _, rest in parts], out_type=str) if parts else []
+        parts = [LANGUAGE_CODE.findall(text)[0] for text in texts]
+        rows = self.processor.encode([rest for _, rest in parts], out_type=str) if parts else []
         unknown = self.vocabulary[UNKNOWN]
         return [
             [self.vocabulary.get(piece, unknown) for piece in (code, *pieces) if piece] + ending
