@@ -18,6 +18,7 @@ def page_data(trace: Trace) -> dict[str, Any]:
         "text": example.text,
         "target": example.target,
         "place": example.place,
+        "left_out": trace.left_out,
         "stacks": config.stacks,
         "layers": dict(trace.depths),
         "shownHeads": packer.crop.heads,
