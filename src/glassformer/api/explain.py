@@ -12,7 +12,9 @@ import torch
 from glassformer.api.pages import write_page
 from glassformer.edits.apply import Edit
 from glassformer.errors import UserError
+from glassformer.explanation.ablation import Ablations, as_ablations, as_fixed_edit
 from glassformer.explanation.chapters import CHAPTERS
+from glassformer.explanation.example import Text
 from glassformer.explanation.follow import follow
 from glassformer.explanation.narration import narrate
 from glassformer.explanation.records import Trace
@@ -34,6 +36,10 @@ class Explanation(Trace):
     def save_html(self, path: str | Path) -> Path:
         """Write the page. The only file that it replaces is an earlier page."""
         return write_page(path, self.html(), SIGNATURE)
+
+    def as_edit(self) -> Edit:
+        """The ablations with the values that they had here, for any tool's `edit=`."""
+        return as_fixed_edit(self.intervention.replaced if self.intervention else [])
 
     def to_dict(self) -> dict[str, Any]:
         """What `--json` prints."""
@@ -65,6 +71,7 @@ class Explanation(Trace):
                 {"layer": layer} | {name: x.tolist() for name, x in routing._asdict().items()}
                 for layer, routing in self.routing().items()
             ],
+            "intervention": self.intervention and self.intervention.to_dict(self),
             "check": {
                 "passed": check.passed,
                 "failures": check.failures,
@@ -98,9 +105,10 @@ class Explanation(Trace):
 
 def explain(
     model: AnyModel = "walkthrough",
-    text: str | None = None,
-    target: str | None = None,
+    text: Text | None = None,
+    target: Text | None = None,
     *,
+    ablate: Ablations = (),
     lang: Language = "en",
     changes: Mapping[str, Any] | None = None,
     device: str | torch.device | None = None,
@@ -115,13 +123,17 @@ def explain(
     hidden words. A shape with no weights gets random ones from `seed`. `edit` is a
     function that changes the model, or a file that has one. It too works on the copy. With fewer
     `chapters` it is quicker, and the forward pass is always there.
+
+    A text or a target may be a list of token ids. `ablate` takes heads to switch off, such as
+    "9.6", or `Ablation`s.
     """
     lang = as_language(lang)
     if unknown := sorted(set(chapters) - set(CHAPTERS)):
         raise UserError(f"There is no chapter {unknown[0]!r}. Choose from {', '.join(CHAPTERS)}.")
+    ablations = as_ablations(ablate)
     with _seeded(seed):
         subject = open_subject(model, changes or {}, device, seed, edit)
-        trace = follow(subject, text, target, lang, chapters)
+        trace = follow(subject, text, target, lang, chapters, ablations)
     found = {field.name: getattr(trace, field.name) for field in fields(trace) if field.init}
     return Explanation(**found, lang=lang)
 

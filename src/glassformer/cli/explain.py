@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from glassformer.cli import intervening
 from glassformer.cli.options import (
     Changes,
     Device,
@@ -27,6 +28,12 @@ def command(
         str | None,
         typer.Option(help="What it should write. By default, a translator's own translation."),
     ] = None,
+    ids: intervening.Ids = None,
+    target_ids: intervening.TargetIds = None,
+    ablate: intervening.Ablate = None,
+    mean: intervening.Mean = False,
+    other: intervening.Other = None,
+    positions: intervening.Positions = None,
     lang: Lang = "en",
     html: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Write the interactive page.")
@@ -51,8 +58,9 @@ def command(
         page_path(html, SIGNATURE)  # a bad name is refused before the work, not after it
     explanation = explain(
         model,
-        text,
-        target,
+        intervening.text_or_ids(text, ids, "--ids"),
+        intervening.text_or_ids(target, target_ids, "--target-ids"),
+        ablate=intervening.parse_ablations(ablate, mean, other, positions),
         lang=lang,  # type: ignore[arg-type]
         changes=parse_changes(changes),
         device=device,

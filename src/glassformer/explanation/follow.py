@@ -1,6 +1,6 @@
 """Follow one example through one model: forward, checked, decoded, and then trained on."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -13,15 +13,17 @@ from glassformer.edits.cores import edited_core, switch_cores
 from glassformer.edits.departures import Departures, departures
 from glassformer.edits.watching import watching
 from glassformer.errors import UserError
+from glassformer.explanation.ablation import Ablation, lift_ablations
 from glassformer.explanation.capture import Captured, capture
 from glassformer.explanation.chapters import CHAPTERS, Chapters
 from glassformer.explanation.check import check
 from glassformer.explanation.cutting import model_size
-from glassformer.explanation.example import ExampleMaker
+from glassformer.explanation.example import ExampleMaker, Text, as_batch
+from glassformer.explanation.experiment import Experiment
 from glassformer.explanation.outline import Outline, departures_at_depth, depths_of, nodes_of
 from glassformer.explanation.prediction import likeliest
 from glassformer.explanation.recording import recording
-from glassformer.explanation.records import Array, Check, Example, LessonNote, Step, Trace
+from glassformer.explanation.records import Array, Check, LessonNote, Step, Trace
 from glassformer.explanation.steps import costs_as_measured, costs_by_formula, steps_of
 from glassformer.explanation.subject import LessonModel, free_bytes
 from glassformer.faster.stand_in import use_training_equals
@@ -39,14 +41,16 @@ MAX_COLUMNS = 64  # tokens of the vocabulary, each of which needs room for its n
 
 def follow(
     subject: LessonModel,
-    text: str | None,
-    target: str | None,
+    text: Text | None,
+    target: Text | None,
     language: Language,
     wanted: Collection[str] = CHAPTERS,
+    ablations: Sequence[Ablation] = (),
 ) -> Trace:
     """The subject's model is used up: the last thing that it does is a training step."""
     model = subject.model.eval()
     model.use_recompute(False)
+    ablations = [*lift_ablations(model), *ablations]
     changed = departures(model)
     has_adapters = any(isinstance(module, LoRALinear) for module in model.modules())
     is_stock = not (changed or has_adapters or edited_core(model))
@@ -54,33 +58,36 @@ def follow(
     if is_stock or not any(tensor.requires_grad for tensor in model.parameters()):
         model.requires_grad_()
     if is_stock:
-        return _follow(subject, changed, is_stock, text, target, language, wanted)
+        return _follow(subject, changed, is_stock, text, target, language, wanted, ablations)
     require_runs(model)
     with blaming("The changed model cannot be explained"):
-        return _follow(subject, changed, is_stock, text, target, language, wanted)
+        return _follow(subject, changed, is_stock, text, target, language, wanted, ablations)
 
 
 def _follow(
     subject: LessonModel,
     changed: Departures,
     is_stock: bool,
-    text: str | None,
-    target: str | None,
+    text: Text | None,
+    target: Text | None,
     language: Language,
     wanted: Collection[str],
+    ablations: Sequence[Ablation],
 ) -> Trace:
     model, config = subject.model, subject.model.config
     maker = ExampleMaker(subject, language, is_stock)
     example = maker.make(text, target)
-    batch = _as_batch(example, next(model.parameters()).device)
+    batch = as_batch(example).to(next(model.parameters()).device)
     source_seq = len(example.source.ids) if example.source else None
     workload = Workload(seq=len(example.inputs.ids), source_seq=source_seq, attention="explicit")
     _require_room(config, workload, nodes_of(model))
 
     if is_stock and CORES["explicit"] in map(type, model.modules()):
         switch_cores(model, "fused", changed)  # so that the check covers both cores
-    usual = _run_as_usual(model, batch) if "check" in wanted or not is_stock else None
-    outline, captured = _run(model, changed, is_stock, workload, batch)
+    experiment = Experiment(model, changed, ablations, example, maker)
+    with experiment.running():
+        usual = _run_as_usual(model, batch) if "check" in wanted or not is_stock else None
+    outline, captured = _run(model, changed, is_stock, workload, batch, experiment)
     logits, choices = usual or (outline.calls[""][0].output.value, {})
     _require_finite(captured, is_stock)
     costs = costs_by_formula(config, workload) if is_stock else costs_as_measured(captured)
@@ -92,11 +99,12 @@ def _follow(
     drawn = _drawn_weights(steps, model.state_dict(), columns)
 
     chapters = Chapters(model, batch, logits, is_stock)
-    lens = chapters.lens(outline.calls) if "lens" in wanted else None
-    decoding = chapters.decoding() if "decoding" in wanted else None
-    free = free_bytes(batch.ids.device)
-    training = chapters.training(free, subject.shares_weights) if "training" in wanted else None
-    notes = [*subject.notes(workload), *maker.notes, *chapters.notes]
+    free, intervention = free_bytes(batch.ids.device), experiment.outcome(logits)
+    with experiment.running():
+        lens = chapters.lens(outline.calls) if "lens" in wanted else None
+        decoding = chapters.decoding() if "decoding" in wanted else None
+        training = chapters.training(free, subject.shares_weights) if "training" in wanted else None
+    notes = [*experiment.notes(), *subject.notes(workload), *maker.notes, *chapters.notes]
     if changed and subject.cut:
         notes.insert(1, LessonNote("cut_changed"))
     kernel = None if is_stock else edited_core(model)
@@ -106,6 +114,7 @@ def _follow(
 
     decoded = [decoding.token, decoding.following] if decoding else []
     guessed = [*guesses.ids.flat, *(lens.ids.flat if lens else ())]
+    guessed += intervention.mentioned if intervention else ()
     mentioned = list({*columns, *decoded, *map(int, guessed)})
     return Trace(
         model=subject.name,
@@ -124,15 +133,10 @@ def _follow(
         lens=lens,
         decoding=decoding,
         training=training,
+        intervention=intervention,
         uncut=model_size(subject.cut.whole, workload) if subject.cut else None,
         left_out=tuple(name for name in CHAPTERS if name not in wanted),
     )
-
-
-def _as_batch(example: Example, device: torch.device) -> Batch:
-    ids, labels = torch.tensor([example.inputs.ids]), torch.tensor([example.labels.ids])
-    source = torch.tensor([example.source.ids]) if example.source else None
-    return Batch(ids, labels, source).to(device)
 
 
 def _run_as_usual(model: Transformer, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
@@ -144,7 +148,12 @@ def _run_as_usual(model: Transformer, batch: Batch) -> tuple[Tensor, dict[str, T
 
 
 def _run(
-    model: Transformer, changed: Departures, is_stock: bool, workload: Workload, batch: Batch
+    model: Transformer,
+    changed: Departures,
+    is_stock: bool,
+    workload: Workload,
+    batch: Batch,
+    experiment: Experiment,
 ) -> tuple[Outline, dict[str, Captured]]:
     """One forward pass, with the textbook attention wherever the user has not touched the core."""
     if changed:
@@ -152,17 +161,22 @@ def _run(
     switch_cores(model, "explicit", changed)
     if not is_stock:
         use_training_equals(model, changed)  # it then saves what it would in a training step
-    with torch.set_grad_enabled(not is_stock), recording(model, is_stock) as calls:
+    with (
+        torch.set_grad_enabled(not is_stock),
+        experiment.running(is_traced=True),
+        recording(model, is_stock) as calls,
+    ):
         model(batch.ids, source=batch.source)
     outline = Outline(model, changed, workload, calls)
     ids = {"encoder": batch.source, model.config.main_stack: batch.ids}
-    return outline, capture(outline, {stack: x.cpu() for stack, x in ids.items() if x is not None})
+    captured = capture(outline, {stack: x.cpu() for stack, x in ids.items() if x is not None})
+    return outline, experiment.add_steps(outline, captured)
 
 
 def _require_finite(captured: Mapping[str, Captured], is_stock: bool) -> None:
     """−∞ is how a mask hides a key, and how a user's code may ban a token."""
     for name, each in captured.items():
-        may_hide = each.step.operation == "mask" or not is_stock
+        may_hide = each.step.operation in ("mask", "replace") or not is_stock
         if not (each.value < torch.inf if may_hide else each.value.isfinite()).all():
             cause = "" if is_stock else " Or your change overflows, or divides by zero."
             raise UserError(

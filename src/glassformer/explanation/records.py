@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from glassformer.config.model import ModelConfig, StackName
 from glassformer.config.optimizer import OptimizerConfig
 from glassformer.errors import UserError
+from glassformer.explanation.intervention import Intervention
 
 if TYPE_CHECKING:
     from glassformer.edits.departures import Departure
@@ -241,6 +242,7 @@ class Trace:
     lens: Guesses | None  # (embedding + layers, position, rank)
     decoding: Decoding | None = None
     training: Training | None = None
+    intervention: Intervention | None = None
     uncut: ModelSize | None = None  # of the model asked for, if a cut-down one ran in its place
     left_out: tuple[str, ...] = ()  # the chapters that were not asked for
     _by_name: dict[str, Step] = field(init=False)
@@ -304,7 +306,8 @@ class Trace:
                 f"No layer of this model shows its {topic}. A core of your own does if it returns "
                 "them after its result."
             )
-        return np.concatenate([self[step.name] for step in self.steps if step.topic == topic])
+        names = [step.name for step in self.steps if step.topic == topic]
+        return np.concatenate([self.values.get(f"{name}.replaced", self[name]) for name in names])
 
     def alignment(self) -> Array:
         """(output token, source token): cross-attention, averaged over layers and heads."""
@@ -315,7 +318,8 @@ class Trace:
         found = {}
         for step in self.steps:
             if step.operation == "mix_experts" and step.layer is not None:
-                chosen = self[self.step(step.inputs["Y"]).inputs["e"]][0]
+                experts = self.step(step.inputs["Y"].removesuffix(".replaced"))
+                chosen = self[experts.inputs["e"]][0]
                 loads = np.bincount(
                     chosen.flatten(), minlength=self.config.value_of("experts.count")
                 )

@@ -11,6 +11,7 @@ from glassformer.explanation.narration import Story, figure, narrate, percent
 from glassformer.explanation.records import Guesses, LessonNote, Step, Trace, Training
 from glassformer.language import Language
 from glassformer.render.explain import screen
+from glassformer.render.explain.intervention import show_intervention
 from glassformer.render.explain.lines import adam_lines, verdict_label
 from glassformer.render.explain.panels import group_size, panels_of
 from glassformer.render.explain.steps import show_in_full, show_step, show_verdict
@@ -30,6 +31,7 @@ def show_story(trace: Trace, language: Language, full: bool = False) -> None:
     _introduce(trace, story)
     _forward(trace, story, full)
     _prediction(trace, story, MAX_ROWS if full else MAX_ROWS // 2)
+    show_intervention(trace, story)
     if trace.layers_with("cross_weights") and (
         full or LessonNote("random_weights") not in trace.notes
     ):
@@ -152,7 +154,7 @@ def _forward(trace: Trace, story: Story, full: bool) -> None:
         return step.stack, whole if step.layer is None else step.layer
 
     def is_notable(step: Step) -> bool:
-        return bool(step.origin) or step.name in story.verdicts
+        return bool(step.origin) or step.topic == "replace" or step.name in story.verdicts
 
     def kind_of(step: Step) -> Hashable:
         if not is_notable(step):

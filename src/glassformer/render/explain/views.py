@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from glassformer.explanation.records import Trace
+from glassformer.render.explain.intervention import intervention_data
 from glassformer.render.explain.packing import Packer
 
 
@@ -18,6 +19,7 @@ VIEWS = (
     View("experts"),
     View("attention"),
     View("prediction"),
+    View("intervention", intervention_data),
     View("lens"),
     View("decoding"),
     View("training"),
