@@ -9,7 +9,8 @@ from torch import Tensor
 
 from glassformer.graph.experts import ChosenExperts
 from glassformer.graph.layers import Linear, Lookup
-from glassformer.graph.node import Node
+from glassformer.graph.node import INPUT, Node
+from glassformer.graph.positions import Waves
 
 _ROWS_AT_ONCE = 4_096  # a 64-bit copy of a whole vocabulary's matrix can take gigabytes
 
@@ -20,17 +21,19 @@ def compute(
     """A node's result, from the values of those before it. `length` is that of its stack's ids."""
     inputs = [values[name].cpu() for name in node.inputs.values()]
     if isinstance(node, ChosenExperts):  # only the weights of those that were chosen are read
-        X, chosen = _wide(inputs)
-        return node.compute(X, chosen, partial(_of_expert, node, weights))
+        experts = [partial(_expert, node, weights, n) for n in range(node.mixture.count)]
+        return node.compute(torch, *_wide(inputs), experts)
     own = [weights[weight.name].detach().cpu() for weight in node.weights.values()]
     if isinstance(node, Lookup):
-        return node.compute(*inputs, *own).double()
+        return node.compute(torch, *inputs, *own).double()
     if isinstance(node, Linear) and len(own[0]) > _ROWS_AT_ONCE:
         slices = zip(*(weight.split(_ROWS_AT_ONCE) for weight in own), strict=True)
-        return torch.cat([node.compute(*_wide([*inputs, *rows])) for rows in slices], dim=-1)
-    if node.reads_positions:
-        own.append(torch.arange(length))
-    return node.compute(*_wide([*inputs, *own]))
+        return torch.cat([node.compute(torch, *_wide([*inputs, *rows])) for rows in slices], dim=-1)
+    if node.reads_positions:  # waves are as precise as their t, which is an index to the others
+        own.append(
+            torch.arange(length, dtype=torch.double if isinstance(node, Waves) else None)[None]
+        )
+    return node.compute(torch, *_wide([*inputs, *own]))
 
 
 def chain(
@@ -62,10 +65,10 @@ def size_of(x: Tensor) -> float:
     return float(x.nan_to_num(neginf=0.0).abs().max())
 
 
-def _of_expert(node: Node, weights: Mapping[str, Tensor], expert: int) -> dict[str, Tensor]:
-    own = node.weights.items()
-    return {key: weights[each.name.format(expert)].detach().cpu().double() for key, each in own}
+def _expert(node: ChosenExperts, weights: Mapping[str, Tensor], n: int, X: Tensor) -> Tensor:
+    own = {key: weights[each.name.format(n)] for key, each in node.weights.items()}
+    return chain(node.network, {INPUT: X}, own, {})
 
 
 def _wide(tensors: Sequence[Tensor]) -> list[Tensor]:
-    return [tensor.double() for tensor in tensors]
+    return [tensor.double() if tensor.is_floating_point() else tensor for tensor in tensors]

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from copy import copy
+from types import ModuleType
 
 import torch
 from torch import Tensor, nn
@@ -18,11 +19,12 @@ Choices = dict[nn.Module, list[Tensor]]
 def settling_ties(choose: Node, chosen: Tensor) -> Node:
     """The router's formula, which follows the model's choice wherever only rounding decides."""
 
-    def compute(scores: Tensor, *bias: Tensor) -> Tensor:
-        return choose.compute(_nudged(scores, choose.compute(scores, *bias), chosen.cpu()), *bias)
+    def compute(library: ModuleType, scores: Tensor, *bias: Tensor) -> Tensor:
+        own = choose.compute(library, scores, *bias)
+        return choose.compute(library, _nudged(scores, own, chosen.cpu()), *bias)
 
     node = copy(choose)
-    node.compute = compute
+    node.compute = compute  # type: ignore[method-assign, assignment]
     return node
 
 

@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from glassformer.graph.layers import Softmax
-from glassformer.graph.node import Node
+from glassformer.graph.node import Constants, Lines, Node
 
 if TYPE_CHECKING:
-    from torch import Tensor
-
     from glassformer.costing.walk.glassformer import GlassformerWalk as Walk
     from glassformer.costing.walk.tape import Tensor as Sized
 
@@ -40,12 +37,21 @@ class Split(Node):
     width = 0  # of a head; unset, the config's
 
     @property
-    def formula(self) -> str:
-        (symbol,) = self.inputs
-        return f"{symbol}[h, t, i] ← {symbol}[t, h·{self.axes[-1] if self.width else 'E'} + i]"
+    def symbol(self) -> str:  # type: ignore[override]
+        return next(iter(self.inputs))
 
-    def compute(self, X: Tensor) -> Tensor:
-        return X.unflatten(-1, (-1, self.width or self.config.d_head)).transpose(1, 2)
+    @property
+    def formula(self) -> str:
+        X = self.symbol
+        return f"{X}[h, t, i] ← {X}[t, h·{self.axes[-1] if self.width else 'E'} + i]"
+
+    @property
+    def lines(self) -> Lines:
+        return [f"{self.symbol} = {self.symbol}.unflatten(-1, (-1, {{E}})).transpose(1, 2)"]
+
+    @property
+    def constants(self) -> Constants:
+        return {"E": self.width or self.config.d_head}
 
     def walk(self, walk: Walk, X: Sized) -> Sized:
         return walk.split_heads(X, *self.axes[1:])
@@ -58,21 +64,27 @@ class Attending(Node):
     is_causal = False
     window: int | None = None
 
-    def for_each_query_head(self, X: Tensor) -> Tensor:
+    @property
+    def constants(self) -> Constants:
+        config = self.config
+        sizes = {"E": config.d_head, "group": config.n_heads // config.kv_heads}
+        return {**sizes, "scale": config.attention_scale or 0, "window": self.window or 0}
+
+    def for_each_query_head(self, X: str) -> Lines:
         """(B, G, S, E) -> (B, H, S, E): consecutive query heads read one key/value head."""
-        H, G = self.config.n_heads, X.shape[1]
-        return X[:, [head * G // H for head in range(H)]]
+        is_grouped = self.config.kv_heads < self.config.n_heads
+        return [f"{X} = {X}.repeat_interleave({{group}}, dim=1)"] * is_grouped
 
 
 class Scores(Attending):
-    operation = "scores"
+    operation, symbol = "scores", "R"
 
     @property
     def formula(self) -> str:
         scale = self.config.attention_scale
         if scale is None:
-            return "Z = Q Kᵀ / √E"
-        return "Z = Q Kᵀ" if scale == 1 else f"Z = Q Kᵀ · {scale:.6g}"
+            return "R = Q Kᵀ / √E"
+        return "R = Q Kᵀ" if scale == 1 else f"R = Q Kᵀ · {scale:.6g}"
 
     @property
     def asides(self) -> Mapping[str, Mapping[str, Any]]:
@@ -83,9 +95,11 @@ class Scores(Attending):
     def flops(self) -> str:
         return f"2·{self.heads.query_rows}·{self.heads.keys}·{self.heads.width}"
 
-    def compute(self, Q: Tensor, K: Tensor) -> Tensor:
-        scale = self.config.attention_scale or 1 / math.sqrt(Q.shape[-1])
-        return Q @ self.for_each_query_head(K).mT * scale
+    @property
+    def lines(self) -> Lines:
+        scalings = {None: " / math.sqrt({E})", 1.0: ""}
+        scaling = scalings.get(self.config.attention_scale, " * {scale}")
+        return [*self.for_each_query_head("K"), f"R = Q @ K.mT{scaling}"]
 
     def walk(self, walk: Walk, Q: Sized, K: Sized) -> Sized:
         K = walk.share(K, self.heads)
@@ -95,32 +109,37 @@ class Scores(Attending):
 class Mask(Attending):
     """It hides the future. In a training step, one also hides a source's padding."""
 
-    operation, reads_positions = "mask", True
+    operation, symbol = "mask", "R"
 
     @property
     def formula(self) -> str:
         hidden = f"j > i  ∨  j ≤ i − {self.window}" if self.window else "j > i"
-        return f"Z[i, j] ← −∞  ({hidden})"
+        return f"R[i, j] ← −∞  ({hidden})"
 
     @property
     def asides(self) -> Mapping[str, Mapping[str, Any]]:
         return {"window": {"window": self.window}} if self.window else {}
 
-    def compute(self, Z: Tensor, t: Tensor) -> Tensor:
-        i, j = t[:, None], t
-        return Z.masked_fill((j > i) | (j <= i - (self.window or math.inf)), -math.inf)
+    @property
+    def lines(self) -> Lines:
+        return [
+            "j = torch.arange(R.shape[-1], device=R.device)",
+            "i = j[:, None]",
+            "R = R.masked_fill(j > i, -math.inf)",
+            *["R = R.masked_fill(j <= i - {window}, -math.inf)"] * bool(self.window),
+        ]
 
-    def walk(self, walk: Walk, Z: Sized, P: Sized | None = None) -> Sized:
-        masked = walk.add(Z, penalty := walk.penalty(walk.mask(self)))
+    def walk(self, walk: Walk, R: Sized, P: Sized | None = None) -> Sized:
+        masked = walk.add(R, penalty := walk.penalty(walk.mask(self)))
         masked.companion = penalty
         return masked
 
 
 class Weights(Attending, Softmax):
-    formula = "A[i, j] = exp Z[i, j] / Σₖ exp Z[i, k]"
+    symbol, formula = "A", "A[i, j] = exp R[i, j] / Σₖ exp R[i, k]"
 
-    def walk(self, walk: Walk, Z: Sized) -> Sized:
-        return self.zero_blind_rows(walk, walk.softmax(Z))
+    def walk(self, walk: Walk, R: Sized) -> Sized:
+        return self.zero_blind_rows(walk, walk.softmax(R))
 
     def zero_blind_rows(self, walk: Walk, A: Sized) -> Sized:
         """Under a mask that is a tensor, a query may see nothing."""
@@ -128,14 +147,15 @@ class Weights(Attending, Softmax):
 
 
 class Mix(Attending):
-    operation, formula = "mix", "O = A V"
+    operation, symbol, formula = "mix", "O", "O = A V"
 
     @property
     def flops(self) -> str:
         return f"2·{self.heads.query_rows}·{self.heads.keys}·{self.axes[-1]}"
 
-    def compute(self, A: Tensor, V: Tensor) -> Tensor:
-        return A @ self.for_each_query_head(V)
+    @property
+    def lines(self) -> Lines:
+        return [*self.for_each_query_head("V"), "O = A @ V"]
 
     def walk(self, walk: Walk, A: Sized, V: Sized) -> Sized:
         return walk.matmul(A, walk.share(V, self.heads), self.heads.keys, self.axes[-1])
@@ -157,9 +177,7 @@ class FusedCore(Attending):
 
 class Merge(Attending):
     operation, formula = "merge", "X = concat(O)"
-
-    def compute(self, O: Tensor) -> Tensor:  # noqa: E741
-        return O.transpose(1, 2).flatten(2)
+    symbol, lines = "X", ("X = O.transpose(1, 2).flatten(2)",)
 
     def walk(self, walk: Walk, O: Sized) -> Sized:  # noqa: E741
         return walk.merge_heads(O, self.heads)

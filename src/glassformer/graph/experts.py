@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from glassformer.config.mechanisms import Experts
 from glassformer.graph.feed_forward import feed_forward
 from glassformer.graph.layers import Add, Sigmoid, Softmax
-from glassformer.graph.node import INPUT, Node, Site, Weight, in_brief
+from glassformer.graph.node import INPUT, Constants, Lines, Node, Site, Weight, in_brief
 from glassformer.graph.writer import Writer
 
 if TYPE_CHECKING:
-    from torch import Tensor
-
     from glassformer.costing.walk.glassformer import GlassformerWalk as Walk
     from glassformer.costing.walk.tape import Tensor as Sized
 
@@ -25,14 +22,22 @@ class Routing(Node):
         assert self.config.experts
         return self.config.experts
 
+    @property
+    def constants(self) -> Constants:
+        names = "active", "groups", "active_groups"
+        sizes = {name: getattr(self.mixture, name) for name in names}
+        return sizes | {"share_scale": self.mixture.scale}
+
 
 class RouterSigmoid(Sigmoid):
-    def walk(self, walk: Walk, Z: Sized) -> Sized:
-        return super().walk(walk, walk.cast(Z, 4))
+    symbol = "p"
+
+    def walk(self, walk: Walk, U: Sized) -> Sized:
+        return super().walk(walk, walk.cast(U, 4))
 
 
 class Choose(Routing):
-    operation = "choose"
+    operation, symbol = "choose", "e"
 
     @property
     def is_grouped(self) -> bool:
@@ -51,16 +56,19 @@ class Choose(Routing):
             asides["groups"] = {"groups": self.mixture.groups, "open": self.mixture.active_groups}
         return asides
 
-    def compute(self, p: Tensor, b: Tensor | float = 0.0) -> Tensor:
-        merit = p + b
-        if self.is_grouped:
-            groups = merit.unflatten(-1, (self.mixture.groups, -1))
-            sums = groups.topk(2).values.sum(-1)
-            is_open = sums.new_zeros(sums.shape).scatter(
-                -1, sums.topk(self.mixture.active_groups).indices, 1
-            )
-            merit = groups.where(is_open[..., None] > 0, -math.inf).flatten(-2)
-        return merit.topk(self.mixture.active).indices
+    @property
+    def lines(self) -> Lines:
+        merit, lines = ("merit", ["merit = p + b"]) if self.weights else ("p", [])
+        if not self.is_grouped:
+            return [*lines, f"e = {merit}.topk({{active}}).indices"]
+        return [
+            *lines,
+            f"grouped = {merit}.unflatten(-1, ({{groups}}, -1))",
+            "sums = grouped.topk(2).values.sum(-1)",
+            "best = sums.topk({active_groups}).indices",
+            "closed = torch.full_like(sums, -math.inf).scatter(-1, best, 0)",
+            "e = (grouped + closed[..., None]).flatten(-2).topk({active}).indices",
+        ]
 
     def walk(self, walk: Walk, p: Sized) -> Sized:
         e = walk.indices("B·T", "K")
@@ -70,7 +78,7 @@ class Choose(Routing):
 
 
 class Shares(Routing):
-    operation = "shares"
+    operation, symbol = "shares", "w"
 
     @property
     def formula(self) -> str:
@@ -78,10 +86,13 @@ class Shares(Routing):
         total = " / Σⱼ p[t, e[t, j]]" if self.mixture.normalize else ""
         return f"w[t, k] = {scale}p[t, e[t, k]]{total}"
 
-    def compute(self, p: Tensor, e: Tensor) -> Tensor:
-        w = p.gather(-1, e.long())
-        total = w.sum(-1, keepdim=True) + 1e-20 if self.mixture.normalize else 1
-        return self.mixture.scale * w / total
+    @property
+    def lines(self) -> Lines:
+        return [
+            "w = p.gather(-1, e)",
+            *["w = w / (w.sum(-1, keepdim=True) + 1e-20)"] * self.mixture.normalize,
+            *["w = {share_scale} * w"] * (self.mixture.scale != 1),
+        ]
 
     def walk(self, walk: Walk, p: Sized, e: Sized) -> Sized:
         w = walk.run((p,), e.spec.wide(p.spec.width), (p.spec,), (p, e))
@@ -95,23 +106,17 @@ class ChosenExperts(Routing):
 
     operation, formula = "experts", "Y[t, k] = FFN[e[t, k]](X[t])"
     network: tuple[Node, ...] = ()  # one expert's own nodes, whose weights' names are the keys
+    reads = ("X", "e", "FFN")  # in place of weights, a function for each expert
+    lines = (
+        "Y = X.new_zeros(*e.shape, X.shape[-1])",
+        "for n in e.unique().tolist():",
+        "    b, t, k = torch.where(e == n)",
+        "    Y[b, t, k] = FFN[n](X[b, t])",
+    )
 
     @property
     def flops(self) -> str:
         return f"{4 + 2 * self.config.is_gated}·B·T·K·D·Fx"
-
-    def compute(
-        self, X: Tensor, e: Tensor, weights_of: Callable[[int], Mapping[str, Tensor]]
-    ) -> Tensor:
-        Y = X.new_zeros(*e.shape, X.shape[-1])
-        for expert in e.long().unique().tolist():
-            b, t, k = (e == expert).nonzero(as_tuple=True)
-            values, W = {INPUT: X[b, t]}, weights_of(expert)
-            for node in self.network:
-                own = (W[weight.name] for weight in node.weights.values())
-                values[node.name] = node.compute(*map(values.get, node.inputs.values()), *own)
-            Y[b, t, k] = values[self.network[-1].name]
-        return Y
 
     def walk(self, walk: Walk, X: Sized, e: Sized) -> Sized:
         """The visits are sorted by expert, and taken to fall evenly."""
@@ -129,9 +134,7 @@ class ChosenExperts(Routing):
 
 class MixExperts(Node):
     operation, formula = "mix_experts", "Δ[t] = Σₖ w[t, k] Y[t, k]"
-
-    def compute(self, w: Tensor, Y: Tensor) -> Tensor:
-        return (w[..., None, :] @ Y)[..., 0, :]
+    symbol, lines = "Δ", ("delta = (w[..., None] * Y).sum(-2)",)
 
     def walk(self, walk: Walk, w: Sized, Y: Sized) -> Sized:
         w = walk.cast(w, Y.spec.width).view("B·T·K", "1")
@@ -141,9 +144,9 @@ class MixExperts(Node):
 def experts(w: Writer, path: str, x: str) -> str:
     mixture, router = w.config.experts, f"{path}.router"
     assert mixture
-    z = w.linear(f"{router}.logits", "router", "Z", {"X": x}, "D", "T X", w.config.has_bias("ffn"))
+    u = w.linear(f"{router}.logits", "router", "U", {"X": x}, "D", "T X", w.config.has_bias("ffn"))
     scoring = Softmax if mixture.scoring == "softmax" else RouterSigmoid
-    p = w.add(scoring, f"{router}.scores", f"router_{mixture.scoring}", {"Z": z}).name
+    p = w.add(scoring, f"{router}.scores", f"router_{mixture.scoring}", {"U": u}).name
     bias = {"b": Weight(f"{router}.choice.bias", ("X",), False)} if mixture.choice_bias else {}
     e = w.add(Choose, f"{router}.choice", "choice", {"p": p}, "T K", bias).name
     shares = w.add(Shares, f"{router}.shares", "shares", {"p": p, "e": e}, "T K").name
@@ -163,6 +166,6 @@ def experts(w: Writer, path: str, x: str) -> str:
     if not mixture.shared:
         return mixed.name
     shared = feed_forward(w, f"{path}.shared", x, "Xs·Fx")
-    total = w.add(Add, f"{path}.sum", "with_shared", {"Δ": mixed.name, "S": shared})
+    total = w.add(Add, f"{path}.sum", "with_shared", {"Δ": mixed.name, "Δ_shared": shared})
     total.holds = (shares, visit.name)
     return total.name

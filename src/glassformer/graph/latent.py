@@ -5,13 +5,11 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from glassformer.graph.attention import Split
-from glassformer.graph.node import Node, Site
+from glassformer.graph.node import Constants, Lines, Node, Site
 from glassformer.graph.positions import Rotate
 from glassformer.graph.writer import Writer
 
 if TYPE_CHECKING:
-    from torch import Tensor
-
     from glassformer.costing.walk.glassformer import GlassformerWalk as Walk
     from glassformer.costing.walk.tape import Tensor as Sized
 
@@ -21,13 +19,18 @@ class JoinPosition(Node):
 
     operation, formula = "join", "Y[h, t] = concat(X[t, h], P[h, t])"
 
-    def compute(self, X: Tensor, P: Tensor) -> Tensor:
-        X = X.unflatten(-1, (self.config.n_heads, -1)).transpose(1, 2)
-        if P.ndim == 3:  # with no RoPE, no step has split it into heads
-            P = P.unflatten(-1, (-1, self.config.d_rotary)).transpose(1, 2)
-        Y = X.new_empty(*X.shape[:-1], self.config.d_head)
-        Y[..., : X.shape[-1]], Y[..., X.shape[-1] :] = X, P
-        return Y
+    @property
+    def lines(self) -> Lines:
+        is_split = self.config.positions == "rotary"  # by a step before RoPE
+        return [
+            "X = X.unflatten(-1, ({H}, -1)).transpose(1, 2)",
+            *["P = P.unflatten(-1, (-1, {Er})).transpose(1, 2)"] * (not is_split),
+            "Y = torch.cat([X, P.expand(-1, {H}, -1, -1)], dim=-1)",
+        ]
+
+    @property
+    def constants(self) -> Constants:
+        return {"H": self.config.n_heads, "Er": self.config.d_rotary}
 
     def walk(self, walk: Walk, X: Sized, P: Sized) -> Sized:
         """The gradients are views, which are copied or summed as they come to be used."""

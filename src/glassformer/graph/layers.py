@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from glassformer.graph.node import Node
+from glassformer.graph.code import variable
+from glassformer.graph.node import Constants, Lines, Node, Weight
 
 if TYPE_CHECKING:
-    from torch import Tensor
-
     from glassformer.costing.walk.glassformer import GlassformerWalk as Walk
     from glassformer.costing.walk.tape import Tensor as Sized
 
@@ -19,6 +17,7 @@ class Ids(Node):
     """What the model is given."""
 
     operation, formula = "ids", "ids = id(token)"
+    symbol = "ids"
 
     def walk(self, walk: Walk) -> Sized:
         return walk.ids(self.axes[1])
@@ -26,6 +25,7 @@ class Ids(Node):
 
 class Lookup(Node):
     operation, formula = "lookup", "X = W[ids]"
+    symbol, lines = "X", ("X = W[ids]",)
 
     @property
     def asides(self) -> Mapping[str, Mapping[str, Any]]:
@@ -33,18 +33,13 @@ class Lookup(Node):
         unplaced = {"rotary": ["rotary"], "none": ["no_positions"]}.get(self.config.positions, [])
         return {key: {} for key in shared + unplaced}
 
-    def compute(self, ids: Tensor, W: Tensor) -> Tensor:
-        return W[ids]
-
     def walk(self, walk: Walk, ids: Sized, W: Sized) -> Sized:
         return walk.embed(ids, W)
 
 
 class FirstSegment(Node):
-    operation, formula, reads_positions = "segment", "S[t] = W[0]", True
-
-    def compute(self, W: Tensor, t: Tensor) -> Tensor:
-        return W[0].expand(1, len(t), -1)
+    operation, formula, reads_positions = "segment", "X_segment[t] = W[0]", True
+    symbol, lines = "X_segment", ("X_segment = W[torch.zeros_like(t)]",)
 
     def walk(self, walk: Walk, W: Sized) -> Sized:
         return walk.embed(walk.indices(f"B·{self.axes[1]}"), W)
@@ -57,8 +52,13 @@ class Scale(Node):
     def formula(self) -> str:
         return f"Y = X · √{self.axes[-1]}"
 
-    def compute(self, X: Tensor) -> Tensor:
-        return X * math.sqrt(X.shape[-1])
+    @property
+    def lines(self) -> Lines:
+        return [f"Y = X * math.sqrt({{{self.axes[-1]}}})"]
+
+    @property
+    def constants(self) -> Constants:
+        return {"D": self.config.d_model, "De": self.config.d_embedding or 0}
 
     def walk(self, walk: Walk, X: Sized) -> Sized:
         return walk.scale(X)
@@ -66,21 +66,34 @@ class Scale(Node):
 
 class ScaleDown(Scale):
     formula = "Y = X / √D"
-
-    def compute(self, X: Tensor) -> Tensor:
-        return X / math.sqrt(X.shape[-1])
+    lines = ("Y = X / math.sqrt({D})",)
 
 
 class SoftCap(Node):
-    operation, formula = "cap", "Y = c · tanh(Z / c)"
+    """It bounds the scores or the logits, which keep their symbol."""
+
+    operation = "cap"
     cap = 1.0
+
+    @property
+    def symbol(self) -> str:  # type: ignore[override]
+        return next(iter(self.inputs))
+
+    @property
+    def formula(self) -> str:
+        return f"{self.symbol} ← c · tanh({self.symbol} / c)"
 
     @property
     def asides(self) -> Mapping[str, Mapping[str, Any]]:
         return {"cap": {"cap": self.cap}}
 
-    def compute(self, Z: Tensor) -> Tensor:
-        return self.cap * (Z / self.cap).tanh()
+    @property
+    def lines(self) -> Lines:
+        return [f"{self.symbol} = {{cap}} * torch.tanh({self.symbol} / {{cap}})"]
+
+    @property
+    def constants(self) -> Constants:
+        return {"cap": self.cap}
 
     def walk(self, walk: Walk, Z: Sized) -> Sized:
         return walk.scale(walk.map(walk.scale(Z), keeps="result"))
@@ -93,8 +106,9 @@ class Add(Node):
     def formula(self) -> str:
         return f"Y = {' + '.join(self.inputs)}"
 
-    def compute(self, X: Tensor, Y: Tensor) -> Tensor:
-        return X + Y
+    @property
+    def lines(self) -> Lines:
+        return [f"Y = {' + '.join(map(variable, self.inputs))}"]
 
     def walk(self, walk: Walk, X: Sized, Y: Sized) -> Sized:
         return walk.add(X, Y)
@@ -102,9 +116,7 @@ class Add(Node):
 
 class Multiply(Node):
     operation, formula = "multiply", "Y = X ⊙ U"
-
-    def compute(self, X: Tensor, U: Tensor) -> Tensor:
-        return X * U
+    lines: Lines = ("Y = X * U",)
 
     def walk(self, walk: Walk, X: Sized, U: Sized) -> Sized:
         return walk.multiply(X, U)
@@ -112,12 +124,20 @@ class Multiply(Node):
 
 class Linear(Node):
     operation = "linear"
-    symbol = "Y"  # of its result
 
     @property
     def formula(self) -> str:
-        product = f"{self.symbol} = {next(iter(self.inputs))} Wᵀ"
-        return f"{product} + b" if "b" in self.weights else product
+        X, W, *b = self.reads
+        return " + ".join([f"{self.symbol} = {X} {W}ᵀ", *b])
+
+    @property
+    def lines(self) -> Lines:
+        X, W, *b = self.reads
+        return [" + ".join([f"{variable(self.symbol)} = {X} @ {W}.T", *b])]
+
+    @property
+    def matrix(self) -> Weight:
+        return next(iter(self.weights.values()))
 
     @property
     def rows(self) -> str:
@@ -126,15 +146,12 @@ class Linear(Node):
 
     @property
     def flops(self) -> str:
-        n_out, n_in = self.weights["W"].shape[-2:]
+        n_out, n_in = self.matrix.shape[-2:]
         return f"2·{self.rows}·{n_in}·{n_out}"
 
     @property
     def asides(self) -> Mapping[str, Mapping[str, Any]]:
-        return {} if self.weights["W"].is_counted else {"tied": {}}
-
-    def compute(self, X: Tensor, W: Tensor, b: Tensor | float = 0.0) -> Tensor:
-        return X @ W.T + b
+        return {} if self.matrix.is_counted else {"tied": {}}
 
     def walk(self, walk: Walk, X: Sized, W: Sized, b: Sized | None = None) -> Sized:
         return walk.layer(X, W, b)
@@ -147,6 +164,10 @@ class Norm(Node):
     @property
     def gain(self) -> str:
         return "(1 + γ)" if self.is_offset else "γ"
+
+    @property
+    def constants(self) -> Constants:
+        return {"eps": self.eps}
 
     @property
     def asides(self) -> Mapping[str, Mapping[str, Any]]:
@@ -162,9 +183,14 @@ class LayerNorm(Norm):
     def formula(self) -> str:
         return f"Y = {self.gain} ⊙ (X − mean X) / √(var X + ε) + β"
 
-    def compute(self, X: Tensor, gain: Tensor, shift: Tensor) -> Tensor:
-        mean, variance = X.mean(-1, keepdim=True), X.var(-1, keepdim=True, correction=0)
-        return (self.is_offset + gain) * (X - mean) / (variance + self.eps).sqrt() + shift
+    @property
+    def lines(self) -> Lines:
+        gain = self.gain.replace("γ", "gamma")
+        return [
+            "mean = X.mean(-1, keepdim=True)",
+            "var = ((X - mean) ** 2).mean(-1, keepdim=True)",
+            f"Y = {gain} * (X - mean) / torch.sqrt(var + {{eps}}) + beta",
+        ]
 
     def walk(self, walk: Walk, X: Sized, gain: Sized, shift: Sized) -> Sized:
         return walk.layer_norm(X, self.as_used(walk, gain, X), walk.cast(shift, X.spec.width))
@@ -175,8 +201,10 @@ class RMSNorm(Norm):
     def formula(self) -> str:
         return f"Y = {self.gain} ⊙ X / √(mean X² + ε)"
 
-    def compute(self, X: Tensor, gain: Tensor) -> Tensor:
-        return (self.is_offset + gain) * X / ((X * X).mean(-1, keepdim=True) + self.eps).sqrt()
+    @property
+    def lines(self) -> Lines:
+        gain = self.gain.replace("γ", "gamma")
+        return [f"Y = {gain} * X / torch.sqrt((X**2).mean(-1, keepdim=True) + {{eps}})"]
 
     def walk(self, walk: Walk, X: Sized, gain: Sized) -> Sized:
         stays_in_block = self.part not in ("embedding", "final_norm", "head")
@@ -197,9 +225,7 @@ class Activation(Node):
 
 class ReLU(Activation):
     formula = "Y = max(0, X)"
-
-    def compute(self, X: Tensor) -> Tensor:
-        return X.clamp(min=0)
+    lines = ("Y = X.clamp(min=0)",)
 
     def walk(self, walk: Walk, X: Sized) -> Sized:
         return walk.map(X, keeps="result")
@@ -207,37 +233,33 @@ class ReLU(Activation):
 
 class GELU(Activation):
     formula = "Y = X (1 + erf(X / √2)) / 2"
-
-    def compute(self, X: Tensor) -> Tensor:
-        return X * (1 + (X / math.sqrt(2)).erf()) / 2
+    lines = ("Y = X * (1 + torch.erf(X / math.sqrt(2))) / 2",)
 
 
 class TanhGELU(Activation):
     formula = "Y = X (1 + tanh(√(2/π) (X + 0.044715 X³))) / 2"
-
-    def compute(self, X: Tensor) -> Tensor:
-        return X * (1 + (math.sqrt(2 / math.pi) * (X + 0.044715 * X**3)).tanh()) / 2
+    lines = ("Y = X * (1 + torch.tanh(math.sqrt(2 / math.pi) * (X + 0.044715 * X**3))) / 2",)
 
 
 class SiLU(Activation):
     formula = "Y = X / (1 + exp(−X))"
-
-    def compute(self, X: Tensor) -> Tensor:
-        return X / (1 + (-X).exp())
+    lines = ("Y = X * torch.sigmoid(X)",)
 
 
 class ClampedSiLU(Activation):
+    lines = ("g = X.clamp(max={limit})", "Y = g * torch.sigmoid({sharpness} * g)")
+
     @property
     def formula(self) -> str:
         clamp = self.config.gate_clamp
         assert clamp
         return f"Y = g / (1 + exp(−{clamp.sharpness:g} g));  g = min(X, {clamp.limit:g})"
 
-    def compute(self, X: Tensor) -> Tensor:
+    @property
+    def constants(self) -> Constants:
         clamp = self.config.gate_clamp
         assert clamp
-        g = X.clamp(max=clamp.limit)
-        return g / (1 + (-clamp.sharpness * g).exp())
+        return {"limit": clamp.limit, "sharpness": clamp.sharpness}
 
     def walk(self, walk: Walk, X: Sized) -> Sized:
         g = walk.map(X, keeps="input")
@@ -245,14 +267,16 @@ class ClampedSiLU(Activation):
 
 
 class ClampedMultiply(Multiply):
+    lines = ("Y = X * (U.clamp(-{limit}, {limit}) + 1)",)
+
     @property
     def formula(self) -> str:  # type: ignore[override]
         limit = self.config.value_of("gate_clamp.limit")
         return f"Y = X ⊙ (clamp(U, −{limit:g}, {limit:g}) + 1)"
 
-    def compute(self, X: Tensor, U: Tensor) -> Tensor:
-        limit = self.config.value_of("gate_clamp.limit")
-        return X * (U.clamp(-limit, limit) + 1)
+    @property
+    def constants(self) -> Constants:
+        return {"limit": self.config.value_of("gate_clamp.limit")}
 
     def walk(self, walk: Walk, X: Sized, U: Sized) -> Sized:
         return walk.multiply(X, walk.shift(walk.map(U, keeps="input")))
@@ -272,20 +296,23 @@ class LeanGate(Node):
 
 
 class Sigmoid(Node):
-    operation, formula = "sigmoid", "Y = 1 / (1 + exp(−Z))"
+    operation = "sigmoid"
 
-    def compute(self, Z: Tensor) -> Tensor:
-        return 1 / (1 + (-Z).exp())
+    @property
+    def formula(self) -> str:
+        return f"{self.symbol} = 1 / (1 + exp(−U))"
 
-    def walk(self, walk: Walk, Z: Sized) -> Sized:
-        return walk.map(Z, keeps="result")
+    @property
+    def lines(self) -> Lines:
+        return [f"{variable(self.symbol)} = torch.sigmoid(U)"]
+
+    def walk(self, walk: Walk, U: Sized) -> Sized:
+        return walk.map(U, keeps="result")
 
 
 class SigmoidGate(Multiply):
     formula = "Y = X ⊙ 1 / (1 + exp(−U))"
-
-    def compute(self, X: Tensor, U: Tensor) -> Tensor:
-        return X / (1 + (-U).exp())
+    lines = ("Y = X * torch.sigmoid(U)",)
 
     def walk(self, walk: Walk, X: Sized, U: Sized) -> Sized:
         return walk.multiply(X, walk.map(U, keeps="result"))
@@ -302,11 +329,20 @@ class Dropout(Node):
 
 
 class Softmax(Node):
-    operation, formula = "softmax", "p[t, j] = exp Z[t, j] / Σₖ exp Z[t, k]"
+    operation, symbol = "softmax", "p"
 
-    def compute(self, Z: Tensor) -> Tensor:
-        powers = (Z - Z.amax(-1, keepdim=True)).exp()  # less the largest, so that none overflows
-        return powers / powers.sum(-1, keepdim=True)
+    @property
+    def formula(self) -> str:
+        (Z,) = self.inputs
+        return f"p[t, j] = exp {Z}[t, j] / Σₖ exp {Z}[t, k]"
+
+    @property
+    def lines(self) -> Lines:
+        (Z,) = self.inputs
+        return [
+            f"powers = torch.exp({Z} - {Z}.amax(-1, keepdim=True))",  # so that none overflows
+            f"{self.symbol} = powers / powers.sum(-1, keepdim=True)",
+        ]
 
     def walk(self, walk: Walk, Z: Sized) -> Sized:
         return walk.softmax(Z, 4)

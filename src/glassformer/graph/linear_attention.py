@@ -2,36 +2,36 @@
 
 from __future__ import annotations
 
-import math
 from functools import partial
 from typing import TYPE_CHECKING
 
 from glassformer.config.mechanisms import LINEAR_CHUNK
 from glassformer.graph.attention import Heads, Merge, Split
 from glassformer.graph.layers import Multiply, RMSNorm, Sigmoid
-from glassformer.graph.node import Node, Site, Weight, in_brief
+from glassformer.graph.node import Constants, Lines, Node, Site, Weight, in_brief
 from glassformer.graph.writer import Writer
 
 if TYPE_CHECKING:
-    from torch import Tensor
-
     from glassformer.costing.walk.glassformer import GlassformerWalk as Walk
     from glassformer.costing.walk.tape import Tensor as Sized
 
 
 class ShortConvolution(Node):
     operation = "convolve"
+    lines = (
+        "padded = torch.nn.functional.pad(X, (0, 0, {taps} - 1, 0))",
+        "U = (padded.unfold(1, {taps}, 1) * W[:, 0]).sum(-1)",
+        "Y = U * torch.sigmoid(U)",
+    )
 
     @property
     def formula(self) -> str:
         last = self.config.value_of("linear_attention.conv_width") - 1
         return f"Y[t, c] = silu(Σᵢ W[c, {last} − i] X[t − i, c]),  i = 0 … {last}"
 
-    def compute(self, X: Tensor, W: Tensor) -> Tensor:
-        Z, T = X.new_zeros(X.shape), X.shape[1]
-        for i in range(min(W.shape[-1], T)):
-            Z[:, i:] += W[:, 0, -1 - i] * X[:, : T - i]
-        return Z / (1 + (-Z).exp())
+    @property
+    def constants(self) -> Constants:
+        return {"taps": self.config.value_of("linear_attention.conv_width")}
 
     def walk(self, walk: Walk, X: Sized, W: Sized) -> Sized:
         rows, channels, width = X.spec
@@ -50,9 +50,7 @@ class ShortConvolution(Node):
 
 class UnitLength(Node):
     operation, formula = "unit", "Y = X / √(Σ X² + ε)"
-
-    def compute(self, X: Tensor) -> Tensor:
-        return X / ((X * X).sum(-1, keepdim=True) + 1e-6).sqrt()
+    lines = ("Y = X / torch.sqrt((X**2).sum(-1, keepdim=True) + 1e-6)",)
 
     def walk(self, walk: Walk, X: Sized) -> Sized:
         X = walk.cast(X, 4)
@@ -61,18 +59,16 @@ class UnitLength(Node):
 
 
 class LogDecay(Node):
-    operation, formula = "decay", "ln α = −exp(a) · ln(1 + exp(Z + b))"
+    operation, formula = "decay", "ln α = −exp(a) · ln(1 + exp(U + b))"
+    symbol, lines = "ln α", ("log_alpha = -a.exp() * torch.logaddexp(U + b, torch.zeros_like(U))",)
 
-    def compute(self, Z: Tensor, a: Tensor, b: Tensor) -> Tensor:
-        return -a.exp() * (Z + b).logaddexp(Z.new_zeros(()))
-
-    def walk(self, walk: Walk, Z: Sized, a: Sized, b: Sized) -> Sized:
+    def walk(self, walk: Walk, U: Sized, a: Sized, b: Sized) -> Sized:
         rate = walk.scale(walk.map(walk.cast(a, 4), keeps="result"))
-        return walk.multiply(walk.map(walk.add(walk.cast(Z, 4), b), keeps="input"), rate)
+        return walk.multiply(walk.map(walk.add(walk.cast(U, 4), b), keeps="input"), rate)
 
 
 class DeltaRule(Node):
-    operation = "recur"
+    operation, symbol = "recur", "O"
     formula = "S ← α[t] S\nS ← S + K[t] ⊗ β[t] (V[t] − K[t] S)\nO[t] = Q[t] S / √Ek"
 
     @property
@@ -80,16 +76,27 @@ class DeltaRule(Node):
         """The model works in chunks, and Tc is the sum of the squares of their lengths."""
         return "6·B·Hv·T·Ek·Ew + 4·B·Hv·Tc·Ek + 2·B·Hv·Tc·Ew"
 
-    def compute(self, Q: Tensor, K: Tensor, V: Tensor, beta: Tensor, log_alpha: Tensor) -> Tensor:
-        (B, H, T, _), E = V.shape, K.shape[-1]
-        own = [head * K.shape[1] // H for head in range(H)]
-        Q, K, S, out = Q[:, own], K[:, own], V.new_zeros(B, H, E, V.shape[-1]), V.clone()
-        for t in range(T):
-            q, k, v = Q[:, :, t, None], K[:, :, t, None], V[:, :, t, None]  # rows, (B, H, 1, E)
-            S = log_alpha[:, t, :, None, None].exp() * S
-            S = S + k.mT @ (beta[:, t, :, None, None] * (v - k @ S))
-            out[:, :, t, None] = q @ S / math.sqrt(E)
-        return out
+    @property
+    def constants(self) -> Constants:
+        linear = self.config.linear_attention
+        assert linear
+        sizes = {"Hv": linear.value_heads, "Ek": linear.d_key, "Ew": linear.d_value}
+        return sizes | {"sharing": linear.value_heads // linear.key_heads}
+
+    @property
+    def lines(self) -> Lines:
+        """Each of q, k and v is one row for each head, (B, Hv, 1, E)."""
+        shared = [f"{X} = {X}.repeat_interleave({{sharing}}, dim=1)" for X in "QK"]
+        return [
+            *(shared if self.constants["sharing"] != 1 else ()),
+            "S = V.new_zeros(len(V), {Hv}, {Ek}, {Ew})",
+            "O = torch.zeros_like(V)",
+            "for t in range(V.shape[2]):",
+            "    q, k, v = Q[:, :, t, None], K[:, :, t, None], V[:, :, t, None]",
+            "    S = log_alpha[:, t, :, None, None].exp() * S",
+            "    S = S + k.mT @ (beta[:, t, :, None, None] * (v - k @ S))",
+            "    O[:, :, t, None] = q @ S / math.sqrt({Ek})",
+        ]
 
     def walk(
         self, walk: Walk, Q: Sized, K: Sized, V: Sized, beta: Sized, log_alpha: Sized
@@ -143,9 +150,7 @@ def _walk_chunk(walk: Walk, length: str, is_last: bool, *inputs: Sized) -> Sized
 
 class SiLUGate(Multiply):
     formula = "Y = X ⊙ U / (1 + exp(−U))"
-
-    def compute(self, X: Tensor, U: Tensor) -> Tensor:
-        return X * U / (1 + (-U).exp())
+    lines = ("Y = X * U * torch.sigmoid(U)",)
 
     def walk(self, walk: Walk, X: Sized, U: Sized) -> Sized:
         return walk.multiply(X, walk.map(U, keeps="input"))
@@ -176,9 +181,10 @@ def linear_attention(w: Writer, path: str, x: str) -> str:
     inputs = {"Q": unit_heads("q", q), "K": unit_heads("k", k)}
     values = w.add(Split, f"{path}.v_heads", "state_heads", {"V": v}, "Hv T Ew")
     values.width, values.site, inputs["V"] = linear.d_value, Site(f"{path}.core", 2), values.name
-    write = {"Z": project("write", "write", "Z", "Hv")}
-    inputs["β"] = w.add(Sigmoid, f"{path}.strength", "strength", write).name
-    forget = {"Z": project("forget", "forget", "Z", "Hv")}
+    write = {"U": project("write", "write", "U", "Hv")}
+    strength = w.add(Sigmoid, f"{path}.strength", "strength", write)
+    strength.symbol, inputs["β"] = "β", strength.name
+    forget = {"U": project("forget", "forget", "U", "Hv")}
     names = {"a": "log_rate", "b": "bias"}
     rates = {key: Weight(f"{path}.decay.{name}", ("Hv",)) for key, name in names.items()}
     inputs["ln α"] = w.add(LogDecay, f"{path}.decay", "decay", forget, weights=rates).name

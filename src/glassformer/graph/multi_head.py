@@ -49,19 +49,19 @@ def attention(w: Writer, path: str, x: str, window: int | None) -> str:
     if w.training == "fused" and not config.needs_explicit_attention:
         mixed = attend(FusedCore, "core", "mixed", {"Q": q, "K": k, "V": v} | bias, f"{H} {T} {E}")
     else:
-        z = attend(Scores, "core.scores", "scores", {"Q": q, "K": k}, f"{H} {T} {heads.keys}")
+        r = attend(Scores, "core.scores", "scores", {"Q": q, "K": k}, f"{H} {T} {heads.keys}")
         if config.score_cap:
-            capped = w.add(SoftCap, f"{path}.core.capped", "capped_scores", {"Z": z})
-            capped.cap, z = config.score_cap, capped.name
+            capped = w.add(SoftCap, f"{path}.core.capped", "capped_scores", {"R": r})
+            capped.cap, r = config.score_cap, capped.name
         if bias:
-            z = attend(Biased, "core.masked", "biased", {"Z": z} | bias)
+            r = attend(Biased, "core.masked", "biased", {"R": r} | bias)
         elif is_causal or (w.training and heads.keys == "S"):
-            z = attend(Mask, "core.masked", "masked", {"Z": z})
+            r = attend(Mask, "core.masked", "masked", {"R": r})
         topic = f"{'cross' if is_cross else w.stack}_weights"
-        a = attend(WeightsWithSinks if sinks else Weights, "core.weights", topic, {"Z": z} | sinks)
+        a = attend(WeightsWithSinks if sinks else Weights, "core.weights", topic, {"R": r} | sinks)
         dropped = w.dropout(f"{path}.core.dropout", a, config.attention_dropout)
         mixed = attend(Mix, "core", "mixed", {"A": dropped, "V": v}, f"{H} {T} {E}")
-        w.nodes[mixed].holds = (z,)
+        w.nodes[mixed].holds = (r,)
         held = (a,)
     merged = attend(Merge, "merged", "merged", {"O": mixed}, f"{T} {H}·{E}")
     w.nodes[merged].holds = held

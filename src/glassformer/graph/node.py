@@ -2,9 +2,11 @@
 
 from collections.abc import Mapping, Sequence
 from copy import copy
+from types import ModuleType
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
 from glassformer.config.model import ModelConfig
+from glassformer.graph.code import Constant, literal, run, variable
 
 if TYPE_CHECKING:
     from collections.abc import Callable
@@ -16,6 +18,8 @@ if TYPE_CHECKING:
 INPUT, MEMORY, BIAS = "input", "memory", "bias"
 
 Shape = tuple[str, ...]  # of symbols, such as ("H·E", "D")
+Lines = Sequence[str]  # of code, with "{name}" in the place of each constant
+Constants = Mapping[str, Constant]
 
 
 class Weight(NamedTuple):
@@ -34,13 +38,13 @@ class Site(NamedTuple):
 class Node:
     """Each subclass is a kind of operation. An instance is one use of it in a model.
 
-    `compute` is the formula as textbook code, on real tensors. `walk` tells the memory walk what
-    the model allocates and saves for it. Both take the inputs and then the weights, in order.
+    `lines` are the formula as textbook code, which `compute` runs on real tensors. `walk` tells the
+    memory walk what the model allocates and saves. Both take the inputs and then the weights.
     """
 
     operation: ClassVar[str]
-    reads_positions: ClassVar[bool] = False  # `compute` then also takes t = 0, 1, 2, …
-    compute: "Callable[..., Any]"
+    reads_positions: ClassVar[bool] = False  # its code then also reads t = [[0, 1, 2, …]]
+    symbol = "Y"  # of its result
     walk: "Callable[..., Sized]"
 
     def __init__(
@@ -68,6 +72,31 @@ class Node:
     @property
     def formula(self) -> str:
         raise NotImplementedError
+
+    @property
+    def lines(self) -> Lines:
+        """Only the branch that this model takes. What only a training step has needs none."""
+        return ()
+
+    @property
+    def constants(self) -> Constants:
+        return {}
+
+    @property
+    def code(self) -> str:
+        return self.filled(self.lines)
+
+    def filled(self, lines: Lines) -> str:
+        return "\n".join(lines).format_map({k: literal(v) for k, v in self.constants.items()})
+
+    @property
+    def reads(self) -> tuple[str, ...]:
+        """The symbols that its code is given, in order."""
+        return (*self.inputs, *self.weights, *("t",) * self.reads_positions)
+
+    def compute(self, torch: ModuleType, *operands: Any) -> Any:
+        given = dict(zip(map(variable, self.reads), operands, strict=True))
+        return run(self.code, torch, given)[variable(self.symbol)]
 
     @property
     def flops(self) -> str:

@@ -6,15 +6,34 @@ import math
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+from glassformer.config.mechanisms import RopeScaling
 from glassformer.config.model import ModelConfig
+from glassformer.graph.code import Constant
 from glassformer.graph.layers import Add
-from glassformer.graph.node import Node
+from glassformer.graph.node import Constants, Lines, Node
 
 if TYPE_CHECKING:
-    from torch import Tensor
-
     from glassformer.costing.walk.glassformer import GlassformerWalk as Walk
     from glassformer.costing.walk.tape import Tensor as Sized
+
+_BLEND = "omega = kept * omega + (1 - kept) * omega / {factor}"
+_SLOWING = {
+    "linear": ["omega = omega / {factor}"],
+    "llama3": [
+        "turns = {original} * omega / (2 * math.pi)",
+        "kept = ((turns - {low}) / ({high} - {low})).clamp(0, 1)",
+        _BLEND,
+    ],
+    "yarn": ["kept = (({slow} - i) / ({slow} - {fast})).clamp(0, 1)", _BLEND],
+    "dynamic": [
+        "growth = 1 + {factor} * max(0, len(t) / {original} - 1)",
+        "omega = omega / growth ** (i / max(1, len(i) - 1))",
+    ],
+    "longrope": [
+        "s = {long_factors} if len(t) > {original} else {short_factors}",
+        "omega = omega / X.new_tensor(s)",
+    ],
+}
 
 
 class AddPositions(Add):
@@ -23,22 +42,27 @@ class AddPositions(Add):
 
 
 class LearnedPositions(Node):
-    operation, reads_positions = "learned_positions", True
+    operation, symbol, reads_positions = "learned_positions", "P", True
 
     @property
     def formula(self) -> str:
         offset = self.config.position_offset
         return f"P[t] = W[t + {offset}]" if offset else "P[t] = W[t]"
 
-    def compute(self, W: Tensor, t: Tensor) -> Tensor:
-        return W[t.long() + self.config.position_offset][None]
+    @property
+    def lines(self) -> Lines:
+        return ["P = W[t + {offset}]" if self.config.position_offset else "P = W[t]"]
+
+    @property
+    def constants(self) -> Constants:
+        return {"offset": self.config.position_offset}
 
     def walk(self, walk: Walk, W: Sized) -> Sized:
         return walk.embed(walk.positions(self.stack), W)
 
 
 class Waves(Node):
-    operation, reads_positions = "waves", True
+    operation, symbol, reads_positions = "waves", "P", True
 
     @property
     def formula(self) -> str:
@@ -46,25 +70,29 @@ class Waves(Node):
         pair = "P[t, 2i], P[t, 2i+1]" if interleaved else "P[t, i], P[t, i+D/2]"
         return f"{pair} = sin ωᵢt, cos ωᵢt;  ωᵢ = 10000^(−2i/D)"
 
-    def compute(self, t: Tensor) -> Tensor:
-        D = self.config.d_model
-        angles = t[:, None] * 10_000 ** (-t.new_tensor(range(0, D, 2)) / D)
-        sines, cosines = angles.sin(), angles.cos()[:, : D // 2]
-        P = t.new_empty(len(t), D)
-        if self.config.positions == "sinusoidal":
-            P[:, 0::2], P[:, 1::2] = sines, cosines
-        else:
-            P[:, : D - D // 2], P[:, D - D // 2 :] = sines, cosines
-        return P[None]
+    @property
+    def lines(self) -> Lines:
+        is_interleaved = self.config.positions == "sinusoidal"
+        interleaved = "P = torch.stack([angle.sin(), angle.cos()], dim=-1).flatten(-2)"
+        return [
+            "omega = 10000 ** (-torch.arange(0, {D}, 2).to(t) / {D})",
+            "angle = t[..., None] * omega",
+            interleaved if is_interleaved else "P = torch.cat([angle.sin(), angle.cos()], dim=-1)",
+            *["P = P[..., :{D}]"] * (self.config.d_model % 2),
+        ]
+
+    @property
+    def constants(self) -> Constants:
+        return {"D": self.config.d_model}
 
     def walk(self, walk: Walk) -> Sized:
         return walk.by_position(self.stack, "D", walk.stored)
 
 
 class Rotate(Node):
-    """It turns the first R channels of each head, which are usually all E of them."""
+    """It turns the first Er channels of each head, which are usually all E of them."""
 
-    operation, reads_positions = "rotate", True
+    operation = "rotate"
 
     @property
     def is_partial(self) -> bool:
@@ -72,19 +100,17 @@ class Rotate(Node):
 
     @property
     def formula(self) -> str:
-        R = "E" if self.config.d_rotary == self.config.d_head else "R"
-        R = "Er" if self.config.latent else R
-        a, b = ("2i", "2i+1") if self.config.rope_interleaved else ("i", f"i+{R}/2")
+        a, b = ("2i", "2i+1") if self.config.rope_interleaved else ("i", f"i+{self.width}/2")
         lines = [
             f"Y[{a}] = X[{a}] cos ωᵢt − X[{b}] sin ωᵢt",
             f"Y[{b}] = X[{b}] cos ωᵢt + X[{a}] sin ωᵢt",
-            f"ωᵢ = {self.config.rope_theta:.10g}^(−2i/{R})"
+            f"ωᵢ = {self.config.rope_theta:.10g}^(−2i/{self.width})"
             + (" / sᵢ" if self.config.rope_scaling else ""),
         ]
         if self.gain != 1:
             lines.append(f"cos, sin ← {self.gain:.6g} cos, {self.gain:.6g} sin")
         if self.is_partial:
-            lines.append(f"Y[j] = X[j]  (j ≥ R = {self.config.d_rotary})")
+            lines.append(f"Y[j] = X[j]  (j ≥ Er = {self.config.d_rotary})")
         return "\n".join(lines)
 
     @property
@@ -101,43 +127,40 @@ class Rotate(Node):
             asides[key] = {"factor": scaling.factor, "original": scaling.original_context}
         return asides
 
-    def speed(self, pair: int, length: int) -> float:
-        """ωᵢ, in radians a position, in a text of this length."""
-        theta, R, scaling = self.config.rope_theta, self.config.d_rotary, self.config.rope_scaling
-        speed = theta ** (-2 * pair / R)
-        if scaling is None:
-            return speed
-        factor, original = scaling.factor, scaling.original_context
-        if scaling.kind == "longrope":
-            return (
-                speed / (scaling.long_factors if length > original else scaling.short_factors)[pair]
-            )
-        if scaling.kind == "dynamic":
-            theta *= (factor * max(1, length / original) - factor + 1) ** (R / max(R - 2, 1))
-            return theta ** (-2 * pair / R)
-        kept = 0.0
-        low, high = scaling.low_freq_factor, scaling.high_freq_factor
-        if scaling.kind == "llama3":
-            kept = (original * speed / math.tau - low) / (high - low)
-        if scaling.kind == "yarn":
-            fast, slow = (R / 2 * math.log(original / math.tau / n, theta) for n in (high, low))
-            if scaling.whole_pairs:
-                fast, slow = math.floor(fast), math.ceil(slow)
-            fast, slow = max(fast, 0), min(slow, R - 1)
-            kept = 1 - (pair - fast) / (slow - fast or 0.001)
-        kept = min(1.0, max(0.0, kept))
-        return kept * speed + (1 - kept) * speed / factor
+    @property
+    def constants(self) -> Constants:
+        config, Er = self.config, self.config.d_rotary
+        constants = {"theta": config.rope_theta, "gain": self.gain, "E": config.d_head, "Er": Er}
+        return constants | (_of_scaling(config, config.rope_scaling) if config.rope_scaling else {})
 
-    def compute(self, X: Tensor, t: Tensor) -> Tensor:
-        R = self.config.d_rotary
-        angles = t[:, None] * t.new_tensor([self.speed(i, len(t)) for i in range(R // 2)])
-        cos, sin = self.gain * angles.cos(), self.gain * angles.sin()
-        neighbours, halves = (slice(0, R, 2), slice(1, R, 2)), (slice(R // 2), slice(R // 2, R))
-        a, b = neighbours if self.config.rope_interleaved else halves
-        Y = X.clone()
-        Y[..., a] = X[..., a] * cos - X[..., b] * sin
-        Y[..., b] = X[..., b] * cos + X[..., a] * sin
-        return Y
+    @property
+    def width(self) -> str:
+        """The symbol for the number of channels that turn."""
+        return "E" if self.config.d_rotary == self.config.d_head else "Er"
+
+    @property
+    def angle_lines(self) -> Lines:
+        scaling, gain = self.config.rope_scaling, "{gain} * " * (self.gain != 1)
+        return [
+            "t = torch.arange(X.shape[-2]).to(X)",
+            f"i = torch.arange({{{self.width}}} // 2).to(X)",
+            f"omega = {{theta}} ** (-2 * i / {{{self.width}}})",
+            *(_SLOWING[scaling.kind] if scaling else ()),
+            "angle = t[:, None] * omega",
+            f"cos, sin = {gain}angle.cos(), {gain}angle.sin()",
+        ]
+
+    @property
+    def lines(self) -> Lines:
+        turning = "X[..., :{Er}]" if self.is_partial else "X"
+        turned = "a * cos - b * sin, b * cos + a * sin"
+        if self.config.rope_interleaved:
+            pairs = f"a, b = {turning}.unflatten(-1, (-1, 2)).unbind(-1)"
+            turn = f"Y = torch.stack([{turned}], dim=-1).flatten(-2)"
+        else:
+            pairs, turn = f"a, b = {turning}.chunk(2, dim=-1)", f"Y = torch.cat([{turned}], dim=-1)"
+        rest = ["Y = torch.cat([Y, X[..., {Er}:]], dim=-1)"] * self.is_partial
+        return [*self.angle_lines, pairs, turn, *rest]
 
     def walk(self, walk: Walk, X: Sized) -> Sized:
         is_faster = _has_faster_equal(self.config)
@@ -168,6 +191,27 @@ class Rotate(Node):
             sin = walk.cast(sin, X.spec.width)
         both = walk.run((turned, partners), X.spec, ("same", X.spec), (sin,), scratch=(sin.spec,))
         return walk.cast(both, cos.spec.width)
+
+
+def _of_scaling(config: ModelConfig, scaling: RopeScaling) -> dict[str, Constant]:
+    original, low, high = (
+        scaling.original_context,
+        scaling.low_freq_factor,
+        scaling.high_freq_factor,
+    )
+    constants: dict[str, Constant] = {"factor": scaling.factor, "original": original}
+    if scaling.kind == "longrope":
+        by_pair = {"short_factors": scaling.short_factors, "long_factors": scaling.long_factors}
+        return constants | by_pair
+    if scaling.kind != "yarn":
+        return constants | {"low": low, "high": high}
+    # The pairs that make so many turns in the original context.
+    Er, theta = config.d_rotary, config.rope_theta
+    fast, slow = (Er / 2 * math.log(original / math.tau / turns, theta) for turns in (high, low))
+    if scaling.whole_pairs:
+        fast, slow = math.floor(fast), math.ceil(slow)
+    fast, slow = max(fast, 0), min(slow, Er - 1)
+    return constants | {"fast": fast, "slow": slow if slow != fast else fast + 0.001}
 
 
 def _has_faster_equal(config: ModelConfig) -> bool:

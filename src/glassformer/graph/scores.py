@@ -2,58 +2,63 @@
 
 from __future__ import annotations
 
-import math
 from typing import TYPE_CHECKING
 
 from glassformer.graph.attention import Mask, Weights
-from glassformer.graph.node import Node
+from glassformer.graph.node import Constants, Lines, Node
 
 if TYPE_CHECKING:
-    from torch import Tensor
-
     from glassformer.costing.walk.glassformer import GlassformerWalk as Walk
     from glassformer.costing.walk.tape import Tensor as Sized
 
 
 class Sinks(Node):
     operation, formula = "sinks", "s[h] = W[h]"
-
-    def compute(self, W: Tensor) -> Tensor:
-        return W[None, :, None, None]
+    symbol, lines = "s", ("s = W[None, :, None, None]",)
 
     def walk(self, walk: Walk, W: Sized) -> Sized:
         return W
 
 
 class WeightsWithSinks(Weights):
-    formula = "A[i, j] = exp Z[i, j] / (exp s + Σₖ exp Z[i, k])"
+    formula = "A[i, j] = exp R[i, j] / (exp s + Σₖ exp R[i, k])"
+    lines = (
+        "top = R.amax(-1, keepdim=True).maximum(s)",
+        "powers = torch.exp(R - top)",
+        "A = powers / (torch.exp(s - top) + powers.sum(-1, keepdim=True))",
+    )
 
-    def compute(self, Z: Tensor, s: Tensor) -> Tensor:  # type: ignore[override]
-        top = Z.amax(-1, keepdim=True).maximum(s)
-        powers = (Z - top).exp()
-        return powers / ((s - top).exp() + powers.sum(-1, keepdim=True))
-
-    def walk(self, walk: Walk, Z: Sized, s: Sized) -> Sized:  # type: ignore[override]
-        rows, keys, width = Z.spec
-        A = walk.softmax(walk.concatenate([Z, walk.cast(s, width)], rows, f"{keys}k"))
+    def walk(self, walk: Walk, R: Sized, s: Sized) -> Sized:  # type: ignore[override]
+        rows, keys, width = R.spec
+        A = walk.softmax(walk.concatenate([R, walk.cast(s, width)], rows, f"{keys}k"))
         return self.zero_blind_rows(walk, walk.slice(A, rows, keys))
 
 
 class DistanceBias(Node):
     operation, formula, reads_positions = "distance_bias", "P[h, i, j] = W[bucket(i − j), h]", True
+    symbol = "P"
 
-    def compute(self, W: Tensor, t: Tensor) -> Tensor:
-        behind, limit = t[:, None] - t, self.config.value_of("relative_bias.max_distance")
-        count = len(W) if self.stack == "decoder" else len(W) // 2
-        distance = behind.clamp(min=0) if self.stack == "decoder" else behind.abs()
-        exact = count // 2
-        # In 32 bits, whose rounding decides the bucket of a distance that lies on an edge.
-        share = (distance.clamp(min=exact).float() / exact).log() / math.log(limit / exact)
-        shared = (exact + (share * (count - exact)).floor()).clamp(max=count - 1)
-        bucket = distance.where(distance < exact, shared)
-        if self.stack == "encoder":
-            bucket = bucket + count * (behind < 0)
-        return W[bucket.long()].permute(2, 0, 1)[None]
+    @property
+    def lines(self) -> Lines:
+        """The logarithm has 32 bits, whose rounding decides the bucket of a distance on an edge."""
+        looks_ahead = self.stack == "encoder"
+        return [
+            "behind = t[:, :, None] - t[:, None, :]",
+            "distance = behind.abs()" if looks_ahead else "distance = behind.clamp(min=0)",
+            "growth = torch.log(distance.clamp(min={near}) / {near}) / math.log({reach} / {near})",
+            "far = {near} + (growth * ({buckets} - {near})).long()",
+            "bucket = torch.where(distance < {near}, distance, far.clamp(max={buckets} - 1))",
+            *["bucket = bucket + {buckets} * (behind < 0)"] * looks_ahead,
+            "P = W[bucket].permute(0, 3, 1, 2)",
+        ]
+
+    @property
+    def constants(self) -> Constants:
+        """An encoder keeps half of its buckets for the keys that lie ahead."""
+        bias = self.config.relative_bias
+        assert bias
+        buckets = bias.buckets // 2 if self.stack == "encoder" else bias.buckets
+        return {"buckets": buckets, "near": buckets // 2, "reach": bias.max_distance}
 
     def walk(self, walk: Walk, W: Sized) -> Sized:
         heads, T, _ = self.axes[1:]
@@ -65,7 +70,8 @@ class Biased(Mask):
 
     @property
     def formula(self) -> str:
-        return f"Z ← Z + P\n{super().formula}" if self.is_causal else "Z ← Z + P"
+        return f"R ← R + P\n{super().formula}" if self.is_causal else "R ← R + P"
 
-    def compute(self, Z: Tensor, P: Tensor, t: Tensor) -> Tensor:  # type: ignore[override]
-        return super().compute(Z + P, t) if self.is_causal else Z + P
+    @property
+    def lines(self) -> Lines:
+        return ["R = R + P", *(super().lines if self.is_causal else ())]

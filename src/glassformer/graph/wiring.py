@@ -101,7 +101,7 @@ def entry_nodes(
     if config.segments:
         table = {"W": Weight(f"{path}.segments.weight", ("Ns", "D"))}
         segment = w.add(FirstSegment, f"{path}.segments", "segment", {}, weights=table).name
-        x = w.add(Add, f"{path}.segmented", "segmented", {"X": x, "S": segment}).name
+        x = w.add(Add, f"{path}.segmented", "segmented", {"X": x, "X_segment": segment}).name
     positions = f"{path}.positions"
     if config.positions == "learned":
         table = {"W": Weight(f"{positions}.weight", ("P", "D"))}
@@ -170,7 +170,7 @@ def head_nodes(config: ModelConfig) -> Nodes:
     w.part = "head"
     z = w.linear("head", "logits", "Z", {"X": INPUT}, width, "T V", config.head_bias != "none")
     head = w.nodes[z]
-    is_counted = {"W": not config.tie_embeddings, "b": config.head_bias == "learned"}
+    is_counted = {"W_head": not config.tie_embeddings, "b_head": config.head_bias == "learned"}
     head.weights = {key: x._replace(is_counted=is_counted[key]) for key, x in head.weights.items()}
     if config.logit_cap:
         capped = w.add(SoftCap, "head.capped", "capped_logits", {"Z": z})

@@ -10,6 +10,10 @@ from glassformer.graph.node import Node, Weight
 
 AnyNode = TypeVar("AnyNode", bound=Node)
 
+# A matrix is named after its module, as W_up is, unless it has a shorter name.
+_SUBSCRIPTS = {"q": "Q", "k": "K", "v": "V", "out": "O", "logits": "router"}
+_SUBSCRIPTS |= {"q_pack": "Cq", "kv_pack": "Ckv", "q_position": "Pq", "k_position": "Pk"}
+
 
 def length_of(config: ModelConfig, stack: str) -> str:
     return "S" if stack == "encoder" and config.has_encoder else "T"
@@ -50,10 +54,11 @@ class Writer:
         axes: str,
         bias: bool = False,
     ) -> str:
-        n_out = axes.split()[-1]
-        weights = {"W": Weight(f"{name}.weight", (n_out, n_in))}
+        n_out, module = axes.split()[-1], name.rpartition(".")[2]
+        subscript = _SUBSCRIPTS.get(module, module)
+        weights = {f"W_{subscript}": Weight(f"{name}.weight", (n_out, n_in))}
         if bias:
-            weights["b"] = Weight(f"{name}.bias", (n_out,))
+            weights[f"b_{subscript}"] = Weight(f"{name}.bias", (n_out,))
         self.add(Linear, name, topic, inputs, axes, weights).symbol = symbol
         return name
 
