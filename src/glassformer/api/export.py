@@ -1,6 +1,6 @@
 """Take a model to transformers or to llama.cpp, or its adapter to PEFT."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -17,9 +17,11 @@ from glassformer.edits.departures import departures
 from glassformer.errors import UserError
 from glassformer.families.family import Family
 from glassformer.families.registry import RUNNABLE, find_family
+from glassformer.language import in_language, speaking
 from glassformer.model.lora import adapters_of
 from glassformer.model.nf4 import nf4_sizes
 from glassformer.model.transformer import Transformer
+from glassformer.phrases import LANGUAGE, Joined, Language, Phrase, localize
 from glassformer.store.adapted import (
     AdapterRecord,
     adapter_record,
@@ -52,10 +54,18 @@ class Exported:
     precision: str
     bytes: int
     note: str | None = None
+    lang: Language = field(default_factory=LANGUAGE.get, compare=False)
 
     def __repr__(self) -> str:
         what = f"{self.family}, {self.precision}, {self.bytes / 1e6:,.1f} MB"
-        return f"Wrote {self.path} for {_READERS[self.to]}: {what}. {self.note or ''}".rstrip()
+        wrote = Phrase(
+            "Wrote {path} for {reader}: {what}.",
+            path=self.path,
+            reader=_READERS[self.to],
+            what=what,
+        )
+        with speaking(self.lang):
+            return localize(Joined(" ", [wrote, self.note or ""]))
 
 
 class _Opened(NamedTuple):
@@ -69,12 +79,15 @@ class _Opened(NamedTuple):
         return fitting_family(self.network.config, own_first, reader)
 
 
+@in_language
 def export(
     model: str | Path | Bundle,
     to: Target,
     out: str | Path,
     precision: FloatType | GgufType | None = None,
     edit: Edit | str | Path | None = None,
+    *,
+    lang: str | None = None,
 ) -> Exported:
     """Write a Hugging Face folder, a GGUF file or a PEFT adapter at `out`, which must be new.
 
@@ -85,7 +98,7 @@ def export(
     to, out = convert("format", to, Target), Path(out).expanduser()
     chosen = convert("type", precision, (GgufType if to == "gguf" else FloatType) | None)
     if out.exists() and not (to != "gguf" and out.is_dir() and is_unused(out)):
-        raise UserError(f"{out} already exists. Give --out a new name, or remove it first.")
+        raise UserError("{out} already exists. Give --out a new name, or remove it first.", out=out)
     if to == "peft" and edit:
         raise UserError("A PEFT adapter cannot hold what an edit changes. Use --to hf.")
     dtype = None if to == "gguf" else _DTYPES.get(chosen)
@@ -136,13 +149,19 @@ def _export_peft(opened: _Opened, out: Path, dtype: torch.dtype | None) -> Expor
 
 def _what_it_needs(network: Transformer, base: AdapterRecord) -> str:
     if base.base is None:
-        return "It names no base, since it was trained on weights that were in memory or edited."
-    needs = f"Its base is {base.base}."
+        return Phrase(
+            "It names no base, since it was trained on weights that were in memory or edited."
+        )
+    needs: list[str] = [Phrase("Its base is {base}.", base=base.base)]
     if base.family is None:
-        needs += " PEFT needs that exported too, with --to hf."
+        needs.append(Phrase("PEFT needs that exported too, with --to hf."))
     if nf4_sizes(network):
-        needs += " It was trained on that in NF4 with double quantization, so load it the same way."
-    return needs
+        needs.append(
+            Phrase(
+                "It was trained on that in NF4 with double quantization, so load it the same way."
+            )
+        )
+    return Joined(" ", needs)
 
 
 def _folder(
@@ -161,8 +180,9 @@ def _narrowed(tensor: Tensor, dtype: torch.dtype) -> Tensor:
 
 def _is_changed(how: str) -> UserError:
     return UserError(
-        f"This model cannot be exported, because {how}. The other program would run the stock "
-        "blocks in its place. To keep a changed model, use glassformer.save."
+        "This model cannot be exported, because {how}. The other program would run the stock "
+        "blocks in its place. To keep a changed model, use glassformer.save.",
+        how=how,
     )
 
 

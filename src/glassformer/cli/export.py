@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from glassformer.cli.options import Edit, Json, Model, print_json
+from glassformer.cli.options import Edit, Json, Lang, Model, print_json
 
 
 def command(
@@ -23,6 +23,7 @@ def command(
         ),
     ] = None,
     edit: Edit = None,
+    lang: Lang = "en",
     as_json: Json = False,
 ) -> None:
     """Write a model for transformers or for llama.cpp, or its adapter for PEFT."""
@@ -32,6 +33,7 @@ def command(
     choices: dict[str, Any] = {"to": to, "precision": precision}  # which `export` checks
     result = export(model, out=out, edit=edit, **choices)
     if as_json:
-        print_json(asdict(result) | {"path": str(result.path)})
+        record = {name: value for name, value in asdict(result).items() if name != "lang"}
+        print_json(record | {"path": str(result.path)})
     else:
         print(printable(repr(result)))
