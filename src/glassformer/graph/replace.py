@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
 
 from glassformer.graph.node import Node
 
@@ -15,10 +16,11 @@ class Replace(Node):
     assignments: tuple[str, ...] = ()  # such as "Y[h = 3] ← 0"
     is_kept: Tensor  # this and the next have the shape of X
     others: Tensor
+    reads, lines = ("X", "keep", "others"), ("Y = torch.where(keep, X, others)",)
 
     @property
     def formula(self) -> str:
         return "Y = X;  " + "\n".join(self.assignments)
 
-    def compute(self, X: Tensor) -> Tensor:
-        return X.where(self.is_kept, self.others)
+    def compute(self, torch: ModuleType, *operands: Any) -> Any:
+        return super().compute(torch, *operands, self.is_kept, self.others)
