@@ -9,6 +9,7 @@ from glassformer.api.generate import Completions, engine_for
 from glassformer.decode.conversation import chat_plan
 from glassformer.decode.generate import Completion, Continuation, Decoding
 from glassformer.decode.sample import Sampling
+from glassformer.phrases import Phrase
 from glassformer.render.writing import pairs_html
 from glassformer.store.bundle import Bundle
 from glassformer.text.account import Account
@@ -46,7 +47,7 @@ class Answers(Completions[Answer]):
         return {"answers": [answer.to_dict() for answer in self], "left_out": self.left_out}
 
     def _repr_html_(self) -> str:
-        return pairs_html([(answer.prompt, answer.text) for answer in self])
+        return pairs_html([(answer.prompt, answer.text) for answer in self], self.lang)
 
 
 def answer_all(
@@ -67,8 +68,13 @@ def answer_all(
     context = plan.config.context
     if long := list(compress(conversations, (len(row.prompt) > context for row in rows))):
         account.note(
-            f"Conversations of which the model reads only the last {context:,} tokens: "
-            f"{len(long):,}. The first is {long[0].place}."
+            Phrase(
+                "Conversations of which the model reads only the last {context:,} tokens: {n:,}. "
+                "The first is {place}.",
+                context=context,
+                n=len(long),
+                place=long[0].place,
+            )
         )
     for line in account.lines():
         note(line)
@@ -77,7 +83,13 @@ def answer_all(
         yield answer_of(question, row)
         row.logprobs = []  # those of a long file would fill the memory
     if n_cut := sum(row.ending == "length" for row in rows):
-        note(f"Answers that were cut at {plan.max_tokens:,} tokens (--max-tokens): {n_cut:,}.")
+        note(
+            Phrase(
+                "Answers that were cut at {limit:,} tokens (--max-tokens): {n:,}.",
+                limit=plan.max_tokens,
+                n=n_cut,
+            )
+        )
 
 
 def answer_of(question: Question, row: Continuation) -> Answer:

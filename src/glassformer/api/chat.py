@@ -12,6 +12,8 @@ from glassformer.decode.engines import load_to_decode
 from glassformer.decode.keeper import EngineKeeper
 from glassformer.decode.sample import Sampling
 from glassformer.edits.apply import Edit
+from glassformer.language import in_language, localizing
+from glassformer.phrases import LANGUAGE, Language
 from glassformer.render.writing import pairs_html
 from glassformer.store.bundle import Bundle
 from glassformer.text.account import Account
@@ -23,6 +25,8 @@ from glassformer.text.questions import Question, questions_of, tool_variables, w
 class Chat(ChatSession):
     """`say` gives an answer whole, and `stream` in pieces. `messages` holds all that was said."""
 
+    lang: Language = "en"
+
     def say(self, message: str) -> str:
         return "".join(self.stream(message))
 
@@ -33,9 +37,10 @@ class Chat(ChatSession):
         return answer_of(question, self.last_row) if self.last_row else None
 
     def _repr_html_(self) -> str:
-        return pairs_html([(message["role"], message["content"]) for message in self.messages])
+        return pairs_html([(x["role"], x["content"]) for x in self.messages], self.lang)
 
 
+@in_language
 def chat(
     model: str | Path | Bundle,
     messages: str | Path | Mapping[str, Any] | Iterable[Any] | None = None,
@@ -57,6 +62,7 @@ def chat(
     quantize: str | None = None,
     device: str | None = None,
     note: Notify = warnings.warn,
+    lang: str | None = None,
 ) -> Any:
     """Without `messages`, open a `Chat`. With them, return the model's `Answers`.
 
@@ -64,6 +70,7 @@ def chat(
     `tools` go to each that has none of its own. A setting that is None is the model's.
     """
     sampling, variables = Sampling.among(locals()), tool_variables(tools)
+    note = localizing(note, lang)
     if messages is None:
         bundle = load_to_decode(model, device, quantize, edit)
         return open_chat(bundle, sampling, system, variables, quantize, note)
@@ -85,4 +92,6 @@ def open_chat(
     note: Notify,
 ) -> Chat:
     keeper = EngineKeeper(bundle, quantize, note, sampling.seed)
-    return Chat(bundle, keeper.current, sampling, system, note, variables)
+    opened = Chat(bundle, keeper.current, sampling, system, note, variables)
+    opened.lang = LANGUAGE.get()
+    return opened

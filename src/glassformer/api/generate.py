@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar, overload
 
@@ -14,6 +14,8 @@ from glassformer.decode.rules import require
 from glassformer.decode.sample import Sampling
 from glassformer.decode.state import Engine
 from glassformer.edits.apply import Edit
+from glassformer.language import in_language, localizing
+from glassformer.phrases import LANGUAGE, Language
 from glassformer.render.writing import continuations_html
 from glassformer.store.bundle import Bundle
 from glassformer.text.files import Notify
@@ -26,6 +28,7 @@ class Completions(Sequence[Kind]):
     """One for each prompt. `text`, `token_ids` and `logprobs` are those of the first."""
 
     completions: list[Kind]
+    lang: Language = field(default_factory=LANGUAGE.get, kw_only=True, repr=False, compare=False)
 
     @property
     def text(self) -> str:
@@ -60,13 +63,15 @@ class Generation(Completions[Completion]):
 
     def to_dict(self) -> dict[str, Any]:
         record = asdict(self)
+        del record["lang"]
         first = record["completions"][0]
         return {name: first[name] for name in ("text", "token_ids", "logprobs")} | record
 
     def _repr_html_(self) -> str:
-        return continuations_html([(completion.prompt, completion.text) for completion in self])
+        return continuations_html([(each.prompt, each.text) for each in self], self.lang)
 
 
+@in_language
 def generate(
     model: str | Path | Bundle,
     prompt: str | Sequence[str] = "",
@@ -86,6 +91,7 @@ def generate(
     quantize: str | None = None,
     device: str | None = None,
     note: Notify = warnings.warn,
+    lang: str | None = None,
 ) -> Generation:
     """Continue one prompt or several, as given, with no chat template.
 
@@ -93,13 +99,14 @@ def generate(
     takes the prompt as its source. `edit` changes the model first, as it does for `load`.
     `logprobs` asks for each token's log-probability, and for that many of the likeliest tokens.
     """
-    sampling = Sampling.among(locals())
+    sampling, note = Sampling.among(locals()), localizing(note, lang)
     prompts = [prompt] if isinstance(prompt, str) else list(prompt)
     return complete(
         load_to_decode(model, device, quantize, edit), prompts, sampling, batch, quantize, note
     )
 
 
+@in_language
 def stream(
     model: str | Path | Bundle,
     prompt: str = "",
@@ -117,9 +124,10 @@ def stream(
     quantize: str | None = None,
     device: str | None = None,
     note: Notify = warnings.warn,
+    lang: str | None = None,
 ) -> Iterator[str]:
     """The text that `generate` gives, in pieces as it is written."""
-    sampling = Sampling.among(locals())
+    sampling, note = Sampling.among(locals()), localizing(note, lang)
     return complete_in_pieces(
         load_to_decode(model, device, quantize, edit), prompt, sampling, quantize, note
     )

@@ -12,6 +12,7 @@ from glassformer.decode.generate import Continuation, Decoding, DecodingPlan
 from glassformer.decode.sample import Sampling
 from glassformer.decode.state import Engine, State
 from glassformer.errors import UserError
+from glassformer.phrases import Phrase
 from glassformer.text.chat import Messages, bare_answer, encode_chat, for_chat, without_preamble
 from glassformer.text.files import Notify
 
@@ -30,7 +31,7 @@ def chat_plan(bundle: "Bundle", sampling: Sampling, note: Notify) -> DecodingPla
     if bundle.model.config.has_encoder:
         raise UserError("This model turns one text into another: use `translate`.")
     if not bundle.tokenizer.chat_template:
-        note("This model has no chat template, so it was probably not trained to converse.")
+        note(Phrase("This model has no chat template, so it was probably not trained to converse."))
     bundle = replace(bundle, tokenizer=for_chat(bundle.tokenizer))
     return DecodingPlan(bundle, sampling, note, MAX_ANSWER)
 
@@ -77,7 +78,12 @@ class ChatSession:
             answer, self.last_row = bare_answer(self.tokenizer, row.text), row
             self.messages += [question, {"role": "assistant", "content": answer}]
         if row.ending == "length":
-            self.note(f"The answer was cut at {self.plan.max_tokens:,} tokens (--max-tokens).")
+            self.note(
+                Phrase(
+                    "The answer was cut at {limit:,} tokens (--max-tokens).",
+                    limit=self.plan.max_tokens,
+                )
+            )
         if row.new and not row.window_moved:
             self._last = _Turn(prompt, row, engine, state)
 
@@ -91,17 +97,21 @@ class ChatSession:
         if self._opening and prompts[0] == encode_chat(
             self.tokenizer, questions[:1], self.variables
         ):
-            self.note("This model's chat template leaves out the system message.")
+            self.note(Phrase("This model's chat template leaves out the system message."))
         if self.variables and prompts[0] == encode_chat(
             self.tokenizer, [*self._opening, questions[0]]
         ):
-            self.note("This model's chat template leaves out the tools.")
+            self.note(Phrase("This model's chat template leaves out the tools."))
         same = takewhile(lambda pair: pair[0] == pair[1], zip(*prompts, strict=False))
         ids, room = [token for token, _ in same], self.plan.config.context * 3 // 4
         if len(ids) > room:
             self.note(
-                f"The system message takes {len(ids):,} tokens. "
-                f"Once the context is full, the model reads only the first {room:,} of them."
+                Phrase(
+                    "The system message takes {n:,} tokens. Once the context is full, the model "
+                    "reads only the first {room:,} of them.",
+                    n=len(ids),
+                    room=room,
+                )
             )
         return ids[:room]
 
@@ -117,11 +127,21 @@ class ChatSession:
             dropped = bisect_left(firsts, True, key=lambda at: len(encode(at)) <= context // 2)
             self._first_kept += 2 * dropped
             prompt = encode(self._first_kept)
-            self.note(f"The context is full, so the model forgets the oldest turns: {dropped}.")
-        if len(prompt) > context:
-            kept = ", less the room that the system message keeps" if self._pinned else ""
             self.note(
-                f"This turn has {len(prompt):,} tokens. The model reads the last {context:,}{kept}."
+                Phrase(
+                    "The context is full, so the model forgets the oldest turns: {dropped}.",
+                    dropped=dropped,
+                )
+            )
+        if len(prompt) > context:
+            kept = Phrase(", less the room that the system message keeps") if self._pinned else ""
+            self.note(
+                Phrase(
+                    "This turn has {n:,} tokens. The model reads the last {context:,}{kept}.",
+                    n=len(prompt),
+                    context=context,
+                    kept=kept,
+                )
             )
         return prompt
 

@@ -17,6 +17,7 @@ from glassformer.decode.rules import Rules, first_set
 from glassformer.decode.sample import Sampling, Vector, choose
 from glassformer.decode.state import Engine, State
 from glassformer.errors import UserError
+from glassformer.phrases import Phrase
 from glassformer.text.files import Notify
 
 if TYPE_CHECKING:
@@ -213,8 +214,16 @@ def start_rows(plan: DecodingPlan, prompts: Sequence[str]) -> list[Continuation]
     if (longest := max(map(len, encoded), default=0)) > context:
         if plan.config.has_encoder:
             raise UserError(
-                f"The source has {longest:,} tokens, and this model reads at most {context:,}. "
-                "Shorten it, or use `translate`, which splits long lines."
+                "The source has {longest:,} tokens, and this model reads at most {context:,}. "
+                "Shorten it, or use `translate`, which splits long lines.",
+                longest=longest,
+                context=context,
             )
-        plan.note(f"A prompt has {longest:,} tokens. The model reads only the last {context:,}.")
+        plan.note(
+            Phrase(
+                "A prompt has {longest:,} tokens. The model reads only the last {context:,}.",
+                longest=longest,
+                context=context,
+            )
+        )
     return rows_of(plan, encoded)

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from glassformer.decode.state import Logits
 from glassformer.errors import UserError
+from glassformer.phrases import Joined, Phrase
 from glassformer.text.files import Notify
 
 if TYPE_CHECKING:
@@ -33,9 +34,19 @@ def require(name: str, value: Any, low: float, high: float = inf, whole: bool = 
     """`value`, if it is a number within these bounds."""
     is_number = isinstance(value, Integral if whole else Real)
     if not (is_number and low <= value <= min(high, 1e18)):
-        kind = "a whole number" if whole else "a number"
-        bounds = f"of at least {low:,}" if high == inf else f"from {low:,} to {high:,}"
-        raise UserError(f"{name} must be {kind} {bounds}, not {value!r:.40}.")
+        kind = Phrase("a whole number") if whole else Phrase("a number")
+        bounds = (
+            Phrase("of at least {low:,}", low=low)
+            if high == inf
+            else Phrase("from {low:,} to {high:,}", low=low, high=high)
+        )
+        raise UserError(
+            "{name} must be {kind} {bounds}, not {value!r:.40}.",
+            name=name,
+            kind=kind,
+            bounds=bounds,
+            value=value,
+        )
     return value
 
 
@@ -61,7 +72,12 @@ class Rules:
     def of(cls, bundle: "Bundle", note: Notify) -> "Rules":
         settings, config = dict(bundle.generation), bundle.model.config
         if ignored := [key for key, off in _UNSUPPORTED.items() if settings.get(key, off) != off]:
-            note(f"These generation settings of the model are not applied: {', '.join(ignored)}.")
+            note(
+                Phrase(
+                    "These generation settings of the model are not applied: {names}.",
+                    names=Joined(", ", ignored),
+                )
+            )
         if not config.has_encoder:  # these two count a prompt, whose length nobody foresaw
             settings |= {"min_length": None, "max_length": None}
         return cls.read(settings, bundle.tokenizer.end_ids, config.vocab_size)
