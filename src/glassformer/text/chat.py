@@ -152,12 +152,18 @@ def bare_answer(tokenizer: Tokenizer, text: str) -> str:
     return "".join(without_preamble(tokenizer, [text]))
 
 
+def may_be_preamble(tokenizer: Tokenizer, text: str) -> bool:
+    """Whether it is too early to tell how much of an answer's start `bare_answer` will drop."""
+    preambles = _template(tokenizer, {}).preambles
+    return any(preamble.startswith(text.replace("\n", "")) for preamble in preambles)
+
+
 def without_preamble(tokenizer: Tokenizer, pieces: Iterable[str]) -> Iterator[str]:
     """An answer as it arrives, less what the template puts before it: an empty think block, say."""
     preambles, pieces, held = _template(tokenizer, {}).preambles, iter(pieces), ""
     for piece in pieces:
         held += piece
-        if not any(preamble.startswith(held.replace("\n", "")) for preamble in preambles):
+        if not may_be_preamble(tokenizer, held):
             break
     for preamble in preambles:  # with any line breaks in and around it
         if found := re.match("\n*".join(["", *map(re.escape, preamble), ""]), held):
