@@ -17,31 +17,40 @@ SIGNATURE = '<meta name="generator" content="glassformer cost">'
 
 
 def page(report: AnyReport, lang: str) -> str:
+    return whole_page(report.name, fragment(report, lang), Wording(lang).lang, SIGNATURE)
+
+
+def whole_page(title: str, body: str, lang: str, signature: str) -> str:
     return (
-        f'<!doctype html>\n<html lang="{Wording(lang).lang}">'
-        f'<head><meta charset="utf-8">{SIGNATURE}'
+        f'<!doctype html>\n<html lang="{lang}">'
+        f'<head><meta charset="utf-8">{signature}'
         '<meta name="viewport" content="width=device-width, initial-scale=1">'
-        f"<title>{escape(report.name)}</title></head>\n"
-        f'<body style="margin: 0">{fragment(report, lang)}</body></html>\n'
+        f"<title>{escape(title)}</title></head>\n"
+        f'<body style="margin: 0">{body}</body></html>\n'
     )
 
 
-def fragment(report: AnyReport, lang: str) -> str:
+def styled(main: str) -> str:
     """Its styles reach only its own elements, so that a notebook can show it as it is."""
-    say, style = Wording(lang), Path(__file__).with_name("page.css").read_text("utf-8")
+    style = Path(__file__).with_name("page.css").read_text("utf-8")
+    return f'<div class="glassformer-cost"><style>{style}</style><main>{main}</main></div>'
+
+
+def fragment(report: AnyReport, lang: str) -> str:
+    say = Wording(lang)
     first, *rest = outline.sections(report, say, working=True)
-    parts = [*map(_block, first.blocks)]
+    parts = [*map(block_html, first.blocks)]
     for section in rest:
         parts.append(f"<h2>{escape(say(f'titles.{section.key}'))}</h2>")
         if section.key == "training" and not isinstance(report, ServingReport):
             parts.append(charts.timeline_chart(_levels(report), say))
-        parts += map(_block, section.blocks)
+        parts += map(block_html, section.blocks)
         if section is rest[0]:
             parts.append(_growth_charts(report, say))
-    return (
-        f'<div class="glassformer-cost"><style>{style}</style><main><h1>{escape(report.name)}</h1>'
+    return styled(
+        f"<h1>{escape(report.name)}</h1>"
         f"<p class=setup>{escape(outline.summary(report, say))}</p>\n"
-        f"{chr(10).join(parts)}</main></div>"
+        f"{chr(10).join(parts)}"
     )
 
 
@@ -61,7 +70,7 @@ def _growth_charts(report: AnyReport, say: Wording) -> str:
     return charts.training_charts(report.plan, say) + hint
 
 
-def _block(block: Block) -> str:
+def block_html(block: Block) -> str:
     if isinstance(block, str):
         return f"<p>{escape(block)}</p>"
     if isinstance(block, Line) and block.tone == "command":
