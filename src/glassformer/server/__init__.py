@@ -1,0 +1,1 @@
+"""`glassformer serve`: OpenAI's protocol and the live page, for one model on this machine."""

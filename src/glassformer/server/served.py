@@ -1,0 +1,93 @@
+"""The one model that a server holds, opened before the first request."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from glassformer.api.explain import hold
+from glassformer.costing.commands import ModelArguments
+from glassformer.decode.engines import JobSize, load_to_decode, open_engine
+from glassformer.edits.apply import Edit, as_edit
+from glassformer.errors import UserError
+from glassformer.explanation.subject import AnyModel, LessonModel
+from glassformer.phrases import Phrase
+from glassformer.server.refusal import Refusal
+from glassformer.store.bundle import Bundle
+from glassformer.store.load import load
+from glassformer.store.locate import locate
+from glassformer.text.files import Notify
+
+_ENDLESS = JobSize(n_steps=10**9)  # worth waiting for the fast kernels
+
+
+@dataclass(frozen=True)
+class ServedModel:
+    """What it cannot do holds the reason in place of a model."""
+
+    name: str
+    for_page: LessonModel | str
+    for_writing: Bundle | str
+    quantize: str | None
+    edit: Edit | None  # which has been applied
+    arguments: ModelArguments
+    note: Notify
+
+    @property
+    def subject(self) -> LessonModel:
+        if isinstance(self.for_page, str):
+            raise Refusal(self.for_page)
+        return self.for_page
+
+    @property
+    def bundle(self) -> Bundle:
+        if isinstance(self.for_writing, str):
+            raise Refusal(self.for_writing, "model", "model_cannot_generate")
+        return self.for_writing
+
+
+def open_served(
+    model: AnyModel,
+    device: str | None,
+    quantize: str | None,
+    edit: Edit | str | Path | None,
+    note: Notify,
+) -> ServedModel:
+    """The page and the protocol share one set of weights, unless one of them is in int8."""
+    location = locate(model) if isinstance(model, str | Path) else None
+    name = str(model) if location else "Transformer"
+    has_weights = location.has_weights if location else isinstance(model, Bundle)
+    edit_file = "FILE" if callable(edit) else str(edit or "") or None
+    arguments = ModelArguments(name if location else "MODEL", {}, edit_file, has_weights)
+    edit = None if edit is None else as_edit(edit)
+
+    subject: LessonModel | str
+    writer: Bundle | str
+    if not (has_weights and isinstance(model, str | Path | Bundle)):
+        subject = hold(model, device, edit)
+        writer = Phrase(
+            "{name} has no trained weights or no tokenizer, so only the page works. To have it "
+            "write, serve a model folder, a Hub name, or what glassformer.load returns.",
+            name=name,
+        )
+    elif quantize and location:
+        writer = load_to_decode(model, device, quantize, edit)
+        try:
+            subject = hold(model, "cpu", edit)
+        except UserError as error:  # it may fit in int8 alone
+            note(subject := str(error))
+    else:
+        writer = load(model, device, edit=edit)
+        subject = LessonModel(name, writer.model, writer)
+        if writer.model.config.encoder_only:
+            writer = Phrase(
+                "{name} is an encoder alone. It fills in masked words and writes no text, so only "
+                "the page works.",
+                name=name,
+            )
+
+    if isinstance(writer, Bundle):
+        open_engine(writer, quantize, note, _ENDLESS)  # so that every request meets the same engine
+    elif quantize:
+        raise UserError("{reason} Leave out --quantize.", reason=writer)
+    else:
+        note(writer)
+    return ServedModel(name, subject, writer, quantize, edit, arguments, note)
