@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from glassformer.errors import UserError as UserError
     from glassformer.explanation.ablation import Ablation as Ablation
     from glassformer.model.transformer import Transformer as Transformer
+    from glassformer.server.serve import serve as serve
     from glassformer.store.load import load as load
 
 __version__ = "0.1.0"
@@ -48,6 +49,7 @@ _HOMES = {
     "preview": "api.preview",
     "resume": "api.train",
     "save": "api.save",
+    "serve": "server.serve",
     "stream": "api.generate",
     "train": "api.train",
     "translate": "api.translate",

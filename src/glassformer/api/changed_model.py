@@ -68,10 +68,10 @@ class ChangedModel:
         with undisturbed():
             self.example = self._example()  # to look at, before anything is traced
             self.departures = departures(self.example)
-        if edit is None:
-            self.new = added_parameters(self.example)
         self.config = self.example.config
         self.frozen = [name for name, p in self.example.named_parameters() if not p.requires_grad]
+        if self and edit is None:
+            self.new = added_parameters(self.example)
 
     def __bool__(self) -> bool:
         """Whether it costs anything other than the stock model does."""

@@ -15,7 +15,18 @@ from glassformer.cli.process import keep_freed_memory, limit_threads
 from glassformer.errors import UserError
 
 # Each is the function `command` of the module with its name.
-COMMANDS = ("demo", "explain", "cost", "train", "eval", "generate", "translate", "chat", "export")
+COMMANDS = (
+    "demo",
+    "explain",
+    "cost",
+    "train",
+    "eval",
+    "generate",
+    "translate",
+    "chat",
+    "export",
+    "serve",
+)
 
 
 def _show_version(asked: bool) -> None:

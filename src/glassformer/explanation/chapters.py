@@ -11,6 +11,7 @@ from typing import TypeVar
 import torch.nn.functional as F
 from torch import Tensor
 
+from glassformer.abandoning import stop_if_abandoned
 from glassformer.edits.apply import blaming
 from glassformer.errors import UserError
 from glassformer.explanation.backward import train_once
@@ -77,6 +78,7 @@ class Chapters:
         return training
 
     def _attempt(self, note: str, make: Callable[[], Chapter | None]) -> Chapter | None:
+        stop_if_abandoned()
         if self.is_stock:
             return make()
         try:
