@@ -53,6 +53,14 @@ class Split(Node):
     def constants(self) -> Constants:
         return {"E": self.width or self.config.d_head}
 
+    @property
+    def backward_formula(self) -> str:
+        return " ← ".join(f"d{side}" for side in reversed(self.formula.split(" ← ")))
+
+    @property
+    def backward_lines(self) -> Lines:
+        return [f"d{self.symbol} = d{self.symbol}.transpose(1, 2).flatten(2)"]
+
     def walk(self, walk: Walk, X: Sized) -> Sized:
         return walk.split_heads(X, *self.axes[1:])
 
@@ -70,10 +78,22 @@ class Attending(Node):
         sizes = {"E": config.d_head, "group": config.n_heads // config.kv_heads}
         return {**sizes, "scale": config.attention_scale or 0, "window": self.window or 0}
 
+    @property
+    def is_grouped(self) -> bool:
+        return self.config.kv_heads < self.config.n_heads
+
+    @property
+    def over_group(self) -> str:
+        """The query heads h that read the key/value head g, if there are several."""
+        return "  (⌊h / {group}⌋ = g)".format_map(self.constants) if self.is_grouped else ""
+
     def for_each_query_head(self, X: str) -> Lines:
         """(B, G, S, E) -> (B, H, S, E): consecutive query heads read one key/value head."""
-        is_grouped = self.config.kv_heads < self.config.n_heads
-        return [f"{X} = {X}.repeat_interleave({{group}}, dim=1)"] * is_grouped
+        return [f"{X} = {X}.repeat_interleave({{group}}, dim=1)"] * self.is_grouped
+
+    def sum_over_query_heads(self, X: str) -> Lines:
+        """The way back: a key/value head collects the gradients of all its copies."""
+        return [f"d{X} = d{X}.unflatten(1, (-1, {{group}})).sum(2)"] * self.is_grouped
 
 
 class Scores(Attending):
@@ -97,9 +117,27 @@ class Scores(Attending):
 
     @property
     def lines(self) -> Lines:
+        return [*self.for_each_query_head("K"), f"R = Q @ K.mT{self._scaling}"]
+
+    @property
+    def backward_formula(self) -> str:
+        scaling = self.formula.removeprefix("R = Q Kᵀ")
+        dK = "dK[g] = Σₕ dR[h]ᵀ Q[h]" if self.is_grouped else "dK = dRᵀ Q"
+        return f"dQ = dR K{scaling}\n{dK}{scaling}{self.over_group}"
+
+    @property
+    def backward_lines(self) -> Lines:
+        return [
+            *self.for_each_query_head("K"),
+            f"dQ = dR @ K{self._scaling}",
+            f"dK = dR.mT @ Q{self._scaling}",
+            *self.sum_over_query_heads("K"),
+        ]
+
+    @property
+    def _scaling(self) -> str:
         scalings = {None: " / math.sqrt({E})", 1.0: ""}
-        scaling = scalings.get(self.config.attention_scale, " * {scale}")
-        return [*self.for_each_query_head("K"), f"R = Q @ K.mT{scaling}"]
+        return scalings.get(self.config.attention_scale, " * {scale}")
 
     def walk(self, walk: Walk, Q: Sized, K: Sized) -> Sized:
         K = walk.share(K, self.heads)
@@ -113,8 +151,7 @@ class Mask(Attending):
 
     @property
     def formula(self) -> str:
-        hidden = f"j > i  ∨  j ≤ i − {self.window}" if self.window else "j > i"
-        return f"R[i, j] ← −∞  ({hidden})"
+        return f"R[i, j] ← −∞  ({self._hidden})"
 
     @property
     def asides(self) -> Mapping[str, Mapping[str, Any]]:
@@ -122,11 +159,26 @@ class Mask(Attending):
 
     @property
     def lines(self) -> Lines:
+        return self._filling("R", "-math.inf")
+
+    @property
+    def backward_formula(self) -> str:
+        return f"dR[i, j] ← 0  ({self._hidden})"
+
+    @property
+    def backward_lines(self) -> Lines:
+        return self._filling("dR", "0")
+
+    @property
+    def _hidden(self) -> str:
+        return f"j > i  ∨  j ≤ i − {self.window}" if self.window else "j > i"
+
+    def _filling(self, R: str, value: str) -> Lines:
         return [
             "j = torch.arange(R.shape[-1], device=R.device)",
             "i = j[:, None]",
-            "R = R.masked_fill(j > i, -math.inf)",
-            *["R = R.masked_fill(j <= i - {window}, -math.inf)"] * bool(self.window),
+            f"{R} = {R}.masked_fill(j > i, {value})",
+            *[f"{R} = {R}.masked_fill(j <= i - {{window}}, {value})"] * bool(self.window),
         ]
 
     def walk(self, walk: Walk, R: Sized, P: Sized | None = None) -> Sized:
@@ -137,6 +189,7 @@ class Mask(Attending):
 
 class Weights(Attending, Softmax):
     symbol, formula = "A", "A[i, j] = exp R[i, j] / Σₖ exp R[i, k]"
+    backward_formula = "dR[i, j] = A[i, j] (dA[i, j] − Σₖ A[i, k] dA[i, k])"
 
     def walk(self, walk: Walk, R: Sized) -> Sized:
         return self.zero_blind_rows(walk, walk.softmax(R))
@@ -156,6 +209,16 @@ class Mix(Attending):
     @property
     def lines(self) -> Lines:
         return [*self.for_each_query_head("V"), "O = A @ V"]
+
+    @property
+    def backward_formula(self) -> str:
+        dV = "dV[g] = Σₕ A[h]ᵀ dO[h]" if self.is_grouped else "dV = Aᵀ dO"
+        return f"dA = dO Vᵀ\n{dV}{self.over_group}"
+
+    @property
+    def backward_lines(self) -> Lines:
+        products = "dA = dO @ V.mT", "dV = A.mT @ dO"
+        return [*self.for_each_query_head("V"), *products, *self.sum_over_query_heads("V")]
 
     def walk(self, walk: Walk, A: Sized, V: Sized) -> Sized:
         return walk.matmul(A, walk.share(V, self.heads), self.heads.keys, self.axes[-1])
@@ -178,6 +241,8 @@ class FusedCore(Attending):
 class Merge(Attending):
     operation, formula = "merge", "X = concat(O)"
     symbol, lines = "X", ("X = O.transpose(1, 2).flatten(2)",)
+    backward_formula = "dO = split(dX)"
+    backward_lines = ("dO = dX.unflatten(-1, (O.shape[1], -1)).transpose(1, 2)",)
 
     def walk(self, walk: Walk, O: Sized) -> Sized:  # noqa: E741
         return walk.merge_heads(O, self.heads)

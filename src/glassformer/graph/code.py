@@ -19,6 +19,11 @@ def variable(symbol: str) -> str:
     return _SPELLED.get(symbol, symbol)
 
 
+def gradient_variable(symbol: str) -> str:
+    """The name of ∂loss/∂symbol: dX, dW_Q or d_gamma."""
+    return f"d_{_SPELLED[symbol]}" if symbol in _SPELLED else f"d{symbol}"
+
+
 def literal(constant: Constant) -> str:
     if type(constant) is tuple:
         return f"[{', '.join(map(literal, constant))}]"

@@ -94,6 +94,25 @@ class Shares(Routing):
             *["w = {share_scale} * w"] * (self.mixture.scale != 1),
         ]
 
+    @property
+    def backward_formula(self) -> str:
+        scale = "" if self.mixture.scale == 1 else f"{self.mixture.scale:g} · "
+        if not self.mixture.normalize:
+            return f"dp[t, e[t, k]] = {scale}dw[t, k]"
+        return f"dp[t, e[t, k]] = ({scale}dw[t, k] − Σⱼ w[t, j] dw[t, j]) / Σⱼ p[t, e[t, j]]"
+
+    @property
+    def backward_lines(self) -> Lines:
+        normalized = [
+            "total = p.gather(-1, e).sum(-1, keepdim=True) + 1e-20",
+            "g = (g - (w * dw).sum(-1, keepdim=True)) / total",
+        ]
+        return [
+            "g = dw" if self.mixture.scale == 1 else "g = {share_scale} * dw",
+            *(normalized if self.mixture.normalize else ()),
+            "dp = torch.zeros_like(p).scatter(-1, e, g)",
+        ]
+
     def walk(self, walk: Walk, p: Sized, e: Sized) -> Sized:
         w = walk.run((p,), e.spec.wide(p.spec.width), (p.spec,), (p, e))
         if self.mixture.normalize:
@@ -112,6 +131,13 @@ class ChosenExperts(Routing):
         "for n in e.unique().tolist():",
         "    b, t, k = torch.where(e == n)",
         "    Y[b, t, k] = FFN[n](X[b, t])",
+    )
+    backward_formula = "dX[t] = Σₖ FFN_backward[e[t, k]](X[t], dY[t, k])"
+    backward_lines = (
+        "dX = torch.zeros_like(X)",
+        "for n in e.unique().tolist():",
+        "    b, t, k = torch.where(e == n)",
+        "    dX[b, t] += FFN_backward[n](X[b, t], dY[b, t, k])",
     )
 
     @property
@@ -135,6 +161,11 @@ class ChosenExperts(Routing):
 class MixExperts(Node):
     operation, formula = "mix_experts", "Δ[t] = Σₖ w[t, k] Y[t, k]"
     symbol, lines = "Δ", ("delta = (w[..., None] * Y).sum(-2)",)
+    backward_formula = "dw[t, k] = Σᵢ dΔ[t, i] Y[t, k, i]\ndY[t, k] = w[t, k] dΔ[t]"
+    backward_lines = (
+        "dw = (d_delta[..., None, :] * Y).sum(-1)",
+        "dY = w[..., None] * d_delta[..., None, :]",
+    )
 
     def walk(self, walk: Walk, w: Sized, Y: Sized) -> Sized:
         w = walk.cast(w, Y.spec.width).view("B·T·K", "1")

@@ -18,6 +18,7 @@ class JoinPosition(Node):
     """Each head's own channels, and then those that carry its position."""
 
     operation, formula = "join", "Y[h, t] = concat(X[t, h], P[h, t])"
+    is_shared = False  # all the heads of the keys read one P
 
     @property
     def lines(self) -> Lines:
@@ -31,6 +32,19 @@ class JoinPosition(Node):
     @property
     def constants(self) -> Constants:
         return {"H": self.config.n_heads, "Er": self.config.d_rotary}
+
+    @property
+    def backward_formula(self) -> str:
+        dP = "dP[t] = Σₕ dY[h, t, −Er:]" if self.is_shared else "dP[h, t] = dY[h, t, −Er:]"
+        return f"dX[t, h] = dY[h, t, :−Er]\n{dP}"
+
+    @property
+    def backward_lines(self) -> Lines:
+        return [
+            "dX = dY[..., :-{Er}].transpose(1, 2).flatten(2)",
+            "dP = dY[..., -{Er}:]" + ".sum(1, keepdim=True)" * self.is_shared,
+            *["dP = dP.transpose(1, 2).flatten(2)"] * (self.config.positions != "rotary"),
+        ]
 
     def walk(self, walk: Walk, X: Sized, P: Sized) -> Sized:
         """The gradients are views, which are copied or summed as they come to be used."""
@@ -71,9 +85,10 @@ def latent_heads(w: Writer, path: str, x: str) -> tuple[str, str, str]:
     v = project("v", "latent_value", "V", packed, "Ckv", "H·Ev")
     heads = [
         w.add(JoinPosition, f"{q}_heads", "joined", {"X": q, "P": q_position}, f"H {T} E"),
-        w.add(JoinPosition, f"{k}_heads", "joined", {"X": k, "P": k_position}, f"H {T} E"),
+        keys := w.add(JoinPosition, f"{k}_heads", "joined", {"X": k, "P": k_position}, f"H {T} E"),
         values := w.add(Split, f"{v}_heads", "heads", {"V": v}, f"H {T} Ev"),
     ]
+    keys.is_shared = True
     values.width, values.holds = latent.d_value, (packed, q_position, k_position)
     if latent.query_rank:
         values.holds += (asking,)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from glassformer.graph.code import variable
+from glassformer.graph.code import gradient_variable, variable
 from glassformer.graph.node import Constants, Lines, Node, Weight
 
 if TYPE_CHECKING:
@@ -26,6 +26,8 @@ class Ids(Node):
 class Lookup(Node):
     operation, formula = "lookup", "X = W[ids]"
     symbol, lines = "X", ("X = W[ids]",)
+    backward_formula = "dW[v] = Σₜ dX[t]  (ids[t] = v)"
+    backward_lines = ("dW = torch.zeros_like(W).index_add(0, ids.flatten(), dX.flatten(0, 1))",)
 
     @property
     def asides(self) -> Mapping[str, Mapping[str, Any]]:
@@ -40,6 +42,8 @@ class Lookup(Node):
 class FirstSegment(Node):
     operation, formula, reads_positions = "segment", "X_segment[t] = W[0]", True
     symbol, lines = "X_segment", ("X_segment = W[torch.zeros_like(t)]",)
+    backward_formula = "dW[0] = Σₜ dX_segment[t]"
+    backward_lines = ("dW = torch.zeros_like(W)", "dW[0] = dX_segment.sum((0, 1))")
 
     def walk(self, walk: Walk, W: Sized) -> Sized:
         return walk.embed(walk.indices(f"B·{self.axes[1]}"), W)
@@ -60,6 +64,14 @@ class Scale(Node):
     def constants(self) -> Constants:
         return {"D": self.config.d_model, "De": self.config.d_embedding or 0}
 
+    @property
+    def backward_formula(self) -> str:
+        return f"dX = dY · √{self.axes[-1]}"
+
+    @property
+    def backward_lines(self) -> Lines:
+        return [f"dX = dY * math.sqrt({{{self.axes[-1]}}})"]
+
     def walk(self, walk: Walk, X: Sized) -> Sized:
         return walk.scale(X)
 
@@ -67,6 +79,8 @@ class Scale(Node):
 class ScaleDown(Scale):
     formula = "Y = X / √D"
     lines = ("Y = X / math.sqrt({D})",)
+    backward_formula = "dX = dY / √D"
+    backward_lines = ("dX = dY / math.sqrt({D})",)
 
 
 class SoftCap(Node):
@@ -95,6 +109,16 @@ class SoftCap(Node):
     def constants(self) -> Constants:
         return {"cap": self.cap}
 
+    @property
+    def backward_formula(self) -> str:
+        Z = self.symbol
+        return f"d{Z} ← d{Z} ⊙ (1 − tanh²({Z} / c))"
+
+    @property
+    def backward_lines(self) -> Lines:
+        Z = self.symbol
+        return [f"d{Z} = d{Z} * (1 - torch.tanh({Z} / {{cap}}) ** 2)"]
+
     def walk(self, walk: Walk, Z: Sized) -> Sized:
         return walk.scale(walk.map(walk.scale(Z), keeps="result"))
 
@@ -110,6 +134,14 @@ class Add(Node):
     def lines(self) -> Lines:
         return [f"Y = {' + '.join(map(variable, self.inputs))}"]
 
+    @property
+    def backward_formula(self) -> str:
+        return "\n".join(f"d{X} = dY" for X in self.inputs)
+
+    @property
+    def backward_lines(self) -> Lines:
+        return [f"{gradient_variable(X)} = dY" for X in self.inputs]
+
     def walk(self, walk: Walk, X: Sized, Y: Sized) -> Sized:
         return walk.add(X, Y)
 
@@ -117,6 +149,8 @@ class Add(Node):
 class Multiply(Node):
     operation, formula = "multiply", "Y = X ⊙ U"
     lines: Lines = ("Y = X * U",)
+    backward_formula = "dX = dY ⊙ U\ndU = dY ⊙ X"
+    backward_lines: Lines = ("dX = dY * U", "dU = dY * X")
 
     def walk(self, walk: Walk, X: Sized, U: Sized) -> Sized:
         return walk.multiply(X, U)
@@ -152,6 +186,21 @@ class Linear(Node):
     @property
     def asides(self) -> Mapping[str, Mapping[str, Any]]:
         return {} if self.matrix.is_counted else {"tied": {}}
+
+    @property
+    def backward_formula(self) -> str:
+        (X, W, *bias), dY = self.reads, f"d{self.symbol}"
+        sums = [f"d{b} = Σₜ {dY}[t]" for b in bias]
+        return "\n".join([f"d{X} = {dY} {W}", f"d{W} = {dY}ᵀ {X}", *sums])
+
+    @property
+    def backward_lines(self) -> Lines:
+        (X, W, *bias), dY = self.reads, gradient_variable(self.symbol)
+        return [
+            f"d{X} = {dY} @ {W}",
+            f"d{W} = {dY}.flatten(0, -2).T @ {X}.flatten(0, -2)",
+            *(f"d{b} = {dY}.flatten(0, -2).sum(0)" for b in bias),
+        ]
 
     def walk(self, walk: Walk, X: Sized, W: Sized, b: Sized | None = None) -> Sized:
         return walk.layer(X, W, b)
@@ -192,6 +241,27 @@ class LayerNorm(Norm):
             f"Y = {gain} * (X - mean) / torch.sqrt(var + {{eps}}) + beta",
         ]
 
+    @property
+    def backward_formula(self) -> str:
+        return (
+            f"σ = √(var X + ε);  X̂ = (X − mean X) / σ;  g = {self.gain} ⊙ dY\n"
+            "dX = (g − mean g − X̂ · mean(g ⊙ X̂)) / σ\n"
+            "dγ = Σₜ dY[t] ⊙ X̂[t]\n"
+            "dβ = Σₜ dY[t]"
+        )
+
+    @property
+    def backward_lines(self) -> Lines:
+        return [
+            "sigma = torch.sqrt(X.var(-1, keepdim=True, correction=0) + {eps})",
+            "X_hat = (X - X.mean(-1, keepdim=True)) / sigma",
+            f"g = {self.gain.replace('γ', 'gamma')} * dY",
+            "along = (g * X_hat).mean(-1, keepdim=True)",
+            "dX = (g - g.mean(-1, keepdim=True) - X_hat * along) / sigma",
+            "d_gamma = (dY * X_hat).flatten(0, -2).sum(0)",
+            "d_beta = dY.flatten(0, -2).sum(0)",
+        ]
+
     def walk(self, walk: Walk, X: Sized, gain: Sized, shift: Sized) -> Sized:
         return walk.layer_norm(X, self.as_used(walk, gain, X), walk.cast(shift, X.spec.width))
 
@@ -205,6 +275,24 @@ class RMSNorm(Norm):
     def lines(self) -> Lines:
         gain = self.gain.replace("γ", "gamma")
         return [f"Y = {gain} * X / torch.sqrt((X**2).mean(-1, keepdim=True) + {{eps}})"]
+
+    @property
+    def backward_formula(self) -> str:
+        return (
+            f"σ = √(mean X² + ε);  X̂ = X / σ;  g = {self.gain} ⊙ dY\n"
+            "dX = (g − X̂ · mean(g ⊙ X̂)) / σ\n"
+            "dγ = Σₜ dY[t] ⊙ X̂[t]"
+        )
+
+    @property
+    def backward_lines(self) -> Lines:
+        return [
+            "sigma = torch.sqrt((X**2).mean(-1, keepdim=True) + {eps})",
+            "X_hat = X / sigma",
+            f"g = {self.gain.replace('γ', 'gamma')} * dY",
+            "dX = (g - X_hat * (g * X_hat).mean(-1, keepdim=True)) / sigma",
+            "d_gamma = (dY * X_hat).flatten(0, -2).sum(0)",
+        ]
 
     def walk(self, walk: Walk, X: Sized, gain: Sized) -> Sized:
         stays_in_block = self.part not in ("embedding", "final_norm", "head")
@@ -226,6 +314,8 @@ class Activation(Node):
 class ReLU(Activation):
     formula = "Y = max(0, X)"
     lines = ("Y = X.clamp(min=0)",)
+    backward_formula = "dX = dY ⊙ (X > 0)"
+    backward_lines = ("dX = dY * (X > 0)",)
 
     def walk(self, walk: Walk, X: Sized) -> Sized:
         return walk.map(X, keeps="result")
@@ -234,20 +324,41 @@ class ReLU(Activation):
 class GELU(Activation):
     formula = "Y = X (1 + erf(X / √2)) / 2"
     lines = ("Y = X * (1 + torch.erf(X / math.sqrt(2))) / 2",)
+    backward_formula = "dX = dY ⊙ ((1 + erf(X / √2)) / 2 + X exp(−X² / 2) / √(2π))"
+    backward_lines = (
+        "cdf = (1 + torch.erf(X / math.sqrt(2))) / 2",
+        "pdf = torch.exp(-(X**2) / 2) / math.sqrt(2 * math.pi)",
+        "dX = dY * (cdf + X * pdf)",
+    )
 
 
 class TanhGELU(Activation):
     formula = "Y = X (1 + tanh(√(2/π) (X + 0.044715 X³))) / 2"
     lines = ("Y = X * (1 + torch.tanh(math.sqrt(2 / math.pi) * (X + 0.044715 * X**3))) / 2",)
+    backward_formula = (
+        "u = tanh(√(2/π) (X + 0.044715 X³))\n"
+        "dX = dY ⊙ (1 + u + X (1 − u²) √(2/π) (1 + 3 · 0.044715 X²)) / 2"
+    )
+    backward_lines = (
+        "u = torch.tanh(math.sqrt(2 / math.pi) * (X + 0.044715 * X**3))",
+        "slope = (1 - u**2) * math.sqrt(2 / math.pi) * (1 + 3 * 0.044715 * X**2)",
+        "dX = dY * (1 + u + X * slope) / 2",
+    )
 
 
 class SiLU(Activation):
     formula = "Y = X / (1 + exp(−X))"
     lines = ("Y = X * torch.sigmoid(X)",)
+    backward_formula = "s = 1 / (1 + exp(−X))\ndX = dY ⊙ s (1 + X (1 − s))"
+    backward_lines = ("s = torch.sigmoid(X)", "dX = dY * s * (1 + X * (1 - s))")
 
 
 class ClampedSiLU(Activation):
     lines = ("g = X.clamp(max={limit})", "Y = g * torch.sigmoid({sharpness} * g)")
+    backward_lines = (
+        "s = torch.sigmoid({sharpness} * X)",
+        "dX = dY * s * (1 + {sharpness} * X * (1 - s)) * (X <= {limit})",
+    )
 
     @property
     def formula(self) -> str:
@@ -261,6 +372,13 @@ class ClampedSiLU(Activation):
         assert clamp
         return {"limit": clamp.limit, "sharpness": clamp.sharpness}
 
+    @property
+    def backward_formula(self) -> str:
+        return (
+            "s = 1 / (1 + exp(−{sharpness:g} X))\n"
+            "dX = dY ⊙ s (1 + {sharpness:g} X (1 − s)) ⊙ (X ≤ {limit:g})"
+        ).format_map(self.constants)
+
     def walk(self, walk: Walk, X: Sized) -> Sized:
         g = walk.map(X, keeps="input")
         return walk.multiply(g, walk.map(walk.scale(g), keeps="result"))
@@ -268,6 +386,10 @@ class ClampedSiLU(Activation):
 
 class ClampedMultiply(Multiply):
     lines = ("Y = X * (U.clamp(-{limit}, {limit}) + 1)",)
+    backward_lines = (
+        "dX = dY * (U.clamp(-{limit}, {limit}) + 1)",
+        "dU = dY * X * (U.abs() <= {limit})",
+    )
 
     @property
     def formula(self) -> str:  # type: ignore[override]
@@ -277,6 +399,12 @@ class ClampedMultiply(Multiply):
     @property
     def constants(self) -> Constants:
         return {"limit": self.config.value_of("gate_clamp.limit")}
+
+    @property
+    def backward_formula(self) -> str:  # type: ignore[override]
+        return (
+            "dX = dY ⊙ (clamp(U, −{limit:g}, {limit:g}) + 1)\ndU = dY ⊙ X ⊙ (|U| ≤ {limit:g})"
+        ).format_map(self.constants)
 
     def walk(self, walk: Walk, X: Sized, U: Sized) -> Sized:
         return walk.multiply(X, walk.shift(walk.map(U, keeps="input")))
@@ -306,6 +434,16 @@ class Sigmoid(Node):
     def lines(self) -> Lines:
         return [f"{variable(self.symbol)} = torch.sigmoid(U)"]
 
+    @property
+    def backward_formula(self) -> str:
+        Y = self.symbol
+        return f"dU = d{Y} ⊙ {Y} (1 − {Y})"
+
+    @property
+    def backward_lines(self) -> Lines:
+        Y = variable(self.symbol)
+        return [f"dU = {gradient_variable(self.symbol)} * {Y} * (1 - {Y})"]
+
     def walk(self, walk: Walk, U: Sized) -> Sized:
         return walk.map(U, keeps="result")
 
@@ -313,6 +451,8 @@ class Sigmoid(Node):
 class SigmoidGate(Multiply):
     formula = "Y = X ⊙ 1 / (1 + exp(−U))"
     lines = ("Y = X * torch.sigmoid(U)",)
+    backward_formula = "s = 1 / (1 + exp(−U))\ndX = dY ⊙ s\ndU = dY ⊙ X ⊙ s (1 − s)"
+    backward_lines = ("s = torch.sigmoid(U)", "dX = dY * s", "dU = dY * X * s * (1 - s)")
 
     def walk(self, walk: Walk, X: Sized, U: Sized) -> Sized:
         return walk.multiply(X, walk.map(U, keeps="result"))
@@ -344,8 +484,33 @@ class Softmax(Node):
             f"{self.symbol} = powers / powers.sum(-1, keepdim=True)",
         ]
 
+    @property
+    def backward_formula(self) -> str:
+        (Z,) = self.inputs
+        return f"d{Z}[t, j] = p[t, j] (dp[t, j] − Σₖ p[t, k] dp[t, k])"
+
+    @property
+    def backward_lines(self) -> Lines:
+        Z, p = next(iter(self.inputs)), self.symbol
+        return [f"mean = ({p} * d{p}).sum(-1, keepdim=True)", f"d{Z} = {p} * (d{p} - mean)"]
+
     def walk(self, walk: Walk, Z: Sized) -> Sized:
         return walk.softmax(Z, 4)
+
+
+class Probabilities(Softmax):
+    """The loss follows it, and the two go backward as one. A negative label is not scored."""
+
+    backward_formula = (
+        "loss = −Σₜ ln p[t, label[t]] / N\n"
+        "dp[t] = −onehot(label[t]) / (N p[t])\n"
+        "dZ[t] = (p[t] − onehot(label[t])) / N"
+    )
+    backward_lines = (
+        "scored = (labels >= 0)[..., None]",
+        "onehot = torch.arange(p.shape[-1]) == labels[..., None]",
+        "dZ = (p - onehot.to(p)) * scored / scored.sum()",
+    )
 
 
 NORMS: dict[str, type[Norm]] = {"layernorm": LayerNorm, "rmsnorm": RMSNorm}

@@ -23,6 +23,15 @@ class ShortConvolution(Node):
         "U = (padded.unfold(1, {taps}, 1) * W[:, 0]).sum(-1)",
         "Y = U * torch.sigmoid(U)",
     )
+    backward_lines = (
+        "behind = torch.nn.functional.pad(X, (0, 0, {taps} - 1, 0)).unfold(1, {taps}, 1)",
+        "U = (behind * W[:, 0]).sum(-1)",
+        "s = torch.sigmoid(U)",
+        "dU = dY * s * (1 + U * (1 - s))",
+        "ahead = torch.nn.functional.pad(dU, (0, 0, 0, {taps} - 1)).unfold(1, {taps}, 1)",
+        "dX = (ahead * W[:, 0].flip(-1)).sum(-1)",
+        "dW = (dU[..., None] * behind).sum((0, 1))[:, None]",
+    )
 
     @property
     def formula(self) -> str:
@@ -32,6 +41,15 @@ class ShortConvolution(Node):
     @property
     def constants(self) -> Constants:
         return {"taps": self.config.value_of("linear_attention.conv_width")}
+
+    @property
+    def backward_formula(self) -> str:
+        last = self.config.value_of("linear_attention.conv_width") - 1
+        return (
+            f"U[t, c] = Σᵢ W[c, {last} − i] X[t − i, c];  dU = dY ⊙ silu′(U)\n"
+            f"dX[t, c] = Σᵢ W[c, {last} − i] dU[t + i, c]\n"
+            f"dW[c, {last} − i] = Σₜ dU[t, c] X[t − i, c]"
+        )
 
     def walk(self, walk: Walk, X: Sized, W: Sized) -> Sized:
         rows, channels, width = X.spec
@@ -51,6 +69,11 @@ class ShortConvolution(Node):
 class UnitLength(Node):
     operation, formula = "unit", "Y = X / √(Σ X² + ε)"
     lines = ("Y = X / torch.sqrt((X**2).sum(-1, keepdim=True) + 1e-6)",)
+    backward_formula = "dX = (dY − Y · Σ (dY ⊙ Y)) / √(Σ X² + ε)"
+    backward_lines = (
+        "length = torch.sqrt((X**2).sum(-1, keepdim=True) + 1e-6)",
+        "dX = (dY - Y * (dY * Y).sum(-1, keepdim=True)) / length",
+    )
 
     def walk(self, walk: Walk, X: Sized) -> Sized:
         X = walk.cast(X, 4)
@@ -61,6 +84,14 @@ class UnitLength(Node):
 class LogDecay(Node):
     operation, formula = "decay", "ln α = −exp(a) · ln(1 + exp(U + b))"
     symbol, lines = "ln α", ("log_alpha = -a.exp() * torch.logaddexp(U + b, torch.zeros_like(U))",)
+    backward_formula = (
+        "dU = −d(ln α) ⊙ exp(a) / (1 + exp(−U − b))\nda = Σₜ d(ln α)[t] ⊙ ln α[t]\ndb = Σₜ dU[t]"
+    )
+    backward_lines = (
+        "dU = -d_log_alpha * a.exp() * torch.sigmoid(U + b)",
+        "da = (d_log_alpha * log_alpha).sum((0, 1))",
+        "db = dU.sum((0, 1))",
+    )
 
     def walk(self, walk: Walk, U: Sized, a: Sized, b: Sized) -> Sized:
         rate = walk.scale(walk.map(walk.cast(a, 4), keeps="result"))
@@ -70,6 +101,17 @@ class LogDecay(Node):
 class DeltaRule(Node):
     operation, symbol = "recur", "O"
     formula = "S ← α[t] S\nS ← S + K[t] ⊗ β[t] (V[t] − K[t] S)\nO[t] = Q[t] S / √Ek"
+    backward_formula = (
+        "F = α[t] S[t − 1];  r = V[t] − K[t] F;  t = T − 1 … 0\n"
+        "dQ[t] = dO[t] S[t]ᵀ / √Ek\n"
+        "dS ← dS + Q[t] ⊗ dO[t] / √Ek\n"
+        "dV[t] = β[t] K[t] dS\n"
+        "dβ[t] = K[t] dS rᵀ\n"
+        "dK[t] = β[t] r dSᵀ − dV[t] Fᵀ\n"
+        "dS ← dS − K[t] ⊗ dV[t]\n"
+        "d(ln α)[t] = Σ dS ⊙ F\n"
+        "dS ← α[t] dS"
+    )
 
     @property
     def flops(self) -> str:
@@ -86,9 +128,8 @@ class DeltaRule(Node):
     @property
     def lines(self) -> Lines:
         """Each of q, k and v is one row for each head, (B, Hv, 1, E)."""
-        shared = [f"{X} = {X}.repeat_interleave({{sharing}}, dim=1)" for X in "QK"]
         return [
-            *(shared if self.constants["sharing"] != 1 else ()),
+            *self._if_shared("{X} = {X}.repeat_interleave({{sharing}}, dim=1)"),
             "S = V.new_zeros(len(V), {Hv}, {Ek}, {Ew})",
             "O = torch.zeros_like(V)",
             "for t in range(V.shape[2]):",
@@ -97,6 +138,37 @@ class DeltaRule(Node):
             "    S = S + k.mT @ (beta[:, t, :, None, None] * (v - k @ S))",
             "    O[:, :, t, None] = q @ S / math.sqrt({Ek})",
         ]
+
+    @property
+    def backward_lines(self) -> Lines:
+        """The states are made again, and then the tokens are gone through from last to first."""
+        return [
+            *self._if_shared("{X} = {X}.repeat_interleave({{sharing}}, dim=1)"),
+            "alpha, strength = log_alpha.exp()[..., None, None], beta[..., None, None]",
+            "S = [V.new_zeros(len(V), {Hv}, {Ek}, {Ew})]",
+            "for t in range(V.shape[2]):",
+            "    k, v, F = K[:, :, t, None], V[:, :, t, None], alpha[:, t] * S[t]",
+            "    S.append(F + k.mT @ (strength[:, t] * (v - k @ F)))",
+            "dQ, dK, dV, dS = map(torch.zeros_like, (Q, K, V, S[0]))",
+            "d_beta, d_log_alpha = map(torch.zeros_like, (beta, log_alpha))",
+            "for t in reversed(range(V.shape[2])):",
+            "    q, k, v = Q[:, :, t, None], K[:, :, t, None], V[:, :, t, None]",
+            "    do, F = dO[:, :, t, None] / math.sqrt({Ek}), alpha[:, t] * S[t]",
+            "    r = v - k @ F",
+            "    dQ[:, :, t, None] = do @ S[t + 1].mT",
+            "    dS = dS + q.mT @ do",
+            "    dV[:, :, t, None] = dv = strength[:, t] * (k @ dS)",
+            "    d_beta[:, t] = (k @ dS * r).sum((-2, -1))",
+            "    dK[:, :, t, None] = strength[:, t] * r @ dS.mT - dv @ F.mT",
+            "    dS = dS - k.mT @ dv",
+            "    d_log_alpha[:, t] = (dS * F).sum((-2, -1))",
+            "    dS = alpha[:, t] * dS",
+            *self._if_shared("d{X} = d{X}.unflatten(1, (-1, {{sharing}})).sum(2)"),
+        ]
+
+    def _if_shared(self, line: str) -> Lines:
+        """For Q and for K, where several value heads read each."""
+        return [line.format(X=X) for X in "QK"] if self.constants["sharing"] != 1 else []
 
     def walk(
         self, walk: Walk, Q: Sized, K: Sized, V: Sized, beta: Sized, log_alpha: Sized
@@ -151,6 +223,12 @@ def _walk_chunk(walk: Walk, length: str, is_last: bool, *inputs: Sized) -> Sized
 class SiLUGate(Multiply):
     formula = "Y = X ⊙ U / (1 + exp(−U))"
     lines = ("Y = X * U * torch.sigmoid(U)",)
+    backward_formula = "s = 1 / (1 + exp(−U))\ndX = dY ⊙ U s\ndU = dY ⊙ X ⊙ s (1 + U (1 − s))"
+    backward_lines = (
+        "s = torch.sigmoid(U)",
+        "dX = dY * U * s",
+        "dU = dY * X * s * (1 + U * (1 - s))",
+    )
 
     def walk(self, walk: Walk, X: Sized, U: Sized) -> Sized:
         return walk.multiply(X, walk.map(U, keeps="input"))

@@ -79,12 +79,29 @@ class Node:
         return ()
 
     @property
+    def backward_formula(self) -> str:
+        """The gradient of each input and weight, from that of the result. dX is ∂loss/∂X."""
+        return ""
+
+    @property
+    def backward_lines(self) -> Lines:
+        """They read what `lines` read, the result and its gradient.
+
+        A symbol that the step writes over is its input, and that symbol's gradient is written over.
+        """
+        return ()
+
+    @property
     def constants(self) -> Constants:
         return {}
 
     @property
     def code(self) -> str:
         return self.filled(self.lines)
+
+    @property
+    def backward_code(self) -> str:
+        return self.filled(self.backward_lines)
 
     def filled(self, lines: Lines) -> str:
         return "\n".join(lines).format_map({k: literal(v) for k, v in self.constants.items()})

@@ -57,6 +57,16 @@ class LearnedPositions(Node):
     def constants(self) -> Constants:
         return {"offset": self.config.position_offset}
 
+    @property
+    def backward_formula(self) -> str:
+        offset = self.config.position_offset
+        return f"dW[t + {offset}] = dP[t]" if offset else "dW[t] = dP[t]"
+
+    @property
+    def backward_lines(self) -> Lines:
+        rows = "t + {offset}" if self.config.position_offset else "t"
+        return ["dW = torch.zeros_like(W)", f"dW[{rows}] = dP"]
+
     def walk(self, walk: Walk, W: Sized) -> Sized:
         return walk.embed(walk.positions(self.stack), W)
 
@@ -100,7 +110,7 @@ class Rotate(Node):
 
     @property
     def formula(self) -> str:
-        a, b = ("2i", "2i+1") if self.config.rope_interleaved else ("i", f"i+{self.width}/2")
+        a, b = self._pair
         lines = [
             f"Y[{a}] = X[{a}] cos ωᵢt − X[{b}] sin ωᵢt",
             f"Y[{b}] = X[{b}] cos ωᵢt + X[{a}] sin ωᵢt",
@@ -152,14 +162,35 @@ class Rotate(Node):
 
     @property
     def lines(self) -> Lines:
-        turning = "X[..., :{Er}]" if self.is_partial else "X"
-        turned = "a * cos - b * sin, b * cos + a * sin"
+        return self._turning("X", "Y", "a * cos - b * sin, b * cos + a * sin")
+
+    @property
+    def backward_formula(self) -> str:
+        (a, b), (_, _, *angles) = self._pair, self.formula.splitlines()
+        lines = [
+            f"dX[{a}] = dY[{a}] cos ωᵢt + dY[{b}] sin ωᵢt",
+            f"dX[{b}] = dY[{b}] cos ωᵢt − dY[{a}] sin ωᵢt",
+            *(line.replace("Y[j] = X[j]", "dX[j] = dY[j]") for line in angles),
+        ]
+        return "\n".join(lines)
+
+    @property
+    def backward_lines(self) -> Lines:
+        return self._turning("dY", "dX", "a * cos + b * sin, b * cos - a * sin")
+
+    @property
+    def _pair(self) -> tuple[str, str]:
+        return ("2i", "2i+1") if self.config.rope_interleaved else ("i", f"i+{self.width}/2")
+
+    def _turning(self, X: str, Y: str, turned: str) -> Lines:
+        turning = f"{X}[..., :{{Er}}]" if self.is_partial else X
         if self.config.rope_interleaved:
             pairs = f"a, b = {turning}.unflatten(-1, (-1, 2)).unbind(-1)"
-            turn = f"Y = torch.stack([{turned}], dim=-1).flatten(-2)"
+            turn = f"{Y} = torch.stack([{turned}], dim=-1).flatten(-2)"
         else:
-            pairs, turn = f"a, b = {turning}.chunk(2, dim=-1)", f"Y = torch.cat([{turned}], dim=-1)"
-        rest = ["Y = torch.cat([Y, X[..., {Er}:]], dim=-1)"] * self.is_partial
+            pairs = f"a, b = {turning}.chunk(2, dim=-1)"
+            turn = f"{Y} = torch.cat([{turned}], dim=-1)"
+        rest = [f"{Y} = torch.cat([{Y}, {X}[..., {{Er}}:]], dim=-1)"] * self.is_partial
         return [*self.angle_lines, pairs, turn, *rest]
 
     def walk(self, walk: Walk, X: Sized) -> Sized:

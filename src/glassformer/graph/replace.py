@@ -17,6 +17,7 @@ class Replace(Node):
     is_kept: Tensor  # this and the next have the shape of X
     others: Tensor
     reads, lines = ("X", "keep", "others"), ("Y = torch.where(keep, X, others)",)
+    backward_formula, backward_lines = "dX = dY ⊙ keep", ("dX = dY * keep",)
 
     @property
     def formula(self) -> str:

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 class Sinks(Node):
     operation, formula = "sinks", "s[h] = W[h]"
     symbol, lines = "s", ("s = W[None, :, None, None]",)
+    backward_formula, backward_lines = "dW[h] = ds[h]", ("dW = ds.sum((0, 2, 3))",)
 
     def walk(self, walk: Walk, W: Sized) -> Sized:
         return W
@@ -27,6 +28,16 @@ class WeightsWithSinks(Weights):
         "powers = torch.exp(R - top)",
         "A = powers / (torch.exp(s - top) + powers.sum(-1, keepdim=True))",
     )
+    backward_formula = (
+        "m[i] = Σₖ A[i, k] dA[i, k]\n"
+        "dR[i, j] = A[i, j] (dA[i, j] − m[i])\n"
+        "ds = −Σᵢ (1 − Σₖ A[i, k]) m[i]"
+    )
+    backward_lines = (
+        "m = (A * dA).sum(-1, keepdim=True)",
+        "dR = A * (dA - m)",
+        "ds = -((1 - A.sum(-1, keepdim=True)) * m).sum(-2, keepdim=True)",
+    )
 
     def walk(self, walk: Walk, R: Sized, s: Sized) -> Sized:  # type: ignore[override]
         rows, keys, width = R.spec
@@ -37,6 +48,7 @@ class WeightsWithSinks(Weights):
 class DistanceBias(Node):
     operation, formula, reads_positions = "distance_bias", "P[h, i, j] = W[bucket(i − j), h]", True
     symbol = "P"
+    backward_formula = "dW[n, h] = Σᵢⱼ dP[h, i, j]  (bucket(i − j) = n)"
 
     @property
     def lines(self) -> Lines:
@@ -60,6 +72,15 @@ class DistanceBias(Node):
         buckets = bias.buckets // 2 if self.stack == "encoder" else bias.buckets
         return {"buckets": buckets, "near": buckets // 2, "reach": bias.max_distance}
 
+    @property
+    def backward_lines(self) -> Lines:
+        *buckets, _ = self.lines
+        return [
+            *buckets,
+            "by_pair = dP.permute(0, 2, 3, 1).flatten(0, 2)",
+            "dW = torch.zeros_like(W).index_add(0, bucket.flatten(), by_pair)",
+        ]
+
     def walk(self, walk: Walk, W: Sized) -> Sized:
         heads, T, _ = self.axes[1:]
         return walk.embed(walk.indices(f"{T}·{T}"), W).view(f"{heads}·{T}", T)
@@ -75,3 +96,11 @@ class Biased(Mask):
     @property
     def lines(self) -> Lines:
         return ["R = R + P", *(super().lines if self.is_causal else ())]
+
+    @property
+    def backward_formula(self) -> str:
+        return f"{super().backward_formula}\ndP = dR" if self.is_causal else "dR ← dR\ndP = dR"
+
+    @property
+    def backward_lines(self) -> Lines:
+        return [*(super().backward_lines if self.is_causal else ()), "dP = dR"]

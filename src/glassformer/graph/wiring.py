@@ -18,10 +18,10 @@ from glassformer.graph.layers import (
     FirstSegment,
     Ids,
     Lookup,
+    Probabilities,
     Scale,
     ScaleDown,
     SoftCap,
-    Softmax,
 )
 from glassformer.graph.linear_attention import linear_attention
 from glassformer.graph.multi_head import attention, heads_of
@@ -177,7 +177,7 @@ def head_nodes(config: ModelConfig) -> Nodes:
         head.site, capped.cap, z = Site(capped.name, 0), config.logit_cap, capped.name
     w.part = "probabilities"
     # The model stops at the logits, so no hook finds these.
-    w.add(Softmax, "probabilities", "probabilities", {"Z": z}).site = None
+    w.add(Probabilities, "probabilities", "probabilities", {"Z": z}).site = None
     return tuple(w.nodes.values())
 
 
