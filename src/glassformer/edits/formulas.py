@@ -12,7 +12,7 @@ from glassformer.graph.layers import Linear, Lookup
 from glassformer.graph.node import INPUT, Node
 from glassformer.graph.positions import Waves
 
-_ROWS_AT_ONCE = 4_096  # a 64-bit copy of a whole vocabulary's matrix can take gigabytes
+_VALUES_AT_ONCE = 2**18  # of a matrix, so that their 64-bit copy stays in the processor's cache
 
 
 def compute(
@@ -26,8 +26,8 @@ def compute(
     own = [weights[weight.name].detach().cpu() for weight in node.weights.values()]
     if isinstance(node, Lookup):
         return node.compute(torch, *inputs, *own).double()
-    if isinstance(node, Linear) and len(own[0]) > _ROWS_AT_ONCE:
-        slices = zip(*(weight.split(_ROWS_AT_ONCE) for weight in own), strict=True)
+    if isinstance(node, Linear) and len(own[0]) > (n_rows := rows_at_once(own[0])):
+        slices = zip(*(weight.split(n_rows) for weight in own), strict=True)
         return torch.cat([node.compute(torch, *_wide([*inputs, *rows])) for rows in slices], dim=-1)
     if node.reads_positions:  # waves are as precise as their t, which is an index to the others
         own.append(
@@ -53,6 +53,15 @@ def chain(
     return values[nodes[-1].name]
 
 
+def rows_at_once(matrix: Tensor) -> int:
+    return max(1, _VALUES_AT_ONCE * len(matrix) // max(1, matrix.numel()))
+
+
+def widen(tensor: Tensor) -> Tensor:
+    """On the CPU, and in 64 bits unless it holds ids."""
+    return tensor.cpu().double() if tensor.is_floating_point() else tensor.cpu()
+
+
 def largest_gap(expected: Tensor, found: Tensor) -> float:
     if expected.shape != found.shape:
         return math.inf
@@ -71,4 +80,4 @@ def _expert(node: ChosenExperts, weights: Mapping[str, Tensor], n: int, X: Tenso
 
 
 def _wide(tensors: Sequence[Tensor]) -> list[Tensor]:
-    return [tensor.double() if tensor.is_floating_point() else tensor for tensor in tensors]
+    return list(map(widen, tensors))

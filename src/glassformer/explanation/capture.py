@@ -15,6 +15,7 @@ from torch import Tensor
 from glassformer.config.model import ModelConfig
 from glassformer.edits.departures import is_within
 from glassformer.edits.watching import in_graph_order
+from glassformer.explanation.marking import Fit
 from glassformer.explanation.outline import Outline, parents_of
 from glassformer.explanation.recording import ModuleCall, Seen, StepCost, weights_of
 from glassformer.explanation.records import Step, StepOrigin
@@ -36,6 +37,7 @@ class Captured:
     call: ModuleCall | None = None  # of the module whose result it is
     owner: str | None = None  # the path of a closed module, if it is a value from inside that
     reads: Mapping[str, str] = field(default_factory=dict)  # a node -> the step in its place
+    fit: Fit | None = None  # of a user's module to its formulas, once the check has found one
 
 
 def capture(outline: Outline, ids: Mapping[str, Tensor]) -> dict[str, Captured]:
@@ -87,7 +89,7 @@ class _Walk:
             node.operation,
             node.topic,
             node.formula,
-            _plainest(node.axes, self.outline.config),
+            plainest(node.axes, self.outline.config),
             {symbol: reads[name] for symbol, name in node.inputs.items() if name in reads},
             {symbol: weight.name for symbol, weight in node.weights.items()},
             asides_of(node, self.outline.config),
@@ -230,7 +232,7 @@ class _Walk:
             "own",
             origin,
             f"{'A' if origin == 'weights' else 'Y'} = {function}({', '.join(inputs)})",
-            _plainest(axes, outline.config),
+            plainest(axes, outline.config),
             inputs,
             {},
             {},
@@ -288,7 +290,7 @@ def _take(tensors: list[Tensor], shape: tuple[int, ...]) -> Tensor | None:
     return None if index is None else tensors.pop(index)
 
 
-def _plainest(axes: Shape, config: ModelConfig) -> Shape:
+def plainest(axes: Shape, config: ModelConfig) -> Shape:
     """A learner meets G only where heads are shared, and H·E only where it is not D."""
     axes = tuple("·".join(_PLAIN_LETTERS.get(x, x) for x in axis.split("·")) for axis in axes)
     if config.kv_heads == config.n_heads:

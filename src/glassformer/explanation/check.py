@@ -116,7 +116,7 @@ class _Checker:
 
     def _mark(self, name: str, each: Captured) -> None:
         assert each.call
-        gaps, weights, finding = mark(self.outline, each.call, self._inputs(each), self.device)
+        gaps, each.fit, finding = mark(self.outline, each.call, self._inputs(each), self.device)
         gaps = dict(gaps)
         if (shown := f"{each.call.path}.weights") in self.captured:
             if shown in gaps:
@@ -127,10 +127,10 @@ class _Checker:
             self.gaps[name] = max(gaps.values(), key=lambda x: (not x.is_rounding, x.largest))
         if finding:
             self.findings[name] = finding
-        if weights is None:
+        if each.fit is None:
             self.has_all_weights = False
         else:
-            self.weights |= weights
+            self.weights |= each.fit.weights({})
 
     def _inputs(self, each: Captured) -> dict[str, Tensor]:
         return {node: self.captured[step].value for node, step in each.reads.items()}

@@ -12,7 +12,7 @@ from torch import Tensor
 from glassformer.edits.departures import Departures, is_within
 from glassformer.edits.watching import in_graph_order
 from glassformer.explanation.ablation import Ablation, locate, open_cores, values_at
-from glassformer.explanation.capture import Captured, _plainest
+from glassformer.explanation.capture import Captured, plainest
 from glassformer.explanation.example import ExampleMaker, as_batch
 from glassformer.explanation.intervention import Intervention, Replaced, Shift
 from glassformer.explanation.outline import Outline
@@ -174,7 +174,7 @@ def _with_step(
         node.operation,
         node.topic,
         node.formula,
-        _plainest(spot.axes, node.config) if is_hidden else old.step.axes,
+        plainest(spot.axes, node.config) if is_hidden else old.step.axes,
         {} if is_hidden else {"X": source},
         {},
         {},

@@ -14,7 +14,8 @@ from torch import Tensor
 
 from glassformer.edits.formulas import compute, largest_gap, size_of
 from glassformer.edits.watching import in_graph_order
-from glassformer.explanation.matching import Dimensions, Matching
+from glassformer.explanation.chain_rule import ChainRule, largest, relative_gap
+from glassformer.explanation.matching import Assignment, Dimensions, Matching
 from glassformer.explanation.outline import Outline
 from glassformer.explanation.recording import ModuleCall, first_tensor, map_tensors
 from glassformer.explanation.records import STEP_TOLERANCE, Finding, is_rounding
@@ -33,9 +34,26 @@ class Gap(NamedTuple):
         return is_rounding(self.largest, self.size, STEP_TOLERANCE)
 
 
+class Fit(NamedTuple):
+    """Which of a module's tensors were taken for which of the formulas' weights."""
+
+    matching: Matching
+    assignment: Assignment
+    flip: bool
+    random: Mapping[Tensor, Tensor]  # the stand-ins for its gains and biases
+
+    @property
+    def tensors(self) -> dict[str, Tensor]:
+        return {name: self.matching.tensors[own] for name, own in self.assignment.items()}
+
+    def weights(self, values: Mapping[Tensor, Tensor]) -> dict[str, Tensor]:
+        """Its tensors, or `values` in their place, as the formulas name and take them."""
+        return self.matching.weights(self.assignment, self.flip, values)
+
+
 class Mark(NamedTuple):
     gaps: Mapping[str, Gap] = {}  # on the example, for each node whose value the module shows
-    weights: Mapping[str, Tensor] | None = None  # its tensors, under the formulas' names
+    fit: Fit | None = None
     finding: Finding | None = None
 
 
@@ -64,8 +82,10 @@ def mark(
         if x.squeeze().ndim < 2
     }
     try:
-        as_it_is = _run(outline, call, inputs, {}, device)
-        at_random = _run(outline, call, inputs, random, device) if random else as_it_is
+        with torch.no_grad():
+            as_it_is = _run(outline, call, inputs, device)
+            with _holding(random):
+                at_random = _run(outline, call, inputs, device) if random else as_it_is
     except Exception:  # its code may hold on to the values that it had, or to the first call
         return Mark(finding="unmatched")
 
@@ -76,16 +96,49 @@ def mark(
             return best if best and best.finding else Mark(finding="unmatched")
         if candidate is None:
             continue
-        weights = matching.weights(*candidate, {})
-        gaps = _gaps(outline, nodes, as_it_is, weights)
+        fit = Fit(matching, *candidate, random)
+        gaps = _gaps(outline, nodes, as_it_is, fit.weights({}))
         if not all(gap.is_rounding for gap in gaps.values()):
-            best = best or Mark(gaps, weights)
+            best = best or Mark(gaps, fit)
             continue
-        again = _gaps(outline, nodes, at_random, matching.weights(*candidate, random))
+        again = _gaps(outline, nodes, at_random, fit.weights(random))
         if all(gap.is_rounding for gap in again.values()):
-            return Mark(gaps, weights, "unmatched" if matching.has_spare_matrices else None)
-        best = Mark(gaps, weights, "random")
+            return Mark(gaps, fit, "unmatched" if matching.has_spare_matrices else None)
+        best = Mark(gaps, fit, "random")
     return best or Mark(finding="unmatched")
+
+
+def differs_backward(
+    outline: Outline, call: ModuleCall, inputs: Mapping[str, Tensor], fit: Fit
+) -> bool:
+    """Whether its inputs' gradients are not the formulas', under the random gains and biases."""
+    if not fit.random:
+        return False
+    dice, leaves = torch.Generator().manual_seed(0), list[Tensor]()
+
+    def as_leaf(x: Tensor) -> Tensor:
+        if x.is_floating_point():
+            leaves.append(x := x.detach().requires_grad_())
+        return x.clone()
+
+    try:
+        with _holding(fit.random):
+            run = _run(outline, call, inputs, next(iter(fit.random)).device, as_leaf)
+            results = {name: x for name, x in run.results.items() if x.requires_grad}
+            pulls = {name: torch.randn(x.shape, generator=dice) for name, x in results.items()}
+            total = torch.stack([(results[name] * x).sum() for name, x in pulls.items()]).sum()
+            found = torch.autograd.grad(total, leaves, materialize_grads=True)
+    except Exception:  # its code may refuse to be run on its own
+        return False
+    nodes, values = outline.inside[call.path], {k: x.detach() for k, x in run.inputs.items()}
+    rule = ChainRule(fit.weights(fit.random), lambda *_: None, outline.length_of(nodes[-1].stack))
+    for name, expected in rule.through(nodes, values, pulls).items():
+        for leaf, gradient in zip(leaves, found, strict=True):
+            if in_graph_order(call.path, leaf).cpu().equal(values[name]):
+                gap = largest(expected - in_graph_order(call.path, gradient).cpu())
+                if relative_gap(gap, largest(expected), noise=1.0) > STEP_TOLERANCE:
+                    return True
+    return False
 
 
 def _wanted(outline: Outline, nodes: list[Node], call: ModuleCall) -> dict[str, Dimensions]:
@@ -102,27 +155,29 @@ def _run(
     outline: Outline,
     call: ModuleCall,
     inputs: Mapping[str, Tensor],
-    stand_ins: Mapping[Tensor, Tensor],
     device: torch.device,
+    hand_in: Callable[[Tensor], Tensor] = Tensor.clone,
 ) -> _Run:
-    """Call the module as the model did, and collect each value that a node can be held to."""
+    """Call the module as the model did, and collect each value that a node can be held to.
+
+    Each tensor that it is given goes through `hand_in` first.
+    """
     path, inputs, results = call.path, dict(inputs), {}
     sublayer = path.removesuffix("_residual")
 
     def watched(function: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
         def call_sublayer(x: Tensor) -> Tensor:
             results[next(iter(outline.reads(sublayer)))] = x.clone()
-            change = function(x)
-            inputs[outline.inside[sublayer][-1].name] = change.clone()
+            change = hand_in(function(x))
+            inputs[outline.inside[sublayer][-1].name] = change.to("cpu", copy=True)
             return change
 
         return call_sublayer
 
-    args, kwargs = map_tensors(lambda x: x.to(device, copy=True), call.given.value)
+    args, kwargs = map_tensors(lambda x: hand_in(x.to(device)), call.given.value)
     if sublayer != path:
         args = [watched(x) if callable(x) else x for x in args]
-    with torch.no_grad(), _holding(stand_ins):
-        output = call.module(*args, **kwargs)
+    output = call.module(*args, **kwargs)
     result = first_tensor(output)
     assert result is not None
     results[outline.inside[path][-1].name] = in_graph_order(path, result)

@@ -91,6 +91,7 @@ class Tape:
     loss: float
     gradients: dict[str, Tensor] = field(default_factory=dict)
     shares: dict[str, dict[Readers, Tensor]] = field(default_factory=dict)  # of each gradient
+    sources: dict[str, set[str]] = field(default_factory=dict)  # that a step hands shares to
     weights: dict[str, list[Tensor]] = field(default_factory=dict)  # that a step's gradient reaches
     functions: dict[str, str] = field(default_factory=dict)  # a hand-made backward on its way
 
@@ -120,6 +121,10 @@ def run_backward(
         tape.gradients[name] = _arranged(place, totals[name])
         shares = watcher.shares[name].items()
         tape.shares[name] = {readers: _arranged(place, share) for readers, share in shares}
+        tape.sources[name] = set()
+    for source, by_readers in tape.shares.items():
+        for reader in frozenset().union(*by_readers):
+            tape.sources[reader].add(source)
     return tape
 
 

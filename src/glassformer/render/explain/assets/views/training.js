@@ -51,7 +51,7 @@ function trainingView() {
     heading("training"),
     prose("targets"),
     lossFigure(),
-    section("backward"),
+    section("gradients"),
     prose("gradient"),
     box("columns top", gradientFigure(), box("stack", Object.keys(flow).reverse().map(flowFigure))),
     section("adam"),

@@ -1,0 +1,230 @@
+"""What the backward pass found, step by step, and which sentences tell it."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple, SupportsFloat
+
+import numpy as np
+
+from glassformer.errors import UserError
+from glassformer.explanation.passage import Passage
+from glassformer.explanation.records import STEP_TOLERANCE, Array, Step, Trace, Verdict
+
+# What the check found of a step, apart from its difference on the example.
+GradientFinding = Literal[
+    "random",  # its backward pass differs under random gains and biases
+    "stopped",  # its result is cut off from autograd
+    "hooked",  # its gradient is not the sum of its readers' shares
+    "between",  # it is no step, as it leaves the value as it is, but it changes the gradient
+    "not_finite",  # the gradient that it is given is not
+    "no_formula",  # it is not the textbook's step
+    "partly",  # some of what it hands on cannot be told apart from what the user's code does
+]
+
+
+class Rule(NamedTuple):
+    """How the gradient goes through one node."""
+
+    forward: str  # the formula that it goes back through
+    formula: str
+    code: str
+
+
+class Difference(NamedTuple):
+    """The worst of the gradients that a step hands on."""
+
+    relative: float  # as a share of the gradient's largest number
+    of: str  # the step or the weight whose gradient it is
+
+
+class WeightGradient(NamedTuple):
+    """Of a tensor as a table, and from all the steps that use it."""
+
+    name: str
+    shape: tuple[int, ...]
+    norm: float
+    rows: list[int]  # those that are kept: the first, or the tokens that matter
+    corner: Array  # of the gradient, in those rows and the first columns
+    weight: Array  # the same part of the weight
+    n_uses: int
+
+
+@dataclass(frozen=True)
+class BackwardStep:
+    """The way back through the forward step of the same name."""
+
+    name: str
+    rules: tuple[Rule, ...]  # none for a step of the user's, and several for a whole module
+    # What it hands to each step that it read. None if that was added to others' shares unseen.
+    shares: Mapping[str, Array | None]
+    readers: tuple[str, ...]  # the steps whose shares add up to its own gradient
+    weights: Mapping[str, WeightGradient]  # those that are trained, by symbol or by name
+    function: str = ""  # the hand-made autograd function on its way, if there is one
+
+
+@dataclass(frozen=True)
+class GradientCheck:
+    """The backward formulas against autograd."""
+
+    differences: Mapping[str, Difference]
+    findings: Mapping[str, GradientFinding]
+    names: tuple[str, ...]  # of all that has either, in the order of the backward pass
+
+    @property
+    def largest_difference(self) -> float:
+        return max((x.relative for x in self.differences.values()), default=0.0)
+
+    @property
+    def failures(self) -> list[str]:
+        return [name for name in self.names if self.verdict_on(name) == "failed"]
+
+    @property
+    def not_checked(self) -> list[str]:
+        return [name for name in self.names if self.verdict_on(name) == "not_checked"]
+
+    @property
+    def verdict(self) -> Verdict:
+        return "failed" if self.failures else "not_checked" if self.not_checked else "passed"
+
+    @property
+    def passed(self) -> bool:
+        return self.verdict == "passed"
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "passed": self.passed,
+            "failures": self.failures,
+            "not_checked": self.not_checked,
+            "largest_relative_difference": _finite(self.largest_difference),
+        }
+
+    def differs_at(self, name: str) -> bool:
+        return name in self.differences and self.differences[name].relative > STEP_TOLERANCE
+
+    def verdict_on(self, name: str) -> Verdict | None:
+        """None for a value that is checked with the module that made it."""
+        if self.differs_at(name):
+            return "failed"
+        if finding := self.findings.get(name):
+            return "not_checked" if finding in ("not_finite", "no_formula", "partly") else "failed"
+        return "passed" if name in self.differences else None
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Backward:
+    """The gradient of the example's mean cross-entropy, as autograd gave it."""
+
+    steps: Mapping[str, BackwardStep]  # those that have a gradient, from the loss back
+    gradients: Mapping[str, Array]
+    columns: list[int]  # the part of the vocabulary that is worth drawing, with the labels first
+    check: GradientCheck
+
+    def gradient(self, step: Step) -> Array:
+        if step.name not in self.gradients:
+            raise UserError(
+                f"{step.name} has no gradient. It holds whole numbers, or autograd leads from it "
+                "to no weight that is trained."
+            )
+        return self.gradients[step.name]
+
+    def to_dict(self) -> list[dict[str, Any]]:
+        return [
+            {
+                "name": name,
+                "formula": "\n".join(rule.formula for rule in step.rules) or None,
+                "code": "\n".join(rule.code for rule in step.rules) or None,
+                "gradient_norm": _finite(np.linalg.norm(self.gradients[name].astype(float))),
+                "readers": step.readers,
+                "weight_norms": {x.name: _finite(x.norm) for x in step.weights.values()},
+                "verdict": self.check.verdict_on(name),
+            }
+            for name, step in self.steps.items()
+        ]
+
+    def passages(self, trace: Trace) -> Iterator[Passage]:
+        yield "backward", ["backward", *self._caveats(trace)], {"N": len(trace.label_losses())}
+        yield self._check_passage(trace)
+        for name in self.steps:
+            yield f"backward {name}", *self._telling(trace, trace.step(name))
+        for name in (*self.check.failures, *self.check.not_checked):
+            yield f"backward verdict {name}", *self._verdict(name)
+
+    def _caveats(self, trace: Trace) -> Iterator[str]:
+        if trace.routing() and trace.config.value_of("experts.balancing_weight"):
+            yield "backward_without_balancing"
+
+    def _check_passage(self, trace: Trace) -> Passage:
+        check = self.check
+        n_passed = sum(check.verdict_on(name) == "passed" for name in check.names)
+        keys = ["backward_failed" if check.failures else "backward_passed"]
+        if check.not_checked:
+            keys.append("backward_not_checked")
+        if check.failures and trace.departures:
+            keys.append("backward_may_be_meant")
+        facts = {
+            "n": n_passed,
+            "largest": check.largest_difference,
+            "n_failures": len(check.failures),
+            "first": [*check.failures, ""][0],
+            "n_unchecked": len(check.not_checked),
+            "unchecked": [*check.not_checked, ""][0],
+        }
+        return "backward_check", [*keys, "backward_how_checked"], facts
+
+    def _telling(self, trace: Trace, step: Step) -> tuple[list[str], dict[str, Any]]:
+        back, config = self.steps[step.name], trace.config_at(step)
+        keys = [f"back_{kind_of(trace, step)}"]
+        facts: dict[str, Any] = {"n_readers": len(back.readers), "module": step.module}
+        if back.rules and step.operation in ("scores", "mix") and config.kv_heads < config.n_heads:
+            keys.append("back_grouped")
+            facts["group"] = config.n_heads // config.kv_heads
+        if keys == ["back_relu"]:
+            facts["blocked"] = float(np.mean(trace[step.name] <= 0))
+        if back.rules and step.weights and not back.weights:
+            keys.append("back_frozen")
+        if any(weight.n_uses > 1 for weight in back.weights.values()):
+            keys.append("back_shared")
+        if len(back.readers) > 1:
+            keys.append("back_readers")
+        if not self.gradients[step.name].any():
+            keys.append("back_zero")
+        if any(self._is_dead_end(trace, name) for name in step.inputs.values()):
+            keys.append("back_dead_end")
+        return keys, facts
+
+    def _is_dead_end(self, trace: Trace, name: str) -> bool:
+        return name not in self.steps and trace[name].dtype.kind == "f"
+
+    def _verdict(self, name: str) -> tuple[list[str], dict[str, Any]]:
+        function = self.steps[name].function if name in self.steps else ""
+        if not self.check.differs_at(name):
+            return [f"back_verdict_{self.check.findings[name]}"], {}
+        keys = ["back_verdict_differs", *["back_verdict_function"] * bool(function)]
+        return keys, self.check.differences[name]._asdict() | {"function": function}
+
+
+def kind_of(trace: Trace, step: Step) -> str:
+    """Steps of one kind are gone back through in the same words."""
+    assert trace.backward
+    rules, config = trace.backward.steps[step.name].rules, trace.config_at(step)
+    if step.origin or not rules:
+        return "module" if rules else "own"
+    match step.operation:
+        case "softmax" if step.topic == "probabilities":
+            return "loss"
+        case "softmax" if step.topic.endswith("_weights"):
+            return "weights_with_sinks" if config.sinks else "weights"
+        case "add" if step.topic == "residual":
+            return "residual"
+        case "norm":
+            return "layernorm" if len(step.weights) == 2 else "rmsnorm"
+        case "activation" if config.nonlinearity == "relu":
+            return "relu"
+        case "mask" if step.topic == "biased":
+            return "biased"
+    return step.operation
+
+
+def _finite(value: SupportsFloat) -> float | None:
+    return float(value) if math.isfinite(value) else None
