@@ -1,24 +1,35 @@
-"""What the model would say next: from each layer's vectors, and with a cache."""
+"""What the model would say next: from each layer's vectors, with a cache, and in a beam."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from glassformer.decode.beam import Search
+from glassformer.decode.direct import WholeRows
+from glassformer.decode.eager import EagerState
+from glassformer.decode.rules import Rules
+from glassformer.decode.translate import Choices, Translator
 from glassformer.edits.formulas import largest_gap, size_of
 from glassformer.edits.watching import Call, watching
+from glassformer.explanation.beam_tree import BeamTree, grow_tree
+from glassformer.explanation.example import ExampleMaker
 from glassformer.explanation.outline import deepened, depths_of
 from glassformer.explanation.recording import Calls, first_tensor, measuring, recording, weights_of
-from glassformer.explanation.records import CHAIN_TOLERANCE, Decoding, Guesses, is_rounding
+from glassformer.explanation.records import CHAIN_TOLERANCE, Decoding, Example, Guesses, is_rounding
 from glassformer.explanation.ties import following_choices, keeping_choices
+from glassformer.explanation.vocabulary import END
 from glassformer.model import ExplicitAttention, KVCache, Transformer
 from glassformer.model.cache import AttentionCache, StateCache
+from glassformer.model.devices import own_random_state
 from glassformer.model.rope_scaling import speeds_change
 from glassformer.step.batch import Batch
 
 N_GUESSES = 5
+MAX_BEAM, MAX_BEAM_STEPS = 8, 32  # so that the tree can be read, and is quick to grow
 
 
 def likeliest(probabilities: Tensor) -> Guesses:
@@ -89,6 +100,24 @@ def decode_once(
         difference=largest_gap(again, following),
         agrees=_agree(again, following),
     )
+
+
+@torch.no_grad()
+def search_once(model: Transformer, example: Example, maker: ExampleMaker) -> BeamTree:
+    """What `translate` does. A model with no vocabulary stops at the target's length."""
+    assert example.source
+    bundle, name = maker.bundle, maker.name_text
+    search, limit = Search(Rules((END,))), len(example.labels.ids)
+    if bundle:
+        search, limit = Translator(bundle, Choices(), note=lambda message: None).search, maker.limit
+    if not 1 < search.beam <= MAX_BEAM:
+        search = replace(search, beam=Search.beam)
+    decode = bundle.tokenizer.decode if bundle else lambda ids: " ".join(name(ids))
+    with own_random_state(next(model.parameters()).device):
+        # A changed model may be wrong with a cache, so it reads each row whole.
+        state = (EagerState if maker.is_stock else WholeRows)(model, 1, [example.source.ids])
+        start = example.inputs.ids[0]
+        return grow_tree(state, start, min(limit, MAX_BEAM_STEPS), search, name, decode)
 
 
 def _cache_shapes(cache: KVCache) -> dict[str, tuple[int, ...]]:

@@ -1,7 +1,9 @@
 """Names for tokens, and a vocabulary for a model that has none."""
 
+import os
 import re
 from collections.abc import Sequence
+from pathlib import Path
 
 from glassformer.errors import UserError
 from glassformer.text.tokenizer import Tokenizer
@@ -63,10 +65,34 @@ def running_names(tokenizer: Tokenizer, ids: Sequence[int]) -> list[str]:
     return names
 
 
+def name_of_model(given: str) -> str:
+    """A page gets passed on, so it names a local folder without saying where that is."""
+    if not os.path.exists(path := os.path.expanduser(given)):  # noqa: PTH110, PTH111
+        base, plus, adapter = given.partition(" + ")
+        return name_of_model(base) + plus + name_of_model(adapter) if plus else given
+    found = Path(os.path.abspath(path))  # noqa: PTH100 (which, unlike `resolve`, keeps a link's name)
+    if cached := re.search(r"/models--([^/]+)/snapshots/", found.as_posix()):
+        return cached[1].replace("--", "/")
+    return found.parent.name if found.name == "config.json" else found.name
+
+
+def name_of_bytes(content: bytes) -> str:
+    """For the pieces of a word. Bytes that are only a part of a character are in hex: <E78C>."""
+
+    def in_hex(run: re.Match[str]) -> str:
+        return f"<{run[0].encode(errors='surrogateescape').hex().upper()}>"
+
+    text = re.sub("[\udc80-\udcff]+", in_hex, content.decode(errors="surrogateescape"))
+    return "·" if text == " " else _spelled_out(text)
+
+
 def _visible(piece: str, index: int) -> str:
-    """Spaces and control codes are spelled out. A token with no whole text goes by its id."""
-    if not piece or _BROKEN in piece:
-        return f"#{index}"
+    """A token with no whole text goes by its id."""
+    return f"#{index}" if not piece or _BROKEN in piece else _spelled_out(piece)
+
+
+def _spelled_out(piece: str) -> str:
+    """With its spaces and control codes to be seen."""
     name = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in piece)
     name = re.sub(r"^ (?=\S)", "·", name).replace(" ", "␣")  # a dot, before a word, is quieter
     return name if len(name) <= _MAX_NAME else name[: _MAX_NAME - 1] + "…"
