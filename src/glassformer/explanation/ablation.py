@@ -1,7 +1,6 @@
 """What a user asks to have replaced, and how that is settled for one model and one text."""
 
 from collections.abc import Iterable, Sequence
-from contextlib import ExitStack
 from functools import partial
 from numbers import Integral
 from typing import Any, Literal
@@ -11,15 +10,15 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from glassformer.edits.apply import Edit, evaluating
+from glassformer.edits.apply import Edit
 from glassformer.edits.cores import switch_cores
 from glassformer.edits.departures import Departures, departures
 from glassformer.errors import UserError
 from glassformer.explanation.intervention import Replaced
+from glassformer.explanation.looking import values_at
 from glassformer.explanation.replacing import Reading, Replacement, Replacer, install
 from glassformer.explanation.spots import Rewrite, Spot, Spots
 from glassformer.model import Transformer
-from glassformer.model.devices import own_random_state
 from glassformer.phrases import Phrase
 from glassformer.step.batch import Batch
 
@@ -103,6 +102,14 @@ class Ablation:
             value = x.new_zeros([1] * x.ndim, device="cpu")
         else:
             value = _mean(spot, other) if self.to == "mean" else other
+        if spot.n_experts and not {*value.flatten().tolist()} <= {*range(spot.n_experts)}:
+            raise UserError(
+                Phrase(
+                    "{name} holds the numbers of experts, from 0 to {last}.",
+                    name=spot.name,
+                    last=spot.n_experts - 1,
+                )
+            )
         return Replacement(self, spot, value, heads, positions)
 
     def _heads(self, spot: Spot, head: int | None) -> tuple[int, ...] | None:
@@ -144,7 +151,7 @@ def _apply(ablations: list[Ablation], model: Transformer) -> None:
         )
     ids = torch.zeros(1, min(3, model.config.context), dtype=torch.int64)
     batch = Batch(ids, ids, ids[:, :2] if model.config.has_encoder else None)
-    _, values = values_at(model, [spot for _, spot, _ in found], batch)
+    _, values = required_values(model, [spot for _, spot, _ in found], batch)
     settled = [each.settle(spot, head, values[spot], None) for each, spot, head in found]
     if any(x.spot.node in ("head", "head.capped") and x.reads_positions for x in settled):
         raise UserError(
@@ -181,43 +188,21 @@ def open_cores(model: Transformer, changed: Departures, spots: Iterable[Spot]) -
         switch_cores(model, "explicit", changed)
 
 
-def values_at(
-    model: Transformer, spots: Iterable[Spot], batch: Batch
+def required_values(
+    model: Transformer, spots: Sequence[Spot], batch: Batch
 ) -> tuple[Tensor, dict[Spot, Tensor]]:
-    """The logits and these values, in a pass that changes nothing, nor what noise comes next."""
-    device, modules = next(model.parameters()).device, dict(model.named_modules())
-    batch, seen = batch.to(device), {spot: list[Tensor]() for spot in spots}
-
-    def keep(values: list[Tensor], x: Tensor) -> Tensor:
-        values.append(x.clone())
-        return x
-
-    with ExitStack() as hooks, torch.no_grad(), evaluating(model), own_random_state(device):
-        for spot, values in seen.items():
-            if spot.site.module in modules:
-                hooks.enter_context(spot.hook(model, partial(keep, values)))
-        logits = model(batch.ids, source=batch.source)
-    for spot, values in seen.items():
-        if len(values) != 1 or not _has_axes(spot, values[0], batch):
-            raise UserError(
-                Phrase(
-                    "{name} cannot be replaced in this changed model, which does not call {module} "
-                    "once with a value of the axes {axes}. Name the module around it.",
-                    name=spot.name,
-                    module=spot.site.module,
-                    axes=" × ".join(spot.axes),
-                )
+    logits, values = values_at(model, spots, batch)
+    if spot := next((spot for spot in spots if spot not in values), None):
+        raise UserError(
+            Phrase(
+                "{name} cannot be replaced in this changed model, which does not call {module} "
+                "once with a value of the axes {axes}. Name the module around it.",
+                name=spot.name,
+                module=spot.site.module,
+                axes=" × ".join(spot.axes),
             )
-    return logits, {spot: values[0] for spot, values in seen.items()}
-
-
-def _has_axes(spot: Spot, x: Tensor, batch: Batch) -> bool:
-    lengths = {"T": batch.ids.shape[1], "S": 0 if batch.source is None else batch.source.shape[1]}
-    if x.ndim != len(spot.axes) or (spot.head_axis and x.shape[spot.head_axis] % spot.n_heads):
-        return False
-    if spot.head_axis == 1 and x.shape[1] != spot.n_heads:
-        return False
-    return all(x.shape[axis] == lengths[spot.axes[axis]] for axis in spot.token_axes)
+        )
+    return logits, values
 
 
 def _mean(spot: Spot, x: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
 """The user's text -> what the model reads and should answer, with a note of each assumption."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from numbers import Integral
 from typing import Any
@@ -32,6 +32,14 @@ Text = str | Sequence[int]  # ids are read as they are, with no token added
 Namer = Callable[[Sequence[int]], list[str]]
 
 
+@dataclass(frozen=True)
+class Continued:
+    """A text, and the tokens that the model has written since."""
+
+    text: Text | None
+    ids: Sequence[int]
+
+
 class ExampleMaker:
     """Encodes with the model's tokenizer, or with words taken from the text if it has none."""
 
@@ -40,7 +48,8 @@ class ExampleMaker:
         self.config, self.bundle, self.task = subject.model.config, subject.bundle, subject.task
         self.language, self.samples = language, wording(language)["samples"]
         self.notes: list[LessonNote] = []
-        self.target: Text | None = None  # of the latest example, as it was given
+        self.text: Text = ""  # of the example, as they were given
+        self.target: Text | None = None
         self.limit = min(MAX_TOKENS, self.config.context)
         if self.bundle:
             self.name_each: Namer = partial(lone_names, self.bundle.tokenizer)
@@ -53,7 +62,11 @@ class ExampleMaker:
             self.name_each = self.name_text = self.words.names
             self.name_source = self.source_words.names
 
-    def make(self, text: Text | None, target: Text | None) -> Example:
+    def make(self, text: Text | Continued | None, target: Text | None) -> Example:
+        if isinstance(text, Continued):
+            example = self._continued(text.text, [*self._checked("ids", text.ids)], target)
+            self.notes = [x for i, x in enumerate(self.notes) if x not in self.notes[:i]]
+            return example
         text = None if text is None else self._checked("--text", text, is_source=True)
         target = None if target is None else self._checked("--target", target)
         if text is None and target is None and self._suits_the_lesson():
@@ -64,6 +77,7 @@ class ExampleMaker:
             self.notes.append(LessonNote("default_text"))
         if self.bundle or isinstance(text, str):
             self.notes.append(LessonNote(self._note_on_names()))
+        self.text, self.target = text, target
         return self._example(text, target)
 
     def beside(self, example: Example, other: Text, same_length: bool) -> Example:
@@ -93,8 +107,49 @@ class ExampleMaker:
             )
         return twin
 
+    def with_target(self, target: Text) -> Example:
+        """The example with the same text, and another target."""
+        notes, self.notes = self.notes, []
+        twin, self.notes = self._example(self.text, self._checked("--versus", target)), notes
+        return twin
+
+    def spellings(self, word: str, is_source: bool) -> list[list[int]]:
+        """The ids that a word may have in a text."""
+        if not self.bundle:
+            return [(self.source_words if is_source else self.words).encode(word)[0]]
+        forms = (word, word.strip(), f" {word.strip()}")
+        special = self.bundle.tokenizer.special_ids.get(word.strip())
+        return [[special]] if special is not None else [*map(self.bundle.tokenizer.encode, forms)]
+
+    def plain_tokens(self) -> tuple[list[int], list[int]]:
+        """The ids that open what the main stack reads, and all that stand for text."""
+        size = self.config.vocab_size
+        if not self.bundle:
+            return [START] if self.config.has_encoder else [], [*range(START + 1, size)]
+        tokenizer = self.bundle.tokenizer
+        special = {*tokenizer.special_ids.values()}
+        start = [tokenizer.start_id] if self.config.has_encoder else tokenizer.encode_prompt("a")
+        plain = [x for x in range(min(size, tokenizer.vocab_size)) if x not in special]
+        return [x for x in start[:1] if x in special], plain
+
+    def _continued(self, text: Text | None, ids: list[int], target: Text | None) -> Example:
+        """By ids, with this maker, so that a made vocabulary keeps its words."""
+        if self.config.encoder_only:
+            raise UserError(Phrase("An encoder alone writes no text, so it has no next token."))
+        if self.config.has_encoder:
+            end = self.bundle.tokenizer.end_id if self.bundle else END
+            ends = self.bundle.tokenizer.end_ids if self.bundle else [END]
+            # With no target, a trained model would first write a translation of its own.
+            labels = self.make(text, [end] if target is None and self.bundle else target).labels.ids
+            written = [] if target is None else labels[: -1 if labels[-1] in ends else None]
+            self.notes = [note for note in self.notes if note.key != "copied_target"]
+            return self._example(self.text, [*written, *ids, end])
+        self.make(text, target)
+        if self.target is not None:
+            return self._example(self.text, self._encode(self.target)[0] + ids)
+        return self._example(self._encode(self.text, is_prompt=True)[0] + ids, None)
+
     def _example(self, text: Text, target: Text | None) -> Example:
-        self.target = target
         if self.config.encoder_only:
             return self._masked(text, target)
         return self._pair(text, target) if self.config.has_encoder else self._prose(text, target)
@@ -136,6 +191,7 @@ class ExampleMaker:
 
     def _lesson(self) -> Example:
         text, target = self.samples["source"], self.samples["target"]
+        self.text, self.target = text, target
         self.source_words.assign(text, LESSON_SOURCE)
         self.words.assign(target, LESSON_TARGET)
         self.notes.append(LessonNote("named_ids"))

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from glassformer.edits.departures import Departures, is_within
 from glassformer.edits.watching import in_graph_order
-from glassformer.explanation.ablation import Ablation, locate, open_cores, values_at
+from glassformer.explanation.ablation import Ablation, locate, open_cores, required_values
 from glassformer.explanation.capture import Captured, plainest
 from glassformer.explanation.example import ExampleMaker, as_batch
 from glassformer.explanation.intervention import Intervention, Replaced, Shift
@@ -48,13 +48,13 @@ class Experiment:
             return
         found = locate(model, changed, ablations)
         spots = [spot for _, spot, _ in found]
-        self.logits_before, own = values_at(model, spots, as_batch(example))
+        self.logits_before, own = required_values(model, spots, as_batch(example))
         others = {
             each: maker.beside(example, each.other, same_length=each.to != "mean")
             for each in ablations
             if each.other is not None
         }
-        theirs = {each: values_at(model, spots, as_batch(x))[1] for each, x in others.items()}
+        theirs = {each: required_values(model, spots, as_batch(x))[1] for each, x in others.items()}
         names = (name for each in ablations for name in each.names)
         for name, (ablation, spot, head) in zip(names, found, strict=True):
             source = theirs.get(ablation, own)[spot].cpu()
@@ -130,8 +130,8 @@ class Experiment:
         name, inputs = f"{spot.name}.replaced", {"X": spot.node or spot.name}
         node = Replace(outline.config, name, "replace", inputs, spot.axes, {}, "")
         node.site, node.stack = None, outline.nodes[spot.node].stack if spot.node else ""
-        shape = self.log[spot][0].shape
-        node.is_kept, node.others = torch.ones(shape, dtype=torch.bool), torch.zeros(shape).double()
+        shape, dtype = (x := self.log[spot][0]).shape, x.dtype
+        node.is_kept, node.others = torch.ones(shape, dtype=torch.bool), x.new_zeros(shape)
         told = [each for each in self.replaced if each.step == spot.name]
         for (*_, value, heads, positions), replaced in zip(group, told, strict=True):
             indices, chosen = [torch.arange(size) for size in shape], []
@@ -142,7 +142,7 @@ class Experiment:
                 indices[spot.token_axes[0]] = torch.tensor(positions)
                 chosen.append(f"t = {_listed(positions)}")
             part = torch.meshgrid(indices, indexing="ij")
-            node.is_kept[part], node.others[part] = False, value.expand(shape)[part].double()
+            node.is_kept[part], node.others[part] = False, value.expand(shape)[part].to(dtype)
             where = f"[{'; '.join(chosen)}]" if chosen else ""
             node.assignments += (f"Y{where} ← {_SYMBOLS[replaced.to]}",)
         return node
@@ -152,8 +152,10 @@ def _with_node(outline: Outline, source: str, new: Replace) -> dict[str, Node]:
     """The readers are copies, since a user's module is still marked against the textbook alone."""
     nodes = {}
     for name, node in outline.nodes.items():
-        nodes[name] = node = copy(node)
-        node.inputs = _renamed(node.inputs, source, new.name)
+        nodes[name] = node
+        if source in node.inputs.values():
+            nodes[name] = copy(node)
+            nodes[name].inputs = _renamed(node.inputs, source, new.name)
         if name == source:
             nodes[new.name] = new
     return nodes
@@ -191,7 +193,7 @@ def _with_step(
         steps[name] = each
         if not is_hidden:
             _rewire(each, source, node.name)
-        if spot.node in each.reads:
+        if spot.node and spot.node in each.reads:
             each.reads = {**each.reads, node.name: each.reads[spot.node]}
         if name == source and not is_hidden:
             each.value, steps[node.name] = before, new
@@ -204,7 +206,8 @@ def _with_step(
 
 
 def _rewire(reader: Captured, old: str, new: str) -> None:
-    reader.step = replace(reader.step, inputs=_renamed(reader.step.inputs, old, new))
+    if old in reader.step.inputs.values():
+        reader.step = replace(reader.step, inputs=_renamed(reader.step.inputs, old, new))
     reader.reads = _renamed(reader.reads, old, new)
 
 

@@ -1,6 +1,7 @@
 """Hooks that replace parts of values, however the model is run: padded, in a batch, or cached."""
 
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -79,7 +80,8 @@ class Reading:
             self.positions["S"] = count(memory_real, memory.shape[1])
 
 
-class Replacer(NamedTuple):
+@dataclass(eq=False)
+class Replacer:
     """All the replacements at one spot, in order."""
 
     replacements: list[Replacement]

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from dataclasses import dataclass
 from difflib import get_close_matches
 from typing import Any, NamedTuple
 
@@ -30,6 +31,7 @@ class Spot(NamedTuple):
     node: str | None = None  # whose value it is, unless it is that of an added module
     head_axis: int | None = None
     n_heads: int = 0
+    n_experts: int = 0  # if its values are the numbers of experts
 
     @property
     def token_axes(self) -> list[int]:
@@ -45,7 +47,8 @@ class Spot(NamedTuple):
         return module.register_forward_pre_hook(hook, prepend=True)
 
 
-class Rewrite(NamedTuple):
+@dataclass(eq=False)
+class Rewrite:
     """A forward hook, or for an argument a pre-hook. A copy of the model gets one of its own."""
 
     site: Site
@@ -74,6 +77,16 @@ def core_path(kind: str, layer: int) -> str:
     """A core's result has each head's output, before the heads are merged."""
     stack, part = ("decoder", "cross") if kind == "cross" else (kind, "attention")
     return f"{stack}.blocks.{layer}.{part}.core"
+
+
+def core_paths(model: Transformer) -> dict[str, tuple[str, int]]:
+    """Each core's kind and layer."""
+    depths = depths_of(model)
+    return {
+        core_path(kind, layer): (kind, layer)
+        for kind in kinds_of_attention(model)
+        for layer in range(depths["decoder" if kind == "cross" else kind])
+    }
 
 
 class Spots:
@@ -147,6 +160,8 @@ class Spots:
         if node.operation == "split" and norm in self.modules and norm not in self.nodes:
             site = Site(norm, 0)  # an edit has added it
         spot = Spot(node.name, site, node.axes, node.name)
+        if node.operation == "choose":
+            return spot._replace(n_experts=self.sizes["X"])
         for axis, symbol in enumerate(node.axes):
             if (count := symbol.partition("·")[0]) in _HEAD_AXES:
                 return spot._replace(head_axis=axis, n_heads=self.sizes[count])

@@ -1,6 +1,6 @@
 """MODEL -> a private fp32 model to experiment on, within the memory that there is."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -23,6 +23,7 @@ from glassformer.model.devices import pick_device
 from glassformer.store.bundle import Bundle
 from glassformer.store.load import load
 from glassformer.store.locate import locate
+from glassformer.store.snapshots import Snapshot, snapshots
 
 # For each parameter: its value, and then its gradient and Adam's two moments, with some to spare.
 FORWARD_BYTES, TRAINING_BYTES = 5, 14
@@ -46,6 +47,8 @@ class LessonModel:
     task: str = ""  # the words before a source that ask for a translation, if it needs any
     idle: tuple[str, ...] = ()  # settings that the user changed, and that nothing reads
     shares_weights: bool = False  # with a model that must stay as it is
+    snapshots: Sequence[Snapshot] = ()  # of the run that trained it
+    edit: Edit | None = None  # which they need too
 
     def twin(self, may_share: bool) -> "LessonModel":
         """One that a lesson may use up. Stock code writes to no weight, so it needs no copies."""
@@ -88,6 +91,8 @@ def open_subject(
         _admit_weights("The model", model.model.config, changes, device)
         own = model.twin(may_share=edit is None)
         own.model.to(device)
+        if edit:  # a snapshot takes one edit, and the held model may have had another
+            own.snapshots = ()
         return _edited(own, edit, seed)
     device = pick_device(device)
     if isinstance(model, ModelConfig):
@@ -101,7 +106,8 @@ def open_subject(
         if location.has_weights:
             _admit_weights(name, config, changes, device)
             bundle = load(model, device, torch.float32, edit)
-            return LessonModel(name, bundle.model, bundle, task=task_of(location.values))
+            task, kept = task_of(location.values), snapshots(model)
+            return LessonModel(name, bundle.model, bundle, task=task, snapshots=kept, edit=edit)
     changed = config.replace(**changes)
     subject = replace(_with_random_weights(name, changed, device), idle=_idle(config, changed))
     return _edited(subject, edit, seed)
