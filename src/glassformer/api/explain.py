@@ -78,7 +78,9 @@ class Explanation(Trace):
                 "not_checked": check.not_checked,
                 "largest_difference": _finite(check.largest_difference),
                 "chain_difference": _finite(check.chain_difference),
+                "backward": self.backward and self.backward.check.to_dict(),
             },
+            "backward": self.backward and self.backward.to_dict(),
             "training": self.training
             and {
                 "loss_before": self.training.loss_before,
@@ -97,7 +99,8 @@ class Explanation(Trace):
 
     def __repr__(self) -> str:
         passages = narrate(self, self.lang).passages
-        return f"{self.model}: {passages['summary']}\n{passages.get('check', '')}".strip()
+        checks = [passages[key] for key in ("check", "backward_check") if key in passages]
+        return "\n".join([f"{self.model}: {passages['summary']}", *checks])
 
     def _repr_html_(self) -> str:
         return framed_page(self, self.lang)

@@ -76,5 +76,5 @@ def command(
         show_layer(explanation, explanation.lang, layer or 0, head)
     if saved:
         show_note(f"→ {saved}")
-    if explanation.check.differs:
+    if explanation.differs:
         raise typer.Exit(1)

@@ -1,122 +1,170 @@
-"""One real training step, watched as it runs. It changes the model that it is given."""
+"""The backward pass through the very forward pass that was traced."""
 
-import math
-from functools import partial
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from glassformer.config.optimizer import OptimizerConfig
-from glassformer.config.workload import Workload
-from glassformer.explanation.outline import depths_of
+from glassformer.explanation.capture import Captured
+from glassformer.explanation.gradient_check import GradientChecker, gradient_of
+from glassformer.explanation.gradients import Backward, BackwardStep, Rule, WeightGradient
+from glassformer.explanation.outline import Outline, depths_of
 from glassformer.explanation.prediction import stream_paths
 from glassformer.explanation.recording import first_tensor
-from glassformer.explanation.records import Array, Training, Update
+from glassformer.explanation.records import Array, Check
+from glassformer.explanation.tape import Place, place_of, run_backward, with_place
+from glassformer.explanation.update import mean_loss, norm_of
+from glassformer.graph.experts import ChosenExperts
 from glassformer.model import Transformer
 from glassformer.step.batch import Batch
-from glassformer.step.learner import Learner
+
+MAX_DRAWN = 256  # rows and columns of a weight's gradient
+MAX_LABELS = 32  # of the vocabulary's tokens that are drawn
 
 
-def train_once(model: Transformer, batch: Batch) -> Training:
-    tuning = OptimizerConfig(
-        rate=_gentle_rate(sum(tensor.numel() for tensor in model.parameters()))
-    )
-    workload = Workload(seq=batch.ids.shape[1], device=batch.ids.device.type)  # type: ignore[arg-type]
-    learner = Learner(model, workload, tuning)
-    model.eval()  # without dropout, this is the forward pass that the trace shows
-
-    steepest = _watch_steepest(model)
-    gradients = _watch_weights(model)
-    streams = {stack: stream_paths(model, stack) for stack in depths_of(model)}
-    flow = {stack: _watch_stream(model, paths) for stack, paths in streams.items()}
-
-    loss_before = float(learner.step([batch]))
-    flow = {stack: rows[:] for stack, rows in flow.items() if _is_table(rows, len(streams[stack]))}
-    with torch.no_grad():
-        loss_after = float(learner.loss(batch)) / batch.n_scored
-
-    name, at, old, gradient = next((x for x in steepest if x[-1]), steepest[0])
-    new = model.get_parameter(name)[at].item()
-    return Training(
-        tuning,
-        loss_before,
-        loss_after,
-        gradients,
-        {stack: np.stack(rows) for stack, rows in flow.items()},
-        _adam_by_hand(f"{name}{list(at)}", old, gradient, new, tuning),
-    )
+def bytes_needed(model: Transformer, captured: Mapping[str, Captured]) -> int:
+    """The weights' gradients, a shared matrix's twice more, and the values' with their shares."""
+    sizes = [tensor.nbytes for tensor in model.parameters() if tensor.requires_grad]
+    return sum(sizes) + 2 * max(sizes) + 3 * sum(each.value.nbytes for each in captured.values())
 
 
-def _gentle_rate(n_parameters: int) -> float:
-    """Adam's first step moves every weight by the rate. This keeps the whole move near 0.1 long."""
-    return min(1e-3, 10.0 ** round(math.log10(0.1 / math.sqrt(n_parameters))))
+class BackwardPass:
+    """Making one runs it, which leaves each weight's gradient in its `grad`."""
+
+    def __init__(
+        self, model: Transformer, outline: Outline, captured: Mapping[str, Captured], batch: Batch
+    ) -> None:
+        self.model, self.outline, self.captured = model, outline, captured
+        self.labels = batch.labels.cpu()
+        logits = place_of(outline.calls[""][0].output.value)
+        assert logits
+        loss = mean_loss(logits.live, batch)
+        values = {name: each.value for name, each in captured.items()}
+        values["probabilities"] = with_place(loss.detach(), loss)  # autograd's way from the logits
+        places = {name: place for name, x in values.items() if (place := place_of(x))}
+        inputs = {
+            name: {*x.step.inputs.values(), *x.reads.values()} for name, x in captured.items()
+        }
+        model.zero_grad()
+        self.tape = run_backward(loss, places, inputs, dict(self._streams()))
+        self.tape.gradients["probabilities"] = self._of_probabilities()
+
+    def flow(self) -> dict[str, Array]:
+        """For each stack whose stream can be seen: its gradient's norm at (depth, position)."""
+        streams, gradients, flow = dict(self._streams()), self.tape.gradients, {}
+        for stack in depths_of(self.model):
+            keys = [f"stream {path}" for path in stream_paths(self.model, stack)]
+            shapes = {streams[key].live.shape[:2] if key in streams else None for key in keys}
+            if len(shapes) == 1 and (shape := shapes.pop()):
+                rows = (gradients.get(key, torch.zeros(*shape, 1)) for key in keys)
+                flow[stack] = np.stack([row[0].norm(dim=-1).numpy() for row in rows])
+        return flow
+
+    def checked(self, forward: Check, likeliest: Sequence[int]) -> Backward:
+        """`likeliest` are the tokens that the forward pass draws."""
+        checker = GradientChecker(self.model, self.outline, self.captured, self.tape)
+        check = checker.check(forward, self.labels)
+        scored = dict.fromkeys(self.labels[self.labels >= 0].tolist())
+        columns = list(dict.fromkeys([*list(scored)[:MAX_LABELS], *likeliest]))
+        writer = _StepWriter(checker, columns)
+        names = [name for name in reversed(self.captured) if name in self.tape.gradients]
+        return Backward(
+            {name: writer.step(name) for name in names},
+            {name: self.tape.gradients[name].numpy() for name in names},
+            columns,
+            check,
+        )
+
+    def _streams(self) -> Iterator[tuple[str, Place]]:
+        for stack in depths_of(self.model):
+            for path in stream_paths(self.model, stack):
+                calls = self.outline.calls.get(path, [])
+                x = first_tensor(calls[0].output.value) if len(calls) == 1 else None
+                if x is not None and x.ndim == 3 and (place := place_of(x)):
+                    yield f"stream {path}", place
+
+    def _of_probabilities(self) -> Tensor:
+        """The real loss goes straight from the logits, so autograd is asked for this one apart."""
+        p = self.captured["probabilities"].value.detach().requires_grad_()
+        is_scored = self.labels >= 0
+        loss = -p[is_scored].gather(-1, self.labels[is_scored][:, None]).log().mean()
+        return torch.autograd.grad(loss, p)[0]
 
 
-def _watch_steepest(model: Transformer) -> list[tuple[str, tuple[int, ...], float, float]]:
-    """Fills with the name, place, value and gradient of the steepest weight in one matrix.
+class _StepWriter:
+    def __init__(self, checker: GradientChecker, columns: list[int]) -> None:
+        self.checker, self.columns = checker, columns
+        self.captured, self.tape = checker.captured, checker.tape
+        self.order = {name: index for index, name in enumerate(self.captured)}
+        self.n_uses = Counter(x for used in self.tape.weights.values() for x in used)
 
-    That is the last block's `down`. Without one, every tensor is watched, from last to first.
-    """
-    found, tensors = [], _trained(model)
-    stack = model.config.main_stack
-    usual = f"{stack}.blocks.{depths_of(model)[stack] - 1}.ffn.down.weight"
+    def step(self, name: str) -> BackwardStep:
+        readers = frozenset().union(*self.tape.shares[name])
+        sources = self.tape.sources[name]
+        if name in self.checker.formulas:  # it may hand one of its inputs nothing at all
+            sources = sources | {*self.captured[name].step.inputs.values()} & {*self.tape.gradients}
+        return BackwardStep(
+            name,
+            tuple(self._rules(name)),
+            {source: self._share(name, source) for source in sorted(sources, key=self.order.get)},  # type: ignore[arg-type]
+            tuple(sorted(readers, key=self.order.get)),  # type: ignore[arg-type]
+            {key: self._weight(name, tensor) for key, tensor in self._tensors(name).items()},
+            self.tape.functions.get(name, ""),
+        )
 
-    def measure(name: str, gradient: Tensor) -> None:
-        at = tuple(map(int, np.unravel_index(int(gradient.abs().argmax()), gradient.shape)))
-        found.append((name, at, tensors[name][at].item(), gradient[at].item()))
+    def _rules(self, name: str) -> Iterator[Rule]:
+        formula = self.checker.formulas.get(name)
+        for node in reversed(formula.nodes if formula else ()):
+            inner = reversed(node.network) if isinstance(node, ChosenExperts) else ()
+            for each in (node, *inner):
+                if each.backward_lines:
+                    yield Rule(each.formula, each.backward_formula, each.backward_code)
 
-    for name in [usual] if usual in tensors else tensors:
-        tensors[name].register_hook(partial(measure, name))
-    return found
+    def _share(self, reader: str, source: str) -> Array | None:
+        """Autograd's own, or else the formula's, where the sum of those agreed with autograd's."""
+        shares, checker = self.tape.shares[source], self.checker
+        if not any(reader in readers and len(readers) > 1 for readers in shares):
+            nothing = torch.zeros_like(self.tape.gradients[source])
+            return shares.get(frozenset({reader}), nothing).numpy()
+        expected = checker.expected[source].get(reader)
+        if expected is None or not checker.agrees(reader):
+            return None
+        return expected.float().numpy()
 
+    def _tensors(self, name: str) -> dict[str, Tensor]:
+        """By their symbols, or else by their names within the step."""
+        each, names = self.captured[name], self.checker.names
+        if each.step.operation == "experts":  # the one that the last token visits first
+            n = int(self.captured[each.step.inputs["e"]].value[0, -1, 0])
+            named = {
+                x.format(n).removeprefix(f"{name}."): x.format(n)
+                for x in each.step.weights.values()
+            }
+        else:
+            named = dict(each.step.weights)
+        tensors = {
+            key: self.checker.tensors[x] for key, x in named.items() if x in self.checker.tensors
+        }
+        if each.step.operation != "experts":
+            others = {*self.tape.weights.get(name, ())} - {*tensors.values()}
+            tensors |= {x.removeprefix(f"{name}."): w for w, x in names.items() if w in others}
+        return {key: x for key, x in tensors.items() if x.requires_grad and x in names}
 
-def _trained(model: nn.Module) -> dict[str, nn.Parameter]:
-    return {name: tensor for name, tensor in model.named_parameters() if tensor.requires_grad}
-
-
-def _watch_weights(model: nn.Module) -> dict[str, float]:
-    """Fills with each gradient's norm, before the optimizer frees it."""
-    norms: dict[str, float] = {}
-
-    def measure(name: str, gradient: Tensor) -> None:
-        # Summed in 64 bits on the CPU, since Apple's GPUs have no such type.
-        norms[name] = float(gradient.norm(dim=-1).cpu().double().norm())
-
-    for name, parameter in _trained(model).items():
-        parameter.register_hook(partial(measure, name))
-    return norms
-
-
-def _watch_stream(model: nn.Module, paths: list[str]) -> list[Array]:
-    """Fills with a row for each call of these modules: the gradient's norm at each position."""
-    rows: list[Array] = []
-
-    def measure(row: Array, gradient: Tensor) -> None:
-        row[:] = gradient[0].norm(dim=-1).cpu().numpy()
-
-    def watch(module: nn.Module, arguments: object, output: object) -> None:
-        if (x := first_tensor(output)) is not None and x.ndim == 3:
-            rows.append(np.zeros(x.shape[1], np.float32))
-            if x.requires_grad:
-                x.register_hook(partial(measure, rows[-1]))
-
-    modules = dict(model.named_modules(remove_duplicate=False))
-    for module in {modules[path] for path in paths if path in modules}:
-        module.register_forward_hook(watch)
-    return rows
-
-
-def _is_table(rows: list[Array], n_rows: int) -> bool:
-    return len(rows) == n_rows and len(set(map(len, rows))) == 1
-
-
-def _adam_by_hand(
-    name: str, before: float, gradient: float, real: float, tuning: OptimizerConfig
-) -> Update:
-    mean, square = (1 - tuning.beta1) * gradient, (1 - tuning.beta2) * gradient**2
-    corrected_mean, corrected_square = mean / (1 - tuning.beta1), square / (1 - tuning.beta2)
-    after = before - tuning.rate * corrected_mean / (math.sqrt(corrected_square) + tuning.eps)
-    return Update(
-        name, before, gradient, mean, square, corrected_mean, corrected_square, after, real
-    )
+    def _weight(self, name: str, tensor: Tensor) -> WeightGradient:
+        gradient, step = gradient_of(tensor), self.captured[name].step
+        table = gradient.flatten(1) if gradient.squeeze().ndim > 1 else gradient.reshape(1, -1)
+        rows, columns = list(range(min(MAX_DRAWN, len(table)))), slice(MAX_DRAWN)
+        if step.operation == "lookup" and len(table) > 1:
+            ids = self.captured[step.inputs["ids"]].value.flatten().tolist()
+            rows = [*dict.fromkeys(x for x in ids if x < len(table))][:MAX_DRAWN]
+        elif step.topic == "logits" and len(table) == step.shape[-1]:
+            rows = self.columns
+        elif step.topic == "logits" and table.shape == (1, step.shape[-1]):
+            columns = self.columns  # type: ignore[assignment]
+        corners = (
+            x[rows][:, columns].cpu().numpy() for x in (table, tensor.detach().reshape(table.shape))
+        )
+        name, n_uses = self.checker.names[tensor], self.n_uses[tensor]
+        return WeightGradient(name, tuple(table.shape), norm_of(table), rows, *corners, n_uses)

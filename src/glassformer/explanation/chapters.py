@@ -1,29 +1,31 @@
-"""What follows the forward pass: the lens, a cached step and a training step.
+"""What follows the forward pass: the lens, a cached step, the way back and an update.
 
 Each must run the user's model. One that cannot is left out, with a note that says why.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import TypeVar
 
-import torch.nn.functional as F
 from torch import Tensor
 
 from glassformer.abandoning import stop_if_abandoned
 from glassformer.edits.apply import blaming
 from glassformer.errors import UserError
-from glassformer.explanation.backward import train_once
+from glassformer.explanation.backward import BackwardPass, bytes_needed
+from glassformer.explanation.capture import Captured
+from glassformer.explanation.gradients import Backward
+from glassformer.explanation.outline import Outline
 from glassformer.explanation.prediction import decode_once, logit_lens
 from glassformer.explanation.recording import Calls
-from glassformer.explanation.records import Decoding, Guesses, LessonNote, Training
-from glassformer.explanation.subject import TRAINING_BYTES
+from glassformer.explanation.records import Check, Decoding, Guesses, LessonNote, Training
+from glassformer.explanation.update import train_once
 from glassformer.model import Transformer
-from glassformer.step.batch import IGNORE, Batch
+from glassformer.step.batch import Batch
 
 # Each takes more passes through the model, so a trace may be made without it.
-CHAPTERS = ("check", "lens", "decoding", "training")
+CHAPTERS = ("check", "lens", "decoding", "backward", "training")
 
 Chapter = TypeVar("Chapter")
 
@@ -32,6 +34,7 @@ class Chapters:
     def __init__(self, model: Transformer, batch: Batch, logits: Tensor, is_stock: bool) -> None:
         self.model, self.batch, self.logits, self.is_stock = model, batch, logits, is_stock
         self.notes: list[LessonNote] = []
+        self.backward_pass: BackwardPass | None = None
 
     def lens(self, calls: Calls) -> Guesses | None:
         def look() -> Guesses | None:
@@ -51,28 +54,40 @@ class Chapters:
             self._note("cache_differs", difference=decoding.difference)
         return decoding if decoding and math.isfinite(decoding.difference) else None
 
-    def training(self, free: int, shares_weights: bool) -> Training | None:
-        """This changes the model, so it comes last."""
+    def run_backward(self, outline: Outline, captured: Mapping[str, Captured], free: int) -> None:
+        """The next two chapters rest on it."""
         if not self.batch.n_scored:
             self._note("no_labels")
+        elif (needed := bytes_needed(self.model, captured)) > free:
+            self._note("no_backward", needed=needed / 1e9, free=free / 1e9)
+        else:
+            run = partial(BackwardPass, self.model, outline, captured, self.batch)
+            self.backward_pass = self._attempt("backward_fails", run)
+
+    def backward(self, forward: Check, columns: list[int]) -> Backward | None:
+        return self.backward_pass and self.backward_pass.checked(forward, columns)
+
+    def training(self, free: int, shares_weights: bool) -> Training | None:
+        """This changes the model, so it comes last."""
+        if not (backward := self.backward_pass):
             return None
         shared = list(self.model.parameters()) if shares_weights else []
-        needed = TRAINING_BYTES * sum(tensor.numel() for tensor in self.model.parameters())
-        needed += sum(tensor.nbytes for tensor in shared)
-        if needed > free:
+        if (needed := sum(tensor.nbytes for tensor in shared)) > free:
             self._note("no_training", needed=needed / 1e9, free=free / 1e9)
             return None
         for tensor in shared:
             tensor.data = tensor.data.clone()
-        training = self._attempt("training_fails", lambda: train_once(self.model, self.batch))
+        train = partial(train_once, self.model, self.batch, backward.flow())
+        training = self._attempt(
+            "training_fails", partial(train, backward.tape.loss if self.is_stock else None)
+        )
         if training is None or self.is_stock:
             return training
         figures = [training.loss_before, training.loss_after, *training.gradients.values()]
         if not all(map(math.isfinite, figures)):
             self._note("training_not_finite")
             return None
-        loss = F.cross_entropy(self.logits[0], self.batch.labels[0].cpu(), ignore_index=IGNORE)
-        if not math.isclose(training.loss_before, loss, rel_tol=1e-3, abs_tol=1e-4):
+        if not math.isclose(training.loss_before, backward.tape.loss, rel_tol=1e-3, abs_tol=1e-4):
             self._note("training_differs")
             return None
         return training

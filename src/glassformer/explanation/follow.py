@@ -48,6 +48,8 @@ def follow(
     ablations: Sequence[Ablation] = (),
 ) -> Trace:
     """The subject's model is used up: the last thing that it does is a training step."""
+    if "backward" in wanted:  # only a step that is the textbook's is held to its backward formula
+        wanted = {*wanted, "check"}
     model = subject.model.eval()
     model.use_recompute(False)
     ablations = [*lift_ablations(model), *ablations]
@@ -87,18 +89,23 @@ def _follow(
     experiment = Experiment(model, changed, ablations, example, maker)
     with experiment.running():
         usual = _run_as_usual(model, batch) if "check" in wanted or not is_stock else None
-    outline, captured = _run(model, changed, is_stock, workload, batch, experiment)
+    goes_back = "backward" in wanted or "training" in wanted
+    with torch.set_grad_enabled(goes_back or not is_stock):
+        outline, captured = _run(model, changed, is_stock, workload, batch, experiment)
     logits, choices = usual or (outline.calls[""][0].output.value, {})
     _require_finite(captured, is_stock)
     costs = costs_by_formula(config, workload) if is_stock else costs_as_measured(captured)
     steps = steps_of(model, captured, costs)
+    chapters = Chapters(model, batch, logits, is_stock)
+    if goes_back:
+        chapters.run_backward(outline, captured, free_bytes(batch.ids.device))
     verdict = check(model, outline, captured, logits, choices) if "check" in wanted else Check()
     probabilities = captured["probabilities"].value[0]
     guesses = likeliest(probabilities if is_stock else logits[0].softmax(dim=-1))
     columns = _likeliest_columns(probabilities)
     drawn = _drawn_weights(steps, model.state_dict(), columns)
 
-    chapters = Chapters(model, batch, logits, is_stock)
+    backward = chapters.backward(verdict, columns) if "backward" in wanted else None
     free, intervention = free_bytes(batch.ids.device), experiment.outcome(logits)
     with experiment.running():
         lens = chapters.lens(outline.calls) if "lens" in wanted else None
@@ -132,6 +139,7 @@ def _follow(
         guesses=guesses,
         lens=lens,
         decoding=decoding,
+        backward=backward,
         training=training,
         intervention=intervention,
         uncut=model_size(subject.cut.whole, workload) if subject.cut else None,
@@ -161,11 +169,7 @@ def _run(
     switch_cores(model, "explicit", changed)
     if not is_stock:
         use_training_equals(model, changed)  # it then saves what it would in a training step
-    with (
-        torch.set_grad_enabled(not is_stock),
-        experiment.running(is_traced=True),
-        recording(model, is_stock) as calls,
-    ):
+    with experiment.running(is_traced=True), recording(model, is_stock) as calls:
         model(batch.ids, source=batch.source)
     outline = Outline(model, changed, workload, calls)
     ids = {"encoder": batch.source, model.config.main_stack: batch.ids}

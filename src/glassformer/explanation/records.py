@@ -17,6 +17,7 @@ from glassformer.explanation.intervention import Intervention
 
 if TYPE_CHECKING:
     from glassformer.edits.departures import Departure
+    from glassformer.explanation.gradients import Backward
 
 Array = NDArray[Any]
 
@@ -241,6 +242,7 @@ class Trace:
     guesses: Guesses
     lens: Guesses | None  # (embedding + layers, position, rank)
     decoding: Decoding | None = None
+    backward: "Backward | None" = None
     training: Training | None = None
     intervention: Intervention | None = None
     uncut: ModelSize | None = None  # of the model asked for, if a cut-down one ran in its place
@@ -261,6 +263,20 @@ class Trace:
             nearest = get_close_matches(name, self._by_name, cutoff=0)
             raise KeyError(f"No step is named {name!r}. The nearest are {', '.join(nearest)}.")
         return self._by_name[name]
+
+    def gradient(self, name: str) -> Array:
+        """Of the example's mean cross-entropy, with respect to the value `trace[name]`."""
+        step = self.step(name)
+        if self.backward is None:
+            raise UserError(
+                "This explanation has no backward pass. Its notes or `chapters` say why."
+            )
+        return self.backward.gradient(step)
+
+    @property
+    def differs(self) -> bool:
+        """Whether a check failed, forward or backward."""
+        return self.check.differs or bool(self.backward and self.backward.check.failures)
 
     @property
     def traced(self) -> ModelSize:
