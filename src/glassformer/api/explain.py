@@ -45,6 +45,7 @@ class Explanation(Trace):
         """What `--json` prints."""
         story, example, check = narrate(self, self.lang), self.example, self.check
         facts = ("name", "shape", "axes", "formula", "inputs", "parameters", "flops", "saved_bytes")
+        written = ("code", "parameter_sum", "flop_sum", "head_flop_sum")
         return {
             "model": self.model,
             "parameters": self.parameters,
@@ -55,8 +56,9 @@ class Explanation(Trace):
             "source": example.source and example.source._asdict(),
             "inputs": example.inputs._asdict(),
             "labels": example.labels._asdict(),
+            "tokenizing": self.tokenizing and self.tokenizing.to_dict(),
             "steps": [
-                {fact: getattr(step, fact) for fact in facts}
+                {fact: getattr(step, fact) for fact in (*facts, *written)}
                 | story.steps[step.name]._asdict()
                 | ({"verdict": story.verdicts[step.name]} if step.name in story.verdicts else {})
                 for step in self.steps
@@ -66,6 +68,8 @@ class Explanation(Trace):
                 for token, share in zip(*(x[example.place] for x in self.guesses), strict=True)
             ],
             "likeliest_at": example.place % len(example.inputs.ids),
+            "choosing": self.choosing and self.choosing.to_dict(),
+            "beam": self.beam and self.beam.to_dict(),
             "alignment": self.alignment().tolist() if self.layers_with("cross_weights") else None,
             "routing": [
                 {"layer": layer} | {name: x.tolist() for name, x in routing._asdict().items()}

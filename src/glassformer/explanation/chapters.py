@@ -14,18 +14,20 @@ from glassformer.abandoning import stop_if_abandoned
 from glassformer.edits.apply import blaming
 from glassformer.errors import UserError
 from glassformer.explanation.backward import BackwardPass, bytes_needed
+from glassformer.explanation.beam_tree import BeamTree
 from glassformer.explanation.capture import Captured
+from glassformer.explanation.example import ExampleMaker
 from glassformer.explanation.gradients import Backward
 from glassformer.explanation.outline import Outline
-from glassformer.explanation.prediction import decode_once, logit_lens
+from glassformer.explanation.prediction import decode_once, logit_lens, search_once
 from glassformer.explanation.recording import Calls
-from glassformer.explanation.records import Check, Decoding, Guesses, LessonNote, Training
+from glassformer.explanation.records import Check, Decoding, Example, Guesses, LessonNote, Training
 from glassformer.explanation.update import train_once
 from glassformer.model import Transformer
 from glassformer.step.batch import Batch
 
 # Each takes more passes through the model, so a trace may be made without it.
-CHAPTERS = ("check", "lens", "decoding", "backward", "training")
+CHAPTERS = ("tokenizing", "check", "lens", "decoding", "beam", "backward", "training")
 
 Chapter = TypeVar("Chapter")
 
@@ -53,6 +55,10 @@ class Chapters:
         if decoding and not decoding.agrees:
             self._note("cache_differs", difference=decoding.difference)
         return decoding if decoding and math.isfinite(decoding.difference) else None
+
+    def beam(self, example: Example, maker: ExampleMaker) -> BeamTree | None:
+        search = partial(search_once, self.model, example, maker)
+        return self._attempt("beam_fails", search) if example.source else None
 
     def run_backward(self, outline: Outline, captured: Mapping[str, Captured], free: int) -> None:
         """The next two chapters rest on it."""

@@ -17,6 +17,7 @@ from glassformer.explanation.ablation import Ablation, lift_ablations
 from glassformer.explanation.capture import Captured, capture
 from glassformer.explanation.chapters import CHAPTERS, Chapters
 from glassformer.explanation.check import check
+from glassformer.explanation.choosing import choosing_from
 from glassformer.explanation.cutting import model_size
 from glassformer.explanation.example import ExampleMaker, Text, as_batch
 from glassformer.explanation.experiment import Experiment
@@ -26,6 +27,9 @@ from glassformer.explanation.recording import recording
 from glassformer.explanation.records import Array, Check, LessonNote, Step, Trace
 from glassformer.explanation.steps import costs_as_measured, costs_by_formula, steps_of
 from glassformer.explanation.subject import LessonModel, free_bytes
+from glassformer.explanation.sums import written_out
+from glassformer.explanation.tokenizing import tokenize_slowly
+from glassformer.explanation.vocabulary import name_of_model
 from glassformer.faster.stand_in import use_training_equals
 from glassformer.graph.node import Node
 from glassformer.language import Language
@@ -95,7 +99,7 @@ def _follow(
     logits, choices = usual or (outline.calls[""][0].output.value, {})
     _require_finite(captured, is_stock)
     costs = costs_by_formula(config, workload) if is_stock else costs_as_measured(captured)
-    steps = steps_of(model, captured, costs)
+    steps = written_out(steps_of(model, captured, costs), model, outline)
     chapters = Chapters(model, batch, logits, is_stock)
     if goes_back:
         chapters.run_backward(outline, captured, free_bytes(batch.ids.device))
@@ -110,6 +114,7 @@ def _follow(
     with experiment.running():
         lens = chapters.lens(outline.calls) if "lens" in wanted else None
         decoding = chapters.decoding() if "decoding" in wanted else None
+        beam = chapters.beam(example, maker) if "beam" in wanted else None
         training = chapters.training(free, subject.shares_weights) if "training" in wanted else None
     notes = [*experiment.notes(), *subject.notes(workload), *maker.notes, *chapters.notes]
     if changed and subject.cut:
@@ -122,9 +127,10 @@ def _follow(
     decoded = [decoding.token, decoding.following] if decoding else []
     guessed = [*guesses.ids.flat, *(lens.ids.flat if lens else ())]
     guessed += intervention.mentioned if intervention else ()
+    is_text = "tokenizing" in wanted and isinstance(text, str | None)  # ids need no tokenizer
     mentioned = list({*columns, *decoded, *map(int, guessed)})
     return Trace(
-        model=subject.name,
+        model=name_of_model(subject.name),
         config=config,
         depths=depths_of(model),
         departures=changed,
@@ -142,6 +148,9 @@ def _follow(
         backward=backward,
         training=training,
         intervention=intervention,
+        tokenizing=tokenize_slowly(subject.bundle, example, maker.limit) if is_text else None,
+        choosing=None if config.encoder_only else choosing_from(logits[0].numpy(), example, maker),
+        beam=beam,
         uncut=model_size(subject.cut.whole, workload) if subject.cut else None,
         left_out=tuple(name for name in CHAPTERS if name not in wanted),
     )

@@ -17,7 +17,10 @@ from glassformer.explanation.intervention import Intervention
 
 if TYPE_CHECKING:
     from glassformer.edits.departures import Departure
+    from glassformer.explanation.beam_tree import BeamTree
+    from glassformer.explanation.choosing import Choosing
     from glassformer.explanation.gradients import Backward
+    from glassformer.explanation.tokenizing import Tokenizing
 
 Array = NDArray[Any]
 
@@ -71,9 +74,13 @@ class Step:
     layer: int | None
     part: str  # its box in the model's diagram
     variant: str = ""  # of its topic's wording
+    code: str = ""  # the lines that the check runs for it. A step of the user's has none
     shape: tuple[int, ...] = ()
     parameters: int = 0  # a shared matrix counts at its first use
     flops: int = 0
+    parameter_sum: str = ""  # such as "50 × 16 = 800"
+    flop_sum: str = ""  # empty where the FLOPs were measured, and no formula gives them
+    head_flop_sum: str = ""  # for one of its heads
     saved_bytes: int = 0  # kept for the backward pass
     tensors: tuple[str, ...] = ()  # the names of the parameters that count here
     origin: StepOrigin | None = None
@@ -245,6 +252,9 @@ class Trace:
     backward: "Backward | None" = None
     training: Training | None = None
     intervention: Intervention | None = None
+    tokenizing: "Tokenizing | None" = None
+    choosing: "Choosing | None" = None
+    beam: "BeamTree | None" = None
     uncut: ModelSize | None = None  # of the model asked for, if a cut-down one ran in its place
     left_out: tuple[str, ...] = ()  # the chapters that were not asked for
     _by_name: dict[str, Step] = field(init=False)
