@@ -1,7 +1,8 @@
-"""Take a model to transformers or to llama.cpp, or its adapter to PEFT."""
+"""Take a model to transformers or to llama.cpp, its adapter to PEFT, or write it out in Python."""
 
 from dataclasses import dataclass, field
 from functools import partial
+from os import PathLike
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -9,12 +10,14 @@ import torch
 from torch import Tensor
 
 from glassformer.config.fields import convert
+from glassformer.decode.rules import Rules
 from glassformer.decode.sample import Sampling
 from glassformer.edits.apply import Edit
 from glassformer.edits.copying import copy_of
 from glassformer.edits.cores import use_edited_core
 from glassformer.edits.departures import departures
 from glassformer.errors import UserError
+from glassformer.explanation.subject import task_of
 from glassformer.families.family import Family
 from glassformer.families.registry import RUNNABLE, find_family
 from glassformer.language import in_language, speaking
@@ -22,6 +25,8 @@ from glassformer.model.lora import adapters_of
 from glassformer.model.nf4 import nf4_sizes
 from glassformer.model.transformer import Transformer
 from glassformer.phrases import LANGUAGE, Joined, Language, Phrase, localize
+from glassformer.program.listing import write_program
+from glassformer.program.script import Vocabulary
 from glassformer.store.adapted import (
     AdapterRecord,
     adapter_record,
@@ -36,13 +41,13 @@ from glassformer.store.load import load, load_companions, load_edited, locate_tr
 from glassformer.store.peft import to_peft
 from glassformer.store.targets import fitting_family
 from glassformer.store.tensors import write_weights
-from glassformer.store.vocabulary import has_vocabulary
+from glassformer.store.vocabulary import has_vocabulary, vocabulary_files
 from glassformer.text.tokenizer import Tokenizer
 
-Target = Literal["hf", "gguf", "peft"]
+Target = Literal["hf", "gguf", "peft", "python"]
 FloatType = Literal["f32", "f16", "bf16"]
 
-_READERS = {"hf": "transformers", "gguf": "llama.cpp", "peft": "PEFT"}
+_READERS = {"hf": "transformers", "gguf": "llama.cpp", "peft": "PEFT", "python": "PyTorch"}
 _DTYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
 
 
@@ -73,6 +78,7 @@ class _Opened(NamedTuple):
     tokenizer: Tokenizer | None
     generation: dict[str, Any]
     base: AdapterRecord = AdapterRecord()
+    task: str = ""
 
     def family(self, reader: str) -> Family:
         own_first = (self.base.family, *RUNNABLE) if self.base.family in RUNNABLE else RUNNABLE
@@ -81,7 +87,7 @@ class _Opened(NamedTuple):
 
 @in_language
 def export(
-    model: str | Path | Bundle,
+    model: str | Path | Bundle | Transformer,
     to: Target,
     out: str | Path,
     precision: FloatType | GgufType | None = None,
@@ -89,11 +95,12 @@ def export(
     *,
     lang: str | None = None,
 ) -> Exported:
-    """Write a Hugging Face folder, a GGUF file or a PEFT adapter at `out`, which must be new.
+    """Write a Hugging Face folder, a GGUF file, a PEFT adapter or a program at the new path `out`.
 
-    For the first two an adapter is merged in. With no `precision`, weights that are stored in 16
+    An adapter is merged in, except for PEFT. With no `precision`, weights that are stored in 16
     bits stay so, and others, merged ones too, get 32. The other program builds the model from its
-    config, so an `edit` may change the weights and nothing else.
+    config, so an `edit` may change the weights and nothing else. `lang` is also that of the
+    comments in a written-out program.
     """
     to, out = convert("format", to, Target), Path(out).expanduser()
     chosen = convert("type", precision, (GgufType if to == "gguf" else FloatType) | None)
@@ -107,7 +114,9 @@ def export(
         raise _is_changed(str(changed))
     if to == "gguf":
         return _export_gguf(opened, out, chosen)
-    return (_export_hf if to == "hf" else _export_peft)(opened, out, dtype)
+    return {"hf": _export_hf, "peft": _export_peft, "python": _export_python}[to](
+        opened, out, dtype
+    )
 
 
 def _export_gguf(opened: _Opened, out: Path, precision: GgufType | None) -> Exported:
@@ -123,15 +132,33 @@ def _export_gguf(opened: _Opened, out: Path, precision: GgufType | None) -> Expo
 
 
 def _export_hf(opened: _Opened, out: Path, dtype: torch.dtype | None) -> Exported:
-    network, family = without_adapters(opened.network), opened.family("transformers")
-    if dtype:
-        network = copy_of(network, lambda tensor: _narrowed(tensor, dtype))
+    family, network = opened.family("transformers"), _merged(opened.network, dtype)
     write_hugging_face(network, opened.tokenizer, opened.generation, family, out)
-    return _folder(out, "hf", family, network.head.weight.dtype)
+    return _folder(out, "hf", family.model_type, network.head.weight.dtype)
+
+
+def _export_python(opened: _Opened, out: Path, dtype: torch.dtype | None) -> Exported:
+    network, tokenizer = _merged(opened.network, dtype), opened.tokenizer
+    opening = Rules.read(opened.generation, (), network.config.vocab_size).forced_first
+    vocabulary = Vocabulary(tokenizer, opening, opened.task)
+    program = write_program(network.config, vocabulary, LANGUAGE.get())
+    stored = network.state_dict()
+    weights = partial(write_weights, {own: stored[name] for own, name in program.tensors.items()})
+    files = vocabulary_files(tokenizer) if tokenizer else {}
+    write_files(out, {**files, "model.safetensors": weights, "model.py": program.text.encode()})
+    note = None
+    if not vocabulary.reads_text:
+        note = Phrase("The model has no tokenizer.json, so model.py reads and prints token ids.")
+    return _folder(out, "python", "model.py", network.head.weight.dtype, note)
+
+
+def _merged(network: Transformer, dtype: torch.dtype | None) -> Transformer:
+    network = without_adapters(network)
+    return copy_of(network, lambda tensor: _narrowed(tensor, dtype)) if dtype else network
 
 
 def _export_peft(opened: _Opened, out: Path, dtype: torch.dtype | None) -> Exported:
-    network, tokenizer, generation, base = opened
+    network, tokenizer, generation, base, _ = opened
     if not (adapters := adapters_of(network)):
         raise UserError(
             "This model has no adapter apart from its weights. Give the folder of a run with "
@@ -144,7 +171,7 @@ def _export_peft(opened: _Opened, out: Path, dtype: torch.dtype | None) -> Expor
     weights = partial(write_weights, {name: _narrowed(x, dtype) for name, x in tensors.items()})
     files = companion_files(network.config, tokenizer, generation) if tokenizer else {}
     write_files(out, {**files, ADAPTER_FILES[0]: weights, ADAPTER_CONFIG: to_json(settings)})
-    return _folder(out, "peft", family, dtype, _what_it_needs(network, base))
+    return _folder(out, "peft", family.model_type, dtype, _what_it_needs(network, base))
 
 
 def _what_it_needs(network: Transformer, base: AdapterRecord) -> str:
@@ -165,10 +192,10 @@ def _what_it_needs(network: Transformer, base: AdapterRecord) -> str:
 
 
 def _folder(
-    out: Path, to: Target, family: Family, dtype: torch.dtype, note: str | None = None
+    out: Path, to: Target, family: str, dtype: torch.dtype, note: str | None = None
 ) -> Exported:
     size = sum(file.stat().st_size for file in out.iterdir())
-    return Exported(out, to, family.model_type, str(dtype).removeprefix("torch."), size, note)
+    return Exported(out, to, family, str(dtype).removeprefix("torch."), size, note)
 
 
 def _narrowed(tensor: Tensor, dtype: torch.dtype) -> Tensor:
@@ -193,14 +220,16 @@ def _sampling(generation: dict[str, Any]) -> dict[str, Any]:
 
 
 def _open(
-    model: str | Path | Bundle,
+    model: str | Path | Bundle | Transformer,
     to: Target,
     edit: Edit | str | Path | None,
     dtype: torch.dtype | None,
 ) -> _Opened:
     """The weights, as they are stored unless there is a `dtype`, and what goes with them."""
-    if isinstance(model, Bundle):
-        model = load(model, edit=edit)
+    if isinstance(model, Transformer) and to in ("hf", "python") and not edit:
+        return _Opened(model, None, {})
+    if not isinstance(model, str | PathLike):
+        model = load(model, edit=edit)  # type: ignore[arg-type]  # which refuses all but a bundle
         return _Opened(model.model, model.tokenizer, dict(model.generation))
     location = locate_trained(model)
     if location.departures:
@@ -211,4 +240,5 @@ def _open(
         network, _ = load_edited(location, torch.device("cpu"), None if edit else dtype, edit=edit)
     if to != "gguf" and location.is_hugging_face and not has_vocabulary(location):
         return _Opened(network, None, {}, adapter_record(location))
-    return _Opened(network, *load_companions(location, network.config), adapter_record(location))
+    companions = load_companions(location, network.config)
+    return _Opened(network, *companions, adapter_record(location), task_of(location.values))

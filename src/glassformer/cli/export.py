@@ -12,21 +12,25 @@ from glassformer.cli.options import Edit, Json, Lang, Model, print_json
 def command(
     model: Model,
     to: Annotated[
-        str, typer.Option(help="hf for transformers, gguf for llama.cpp, or peft for an adapter.")
+        str,
+        typer.Option(
+            help="hf for transformers, gguf for llama.cpp, peft for an adapter, or python for the "
+            "model as one plain program."
+        ),
     ],
-    out: Annotated[Path, typer.Option(help="The new folder (hf, peft) or file (gguf).")],
+    out: Annotated[Path, typer.Option(help="The new folder, or for gguf the new file.")],
     precision: Annotated[
         str | None,
         typer.Option(
             "--type",
-            help="f32 or f16; for hf also bf16, and for gguf q8_0. By default, as the weights are.",
+            help="f32 or f16; also bf16, or for gguf q8_0. By default, as the weights are.",
         ),
     ] = None,
     edit: Edit = None,
     lang: Lang = "en",
     as_json: Json = False,
 ) -> None:
-    """Write a model for transformers or for llama.cpp, or its adapter for PEFT."""
+    """Write a model for transformers or llama.cpp, its adapter for PEFT, or one plain program."""
     from glassformer.api.export import export
     from glassformer.render.terminal import printable
 
