@@ -1,4 +1,6 @@
+import itertools
 import random
+import shutil
 
 import pytest
 import torch
@@ -13,6 +15,59 @@ from glassformer.step.batch import Batch
 from glassformer.step.learner import Learner
 from glassformer.store.bundle import Bundle
 from glassformer.text.bpe import train_tokenizer
+
+OFFLINE = [
+    "--disable-gpu",
+    "--disable-quic",
+    "--no-first-run",
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-sync",
+]
+
+
+@pytest.fixture(scope="module")
+def playwright():
+    with pytest.importorskip("playwright.sync_api").sync_playwright() as playwright:
+        yield playwright
+
+
+@pytest.fixture(scope="module")
+def tab(playwright):
+    """One for a whole module, since each costs a second."""
+    chromium = shutil.which("chromium") or shutil.which("chromium-browser")
+    if not chromium:
+        pytest.skip("needs Chromium on PATH")
+    browser = playwright.chromium.launch(executable_path=chromium, args=OFFLINE)
+    tab = browser.new_page()
+    tab.set_default_timeout(20_000)
+    yield tab
+    browser.close()
+
+
+@pytest.fixture
+def show(tab, tmp_path):
+    """Opens a page from a file. The test fails if that logs anything, or asks for anything else."""
+    paths, trouble = (tmp_path / f"{n}.html" for n in itertools.count()), []
+    listeners = {
+        "console": lambda message: trouble.append(message.text),
+        "pageerror": lambda error: trouble.append(error.stack),
+        "request": lambda sent: sent.url.startswith(tmp_path.as_uri()) or trouble.append(sent.url),
+    }
+
+    def open_page(html, address="", width=1280):
+        path = next(paths)
+        path.write_text(html, encoding="utf-8")
+        tab.set_viewport_size({"width": width, "height": 720})
+        tab.goto(f"{path.as_uri()}#{address}")
+        return tab
+
+    for event in listeners.items():
+        tab.on(*event)
+    yield open_page
+    for event in listeners.items():
+        tab.remove_listener(*event)
+    assert not trouble
 
 
 @pytest.fixture(scope="session")

@@ -1,7 +1,7 @@
-"""The page, in a real Chromium."""
+"""The page, opened from a file in a real browser."""
 
+import json
 import re
-import shutil
 from dataclasses import replace
 
 import numpy as np
@@ -11,55 +11,39 @@ from homework import EDITS
 from glassformer.api.explain import explain
 from glassformer.config.presets import PRESETS
 from glassformer.render.explain import packing
+from glassformer.render.explain.page import page_json
 
-OFFLINE = [
-    "--disable-gpu",
-    "--disable-quic",
-    "--no-first-run",
-    "--disable-background-networking",
-    "--disable-component-update",
-    "--disable-sync",
-]
 HOSTILE = "</script><img src=x onerror=\"document.title='broken'\"> <!-- ${x} $style &amp;"
+BROKEN = "undefined|NaN|null|overflows|object Object"
+CROSS = "decoder.blocks.1.cross"
 
 
 @pytest.fixture(scope="module")
-def browser():
-    chromium = shutil.which("chromium") or shutil.which("chromium-browser")
-    if not chromium:
-        pytest.skip("needs Chromium on PATH")
-    with pytest.importorskip("playwright.sync_api").sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium, args=OFFLINE)
+def lesson(walkthrough):
+    return walkthrough.html()
 
 
-@pytest.fixture
-def show(browser, tmp_path):
-    """Opens a page. The test fails if that logs anything, or asks for anything else."""
-    page, path, trouble = browser.new_page(), tmp_path / "page.html", []
-    page.set_default_timeout(20_000)
-    page.on("console", lambda message: trouble.append(message.text))
-    page.on("pageerror", lambda error: trouble.append(error.stack))
-    page.on("request", lambda request: request.url == path.as_uri() or trouble.append(request.url))
-
-    def open_page(html):
-        path.write_text(html, encoding="utf-8")
-        page.goto(path.as_uri())
-        return page
-
-    yield open_page
-    page.close()
-    assert not trouble
+@pytest.fixture(scope="module")
+def long():
+    """A trace of 70 tokens, and its page, which is cropped as a large model's is."""
+    trace = explain("tiny-llama", " ".join(f"w{n}" for n in range(70)))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(packing, "MAX_VALUES", 150_000)
+        patch.setattr(packing, "MAX_EXACT_VALUES", 0)
+        return trace, trace.html()
 
 
 def tour(page, known=()):
     """Draws one step of each topic that is not `known`, and every other view. Returns the text."""
     return page.evaluate(
         """(known) => {
-        const fresh = data.steps.filter((step) => step.variant || !known.includes(step.topic));
-        const firsts = new Map(fresh.map((step) => [step.topic + step.module, step.index]));
-        const others = stops().flatMap((stop, index) => (stop.step ? [] : index));
-        const start = stops().findIndex((stop) => stop.view === 'forward');
-        return [...[...firsts.values()].map((index) => start + index), ...others].map((stop) => {
+        const kinds = new Map(stops().flatMap(({ view, step: name }, index) => {
+            const step = stepsByName.get(name);
+            const isKnown = step && !step.variant && known.includes(step.topic);
+            const kind = view === "forward" ? step.topic + step.module : step?.operation;
+            return isKnown ? [] : [[view + kind, index]];
+        }));
+        return [...kinds.values()].map((stop) => {
             goToStop(stop);
             const overflows = document.documentElement.scrollWidth > innerWidth;
             return document.body.innerText + (overflows ? " overflows" : "");
@@ -69,24 +53,47 @@ def tour(page, known=()):
     )
 
 
-def point_at(page, row, column, figure=0):
-    """Moves the pointer to a cell of a figure, and returns its tooltip."""
-    canvas = page.locator("canvas").nth(figure)
-    canvas.scroll_into_view_if_needed()
-    box = canvas.bounding_box()
-    point = page.evaluate(
-        """([wanted, box, figure]) => {
-            const canvas = document.querySelectorAll("canvas")[figure];
-            for (let y = 0; y < box.height; y += 8) for (let x = 0; x < box.width; x += 8) {
-                const [clientX, clientY] = [box.x + x, box.y + y];
-                canvas.dispatchEvent(new PointerEvent("pointermove", { clientX, clientY }));
-                const tip = document.getElementById("tip");
-                if (!tip.hidden && tip.textContent.startsWith(wanted)) return [clientX, clientY];
-            }
-        }""",
-        [f"[{row}, {column}]", box, figure],
+def topics_of(trace):
+    return [step.topic for step in trace.steps]
+
+
+def click(page, *selectors):
+    """Quicker than the mouse, which waits for frames to be painted."""
+    for selector in selectors:
+        page.dispatch_event(selector, "click")
+
+
+def press(page, keys):
+    for key in keys.split():
+        page.keyboard.press(key)
+
+
+def address(page):
+    return page.evaluate("location.hash.slice(1)")
+
+
+def tips(page, figure=0):
+    """What a figure says as the pointer passes over it, each with a point that shows it."""
+    return page.evaluate(
+        """(figure) => {
+        const canvas = document.querySelector(`#figure-${figure} canvas`);
+        canvas.scrollIntoView({ block: "nearest" });
+        const [box, found, shown] = [canvas.getBoundingClientRect(), {}, showTip];
+        showTip = (event, text) => text && (found[text] ??= [event.clientX + 1, event.clientY + 1]);
+        for (let y = 0; y < box.height; y += 7) for (let x = 0; x < box.width; x += 7) {
+            canvas.onpointermove({ clientX: box.left + x, clientY: box.top + y });
+        }
+        showTip = shown;
+        return found;
+    }""",
+        figure,
     )
-    page.mouse.move(point[0] + 2, point[1] + 2)
+
+
+def point_at(page, row, column, figure=0):
+    """Clicks a cell of a figure, and returns its tooltip."""
+    cell = f"[{row}, {column}]"
+    page.mouse.move(*next(at for tip, at in tips(page, figure).items() if tip.startswith(cell)))
     page.mouse.down()
     tip = page.inner_text("#tip")
     page.mouse.up()
@@ -97,13 +104,44 @@ def numbers(text):
     return [float(x) for x in re.findall(r"-?\d+\.\d+(?:e[-+]\d+)?", text.replace("−", "-"))]
 
 
+def in_sight(page, selector):
+    """For each match, whether a click on its middle would reach it."""
+    return page.locator(selector).evaluate_all(
+        """(nodes) => nodes.map((node) => {
+        const { x, y, width, height } = node.getBoundingClientRect();
+        return node.contains(document.elementFromPoint(x + width / 2, y + height / 2));
+    })"""
+    )
+
+
+def save(page, figure):
+    """A saved picture's name, its bytes, and all that was written on it."""
+    page.evaluate(
+        """() => {
+        const context = CanvasRenderingContext2D.prototype;
+        const fillText = (window.plainFillText ??= context.fillText);
+        window.written = [];
+        context.fillText = function (text, ...place) {
+            written.push(text);
+            fillText.call(this, text, ...place);
+        };
+    }"""
+    )
+    with page.expect_download() as download:
+        click(page, f"figure:has(#figure-{figure}) .save")
+    written = page.evaluate("written.join('')").replace("\xa0", " ")
+    return download.value.suggested_filename, download.value.path().read_bytes(), written
+
+
+# Every view of every kind of model
+
+
 @pytest.mark.parametrize(
     ("model", "language", "width"), [("walkthrough", "en", 1280), ("tiny-llama", "zh", 360)]
 )
 def test_every_view_draws_and_hostile_text_stays_text(show, model, language, width):
-    page = show(explain(model, HOSTILE, HOSTILE, lang=language).html())
-    page.set_viewport_size({"width": width, "height": 720})
-    assert not re.search("undefined|NaN|null|overflows|object Object", tour(page))
+    page = show(explain(model, HOSTILE, HOSTILE, lang=language).html(), width=width)
+    assert not re.search(BROKEN, tour(page))
     assert HOSTILE in page.inner_text("#intro")
     assert page.locator("img").count() == 0
     assert page.title().startswith(model)
@@ -121,9 +159,8 @@ def test_every_view_draws_and_hostile_text_stays_text(show, model, language, wid
 def test_every_view_of_a_changed_model_draws(show, edits):
     config = PRESETS["walkthrough"]
     trace = explain(config, edit=lambda model: [EDITS[name](model) for name in edits])
-    page = show(trace.html())
-    text = tour(page)
-    assert not re.search("undefined|NaN|null|overflows|object Object", text)
+    text = tour(show(trace.html()))
+    assert not re.search(BROKEN, text)
     assert "This model is changed" in text
     assert ("The formulas and the model agree" in text) == trace.check.passed
 
@@ -134,99 +171,297 @@ def test_every_view_of_a_changed_model_draws(show, edits):
 def test_every_view_of_the_later_mechanisms_draws(
     show, request, walkthrough, name, language, width
 ):
-    page = show(replace(request.getfixturevalue(name), lang=language).html())
-    page.set_viewport_size({"width": width, "height": 720})
-    text = tour(page, known=[step.topic for step in walkthrough.steps])
-    assert not re.search("undefined|NaN|null|overflows|object Object", text)
+    page = show(replace(request.getfixturevalue(name), lang=language).html(), width=width)
+    text = tour(page, known=topics_of(walkthrough))
+    assert not re.search(BROKEN, text)
     assert name == "hybrid" or not re.search("next token|Decoder|Cached", text)
 
 
 def test_the_experts_view_and_a_parallel_blocks_diagram(show, hybrid):
-    page, (chosen, shares, _) = show(hybrid.html()), hybrid.routing()[1]
-    page.evaluate("goTo('forward', { step: 'decoder.blocks.1.attention.q' })")
-    boxes = [page.get_by_label(name).bounding_box() for name in ("Latent attention", "Router")]
+    page, (chosen, shares, _) = (
+        show(hybrid.html(), "decoder.blocks.1.attention.q"),
+        hybrid.routing()[1],
+    )
+    nodes = (f".node[aria-label='{name}']" for name in ("Latent attention", "Router"))
+    boxes = [page.locator(node).bounding_box() for node in nodes]
     assert boxes[0]["y"] == boxes[1]["y"] and boxes[0]["x"] + boxes[0]["width"] < boxes[1]["x"]
-    page.click("#view-experts")
-    page.keyboard.press("]")
+    click(page, "#view-experts")
+    press(page, "]")
     tip = point_at(page, "three", chosen[2, 1], figure=1)
     assert numbers(tip) == pytest.approx([shares[2, 1]], rel=1e-3)
 
 
-def test_keys_and_clicks_move_through_the_model(show, walkthrough):
-    page = show(walkthrough.html())
-    page.keyboard.press("ArrowRight")
+def test_a_large_trace_is_cropped_with_labels_and_its_values_hold(show, long):
+    trace, html = long
+    page = show(html)
+    assert not re.search("undefined|NaN", tour(page))
+    page.evaluate("location.hash = 'decoder.blocks.1.attention.v'")
+    assert re.search(r"showing \d+ × 16 of 70 × 32", page.inner_text("figcaption"))
+    value = trace["decoder.blocks.1.attention.v"][0, 23, 5]
+    assert numbers(point_at(page, "w23", 5)) == pytest.approx([value], rel=6e-3)
+    assert "the other 48" in page.inner_text(".answer")
+
+
+def test_the_walkthroughs_page_is_under_a_megabyte(lesson):
+    assert len(lesson.encode()) < 1e6
+
+
+# Finding one's way
+
+
+def test_keys_and_clicks_move_through_the_model(show, lesson):
+    page = show(lesson, "forward")
+    press(page, "ArrowRight")
     assert page.inner_text("h2") == "Token embeddings"
-    page.click("#next")
-    page.click("#previous")
-    assert page.url.endswith("#encoder.embedding.tokens")
-    page.get_by_label("Cross-attention").click()
-    page.keyboard.press("]")
-    page.reload()
-    assert page.inner_text("article code") == "decoder.blocks.1.cross.q"
-    page.click("#language-zh")
+    click(page, "#next", "#previous")
+    assert address(page) == "encoder.embedding.tokens"
+    click(page, ".node[aria-label=Cross-attention]", "#language-zh")
     assert page.inner_text("h2") == "查询 Q：来自解码器"
-    page.keyboard.press("4")
-    assert page.inner_text("h2") == "Logit 透镜"
+    press(page, str(page.locator("nav button").all_inner_texts().index("注意力") + 1))
+    assert address(page) == "attention_view?lang=zh"
     background = "getComputedStyle(document.body).backgroundColor"
     light = page.evaluate(background)
-    page.click("#theme")
+    click(page, "#theme")
     assert page.evaluate(background) != light
 
 
-def test_a_cell_shows_its_value_and_the_row_and_column_that_made_it(show, walkthrough):
-    page, name = show(walkthrough.html()), "decoder.blocks.1.cross"
-    page.evaluate(f"location.hash = '{name}.core.scores'")
-    page.click("#head-2")
-    score = walkthrough[f"{name}.core.scores"][0, 2, 1, 4]
-    assert numbers(point_at(page, "das", "asleep")) == pytest.approx([score], rel=1e-3)
-    query, key = walkthrough[f"{name}.q_heads"][0, 2, 1], walkthrough[f"{name}.k_heads"][0, 2, 4]
+def test_back_and_forward_return_to_the_places_that_were_left(show, lesson):
+    page = show(lesson, f"{CROSS}.core.scores")
+    click(page, "#head-2", ".node[aria-label=Softmax]", "#view-attention_view", "#layer-1")
+    click(page, "#language-zh")
+    track = page.locator("#slider").bounding_box()
+    page.mouse.move(track["x"] + 10, track["y"] + track["height"] / 2)
+    page.mouse.down()
+    page.mouse.move(track["x"] + track["width"] / 4, track["y"], steps=3)
+    page.mouse.up()
+    stop, n_stops = map(int, re.findall(r"\d+", page.inner_text(".progress")))
+    assert stop / n_stops == pytest.approx(1 / 4, abs=0.03)  # the drag outlasted each drawing
+
+    visited = []
+    for move in (page.go_back, page.go_back, page.go_back, page.go_forward):
+        move()
+        visited.append(address(page).removesuffix("lang=zh")[:-1])
+    scores = f"{CROSS}.core.scores?head=2"
+    assert visited == [
+        "attention_view?layer=1",
+        "probabilities",
+        scores,
+        "probabilities",
+    ]
+    assert page.inner_text("article code") == "probabilities"
+
+
+def test_the_address_holds_the_whole_view(show, lesson):
+    page = show(lesson, "decoder.blocks.0.cross.core.scores")  # as the first release wrote it
+    click(page, "#layer-1", "#head-2")
+    point_at(page, "das → Kätzchen", "asleep")
+    click(page, "#language-zh")
+    seen, link = page.inner_text("#view"), address(page)
+    assert link == f"{CROSS}.core.scores?head=2&cell=1,4&lang=zh"
+    assert show(lesson, link).inner_text("#view").split() == seen.split()
+
+
+def test_a_bad_or_stale_address_opens_what_it_can_and_says_so(show, lesson):
+    page = show(lesson, f"{CROSS}.core.scores?head=9&cell=1,99&lang=fr&theme=dark&__proto__=x")
+    assert address(page) == f"{CROSS}.core.scores?theme=dark"
+    assert "head=9, cell=1,99, lang=fr" in page.inner_text("#unmet")
+    for place in ("decoder.blocks.7.cross.q", "%E0%<img>", "constructor"):
+        page.evaluate("(place) => (location.hash = place)", place)
+        assert place[-5:] in page.inner_text("#unmet")
+        assert page.is_disabled("#previous")
+    click(page, "#next")
+    assert page.locator("#unmet, img").count() == 0
+
+
+def test_new_data_keeps_the_readers_place_where_it_still_exists(show, lesson, masked):
+    page = show(lesson, "encoder.blocks.1.attention.core.scores?head=1&cell=2,1")
+    page.evaluate("show", json.loads(page_json(masked)))
+    score = masked["encoder.blocks.1.attention.core.scores"][0, 1, 2, 1]
+    assert numbers(page.inner_text(".answer strong")) == pytest.approx([score], rel=1e-3)
+    page = show(lesson, f"{CROSS}.q")
+    page.evaluate("show", json.loads(page_json(masked)))
+    assert address(page) == masked.steps[0].name
+
+
+def test_a_phone_always_shows_the_place_and_every_tab(show, lesson):
+    page = show(lesson, f"{CROSS}.core.scores", width=390)
+    assert all(in_sight(page, "nav button"))
+    page.evaluate("scrollTo(0, document.body.scrollHeight)")
+    assert in_sight(page, "nav, #locator b, #locator .here, .progress b") == [
+        False,
+        True,
+        True,
+        True,
+    ]
+    assert page.inner_text("#locator") == "Decoder › layer 1 › Cross-attention › Scores"
+    click(page, "#locator")
+    assert all(in_sight(page, ".node"))
+    click(page, ".node[aria-label=Softmax]")
+    assert page.inner_text("#locator").endswith("Probabilities")
+    assert in_sight(page, "#locator, h2") == [True, True]
+
+
+def test_a_notebook_gets_the_same_page_and_keeps_its_own_history(show, walkthrough):
+    page = show(f"<meta charset=utf-8>{walkthrough._repr_html_()}")
+    frame, entries = page.frames[1], page.evaluate("navigation.entries().length")
+    click(frame, "#view-forward", "#next")
+    assert frame.inner_text("h2") == "Token embeddings"
+    assert (address(page), address(frame)) == ("", "")
+    assert page.evaluate("navigation.entries().length") == entries
+
+
+def test_the_keyboard_alone_reads_and_chooses_cells(show, lesson, walkthrough):
+    page, scores = show(lesson, f"{CROSS}.core.scores"), walkthrough[f"{CROSS}.core.scores"]
+    page.focus("#head-3")
+    press(page, "Enter Tab Tab ArrowUp ArrowUp End")
+    assert page.inner_text("#tip") == page.text_content("#spoken")
+    assert page.inner_text("#tip").startswith("[das → Kätzchen, asleep]")
+    assert numbers(page.inner_text("#tip")) == pytest.approx([scores[0, 3, 1, 4]], rel=1e-3)
+    press(page, "ArrowLeft Enter [ ArrowLeft")
+    assert address(page) == "decoder.blocks.0.cross.core.scores?head=3&cell=1,3"
+    assert page.inner_text("#tip").startswith("[das → Kätzchen, cat]")
+
+    # In each view, every figure can be read, and the brackets work if they are offered.
+    views = page.evaluate(
+        """() => shownViews().map(({ name }) => {
+        goTo(name);
+        const spoken = [...document.querySelectorAll(".plot")].map((plot) => {
+            plot.blur();
+            announce("");
+            plot.focus();
+            return document.getElementById("spoken").textContent;
+        });
+        const offered = document.querySelector(".keys").textContent.includes("[ ]");
+        const addresses = [..."]["].map((key) => {
+            const before = location.hash;
+            document.body.dispatchEvent(new KeyboardEvent("keydown", { key, bubbles: true }));
+            return location.hash !== before;
+        });
+        return [name, spoken, offered, addresses.includes(true)];
+    })"""
+    )
+    assert [name for name, spoken, _, _ in views if not all(spoken)] == []
+    assert [name for name, _, offered, works in views if offered != works] == []
+    assert {"forward", "attention_view"} <= {name for name, _, offered, _ in views if offered}
+
+
+# Reading the figures
+
+
+def test_a_cell_shows_its_value_and_all_the_terms_that_made_it(show, lesson, walkthrough):
+    page = show(lesson, f"{CROSS}.core.scores?head=2")
+    score = walkthrough[f"{CROSS}.core.scores"][0, 2, 1, 4]
+    assert numbers(point_at(page, "das → Kätzchen", "asleep")) == pytest.approx([score], rel=1e-3)
+    query, key = walkthrough[f"{CROSS}.q_heads"][0, 2, 1], walkthrough[f"{CROSS}.k_heads"][0, 2, 4]
     expected = [*np.stack([query, key], axis=1).flat, query @ key, query @ key, score]
     shown = numbers(" ".join(page.locator(".sum").all_inner_texts()))
     assert shown == pytest.approx(expected, rel=1e-3)
 
+    page.evaluate(f"location.hash = '{CROSS}.q?cell=2,5'")
+    row = walkthrough[walkthrough.step(f"{CROSS}.q").inputs["X"]][0, 2]
+    terms = np.stack([row, walkthrough.weights[f"{CROSS}.q.weight"][5]], axis=1)
+    expected = [*terms.flat, walkthrough[f"{CROSS}.q"][0, 2, 5]]
+    assert numbers(page.inner_text(".terms")) == pytest.approx(expected, rel=1e-3)
 
-def test_attention_by_layer_and_head_and_a_saved_picture(show, walkthrough):
-    page = show(walkthrough.html())
-    page.click("#view-attention_view")
+
+def test_weights_have_named_axes_and_a_column_of_their_real_sums(show, hybrid):
+    name = "decoder.blocks.1.attention.core.weights"
+    page = show(hybrid.html(), name)
+    assert re.search(r"↓ queries\s+→ keys\s+Σ", page.inner_text(".key"))
+    sums = [numbers(tip)[0] for tip in tips(page) if "Σ" in tip]
+    expected = hybrid[name][0, 0].sum(axis=-1)  # less than 1, since this model has sinks
+    assert sums == pytest.approx(expected, abs=0.005) and max(sums) < 0.99
+
+
+def test_cross_attention_has_the_same_rows_in_both_tabs(show, lesson):
+    page = show(lesson, f"{CROSS}.core.weights?head=2")
+    in_the_walk = list(tips(page))
+    assert in_the_walk[0].startswith("[<start> → das, the]")
+    assert "read → written" in page.inner_text(".key")
+    click(page, "#view-attention_view", "#layer-1", "#head-2")
+    assert list(tips(page)) == in_the_walk
+
+
+def test_attention_by_layer_and_head_and_the_heads_ranked_for_a_cell(show, lesson, walkthrough):
+    page = show(lesson, "attention_view")
     mean = walkthrough.alignment()[1, 2]
-    assert numbers(point_at(page, "Kätzchen", "cat")) == pytest.approx([mean], rel=1e-3)
-    for control in ("#topic-encoder_weights", "#layer-1", "#thumbnail-3"):
-        page.click(control)
-    weight = walkthrough.attention("encoder_weights")[1, 3, 2, 0]
-    assert numbers(point_at(page, "cat", "the")) == pytest.approx([weight], rel=1e-3)
-    with page.expect_download() as download:
-        page.locator(".save").first.click()
-    picture = download.value.path().read_bytes()
-    assert picture.startswith(b"\x89PNG")
-    assert len(picture) > 20_000  # a blank one is far smaller
+    assert numbers(point_at(page, "das → Kätzchen", "cat")) == pytest.approx([mean], rel=1e-3)
+    click(page, "#topic-encoder_weights", "#layer-1", "#thumbnail-3")
+    weights = walkthrough.attention("encoder_weights")
+    assert numbers(point_at(page, "cat", "the")) == pytest.approx([weights[1, 3, 2, 0]], rel=1e-3)
+
+    page.select_option("#key", index=4)
+    by_head = weights[:, :, 2, 4]
+    assert numbers(" ".join(tips(page, 1))) == pytest.approx(by_head.flatten(), rel=1e-3)
+    order = [divmod(index, 4) for index in np.argsort(-by_head, axis=None)]
+    ranking = tips(page, 3)
+    assert [tip.split()[0] for tip in ranking] == [f"{layer}.{head}" for layer, head in order]
+    page.mouse.click(*next(iter(ranking.values())))
+    assert "layer {} · head {}".format(*order[0]) in page.inner_text("figcaption")
+    point_at(page, "layer 0", 2, figure=1)
+    assert "layer 0 · head 2" in page.inner_text("figcaption")
 
 
-def test_a_large_trace_is_cropped_with_labels_and_its_values_hold(show, monkeypatch):
-    monkeypatch.setattr(packing, "MAX_VALUES", 90_000)
-    monkeypatch.setattr(packing, "MAX_EXACT_VALUES", 0)
-    trace = explain("tiny-llama", " ".join(f"w{n}" for n in range(70)))
-    page = show(trace.html())
-    assert not re.search("undefined|NaN", tour(page))
-    page.evaluate("goTo('forward', { step: 'decoder.blocks.1.attention.v' })")
-    assert re.search(r"showing \d+ × 16 of 70 × 32", page.inner_text("figcaption"))
-    value = trace["decoder.blocks.1.attention.v"][0, 3, 5]
-    assert numbers(point_at(page, "w3", 5)) == pytest.approx([value], rel=6e-3)
-    assert "the other 48" in page.locator(".sum").last.inner_text()
+def test_a_saved_picture_holds_the_working_and_says_where_it_is_from(show, lesson, walkthrough):
+    page = show(lesson, f"{CROSS}.core.scores?head=2&cell=1,4")
+    name, picture, written = save(page, 1)
+    assert name == f"{CROSS}.core.scores-how-this-number-is-made-head-2-das-kätzchen-asleep.png"
+    assert picture.startswith(b"\x89PNG") and len(picture) > 20_000  # a blank one is far smaller
+    assert re.search("Decoder · layer 1 · Cross-attention.*head 2", written)
+    assert numbers(written) == numbers(" ".join(page.locator(".sum").all_inner_texts()))
+    other_name, _, other_written = save(page, 0)
+    assert other_name != name and "click" not in (written + other_written).lower()
 
 
-def test_a_notebook_gets_the_same_page_in_a_frame(show, walkthrough):
-    frame = show(f"<meta charset=utf-8>{walkthrough._repr_html_()}").frame_locator("iframe")
-    frame.locator("#next").click()
-    assert frame.locator("h2").inner_text() == "Token embeddings"
+@pytest.mark.parametrize("view", ["lens", "attention_view"])
+def test_a_long_map_opens_on_its_last_token_and_keeps_its_labels(show, long, view):
+    page = show(long[1], view, width=390)
+    last, seen = page.evaluate(
+        """() => {
+        const plot = document.getElementById("figure-0");
+        plot.scrollIntoView({ block: "center" });
+        const [room, canvas] = [plot.getBoundingClientRect(), plot.querySelector("canvas")];
+        const under = (x, y) => document.elementFromPoint(room.left + x, room.top + y);
+        const tips = range(Math.floor(room.width / 5)).map((step) => {
+            const point = { clientX: room.left + 5 * step, clientY: room.bottom - 8 };
+            if (under(5 * step, room.height - 8) === canvas) canvas.onpointermove(point);
+            return document.getElementById("tip").textContent;
+        });
+        // The labels in sight are the canvas's own, whose place has scrolled away.
+        const pixels = (of) => String(of.getContext("2d").getImageData(0, 0, 60, 200).data);
+        const left = under(5, room.height / 2);
+        return [tips.join(), {
+            scrolled: plot.scrollLeft > 0,
+            rows: left !== canvas && pixels(left) === pixels(canvas),
+            columns: !plot.scrollTop || under(room.width / 2, 5).matches(".pinned.top"),
+        }];
+    }"""
+    )
+    assert "w69]" in last or (view == "attention_view" and "[w47, w47]" in last)
+    assert all(seen.values()), seen
 
 
-def test_a_drag_outlasts_redrawing(show, walkthrough):
-    page = show(walkthrough.html())
-    box = page.locator("#slider").bounding_box()
-    page.mouse.move(box["x"] + 8, box["y"] + box["height"] / 2)
-    page.mouse.down()
-    page.mouse.move(box["x"] + box["width"] / 2, box["y"], steps=3)
-    page.mouse.up()
-    assert "#decoder" in page.evaluate("location.hash")
-    page.go_back()
-    assert page.inner_text("article code") == "encoder.embedding.ids"
+def test_the_winner_stands_out_even_among_logits_that_are_all_far_from_zero(show):
+    def shift(model):  # as GPT-2's are
+        model.head.bias.data -= 100
+
+    trace = explain(PRESETS["walkthrough"], edit=shift)
+    page = show(trace.html(), "head")
+    winners = [trace.token_names[token] for token in trace.logits[0].argmax(axis=-1)]
+    for _ in ("logits", "probabilities"):
+        found = tips(page)
+        assert [tip.split()[2] for tip in found if "●" in tip] == winners
+        last = {tip: at for tip, at in found.items() if re.match(r"\[schläft, [^Σ●]", tip)}
+        reds = page.evaluate(
+            """(points) => {
+            const canvas = document.querySelector("canvas");
+            const [box, pen] = [canvas.getBoundingClientRect(), canvas.getContext("2d")];
+            const { data: image } = pen.getImageData(0, 0, canvas.width, canvas.height);
+            const at = (x, y) => image[4 * (Math.round(2 * y) * canvas.width + Math.round(2 * x))];
+            return points.map(([x, y]) => at(x - box.left, y - box.top));
+        }""",
+            list(last.values()),
+        )
+        assert np.median(reds) > 170 and min(reds) < 100  # most are pale, and the best is dark
+        assert re.search(r"#\d+ is a token's id", page.inner_text(".remarks"))
+        press(page, "ArrowRight")

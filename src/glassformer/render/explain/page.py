@@ -17,8 +17,12 @@ _ASSETS = files(__package__) / "assets"
 SIGNATURE = '<meta name="generator" content="glassformer explain">'
 
 # They share one scope, which every view sees.
-_SHARED = "data state address elements redraw figure heatmap charts heads diagram operands product"
-_SHARED += " walk frame"
+_SHARED = (
+    *("data", "state", "address", "elements", "redraw"),
+    *("pen", "figure", "reading", "scrolling", "saving"),
+    *("scales", "layout", "heatmap", "charts"),
+    *("heads", "diagram", "operands", "product", "walk", "frame", "keys"),
+)
 
 
 def page(trace: Trace, language: Language, live: Sequence[str] = ()) -> str:
@@ -26,7 +30,7 @@ def page(trace: Trace, language: Language, live: Sequence[str] = ()) -> str:
     views = [*(f"views/{view.name}" for view in VIEWS), *(f"views/{name}" for name in live)]
     script = "\n".join(
         [
-            *(_asset(f"{name}.js") for name in _SHARED.split()),
+            *(_asset(f"{name}.js") for name in _SHARED),
             *(f"{{\n{_asset(f'{name}.js')}}}" for name in views),  # each keeps its names to itself
             _asset("main.js"),
         ]

@@ -7,12 +7,13 @@ from glassformer.explanation.records import Guesses, Step, Trace
 from glassformer.language import LANGUAGES
 from glassformer.render.explain.lines import adam_lines, verdict_label
 from glassformer.render.explain.packing import Packer, rounded
-from glassformer.render.explain.panels import group_size
+from glassformer.render.explain.panels import cross_rows, group_size
 from glassformer.render.explain.views import VIEWS
 
 
 def page_data(trace: Trace) -> dict[str, Any]:
     config, example, packer = trace.config, trace.example, Packer(trace)
+    columns = trace.columns[: packer.crop.channels]
     return {
         "model": trace.model,
         "text": example.text,
@@ -26,8 +27,10 @@ def page_data(trace: Trace) -> dict[str, Any]:
         "tokens": {
             "S": trace.tokens_along("S"),
             "T": trace.tokens_along("T"),
-            "Nv": [trace.token_names[token] for token in trace.columns[: packer.crop.channels]],
+            "Nv": [trace.token_names[token] for token in columns],
+            "cross": cross_rows(example),
         },
+        "columns": columns,
         "labels": example.labels._asdict(),
         "names": dict(trace.token_names),
         "steps": [_step(trace, step, packer) for step in trace.steps],

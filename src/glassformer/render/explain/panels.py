@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from glassformer.explanation.records import Array, Step, Trace
+from glassformer.explanation.records import Array, Example, Step, Trace
 
 # For each axis that tables are stacked along: the label that names one of them.
 _CAPTIONS = {"H": "head_n", "G": "shared_head_n", "Hk": "head_n", "Hv": "head_n", "Nk": "choice_n"}
@@ -31,3 +31,9 @@ def group_size(trace: Trace, step: Step) -> int:
     config = trace.config
     readers = {"G": config.n_heads, "Hk": config.value_of("linear_attention.value_heads")}
     return readers.get(step.axes[1], step.shape[1]) // step.shape[1]
+
+
+def cross_rows(example: Example) -> list[str]:
+    """The rows of cross-attention. In each, the decoder reads one token to write the next."""
+    pairs = zip(example.inputs.names, example.labels.names, strict=False)
+    return [f"{read} → {written}" for read, written in pairs]

@@ -25,20 +25,25 @@ function writeAddress(isNew = history.state !== currentPlace()) {
   else history.replaceState(currentPlace(), "", currentAddress());
 }
 
-/** `keepsPreferences` is for Back and Forward, which should not undo a choice of language. */
-function readAddress(keepsPreferences) {
-  const [{ place }, fields] = location.hash.slice(1).split(/\?(.*)/).concat("")
-    .map((text, index) => Object.fromEntries(new URLSearchParams(index ? text : `place=${text}`)));
+/** Takes the address as the reader's wishes, and returns those that this page cannot meet. */
+function readAddress(parts) {
+  // Unlike decodeURIComponent, this takes a stray % as it is.
+  const query = new URLSearchParams(`=${location.hash.slice(1).replace("?", "&")}`);
+  const { "": place, ...fields } = Object.fromEntries(query);
   const isStep = stepsByName.has(place) && !viewNamed(place);
   state.view = isStep ? "forward" : place;
-  for (const part of addressedParts()) {
-    if (part === preferences && keepsPreferences) continue;
-    state.wishes[part.name] = isStep ? { ...fields, step: place } : fields;
-  }
+  for (const { name } of parts()) state.wishes[name] = isStep ? { ...fields, step: place } : fields;
+  const refused = parts().flatMap((part) => settle(part).refused);
+  return [
+    ...(place && !isStep && !viewNamed(place) ? [place] : []),
+    ...refused.map((key) => `${key}=${fields[key]}`),
+  ];
 }
 
-function followAddress(keepsPreferences) {
-  readAddress(keepsPreferences);
+/** Back and Forward do not undo a choice of language. */
+function followAddress(isFromHistory) {
+  const parts = () => addressedParts().filter((part) => part !== preferences || !isFromHistory);
+  state.unmet = readAddress(parts);
   draw();
   writeAddress(false);
 }
@@ -52,4 +57,4 @@ function endGesture() {
 addEventListener("popstate", (event) => followAddress(event.state !== null));
 addEventListener("pointerdown", (event) => (isMidGesture = event.target.type === "range"), true);
 addEventListener("keydown", (event) => (isMidGesture = event.repeat), true);
-for (const name of ["pointerup", "pointercancel", "keyup", "blur"]) addEventListener(name, endGesture);
+for (const end of ["pointerup", "pointercancel", "keyup", "blur"]) addEventListener(end, endGesture);

@@ -1,9 +1,9 @@
 // Bars, and lines between tokens.
 
-/** Each bar is { label, value, text, part }. A `part` of the model lends its colour. */
+/** Each bar is { label, value, text, part, pick }. A `part` of the model lends its colour. */
 const bars = (items) => (canvas, width) => {
   const { rem } = look;
-  const size = 0.85 * rem;
+  const [size, gap] = [0.85 * rem, 0.5 * rem];
   const pitch = (items.length > 16 ? 1.2 : 1.75) * rem;
   const left = Math.min(widest(items.map((item) => item.label), size), 0.45 * width) + 0.6 * rem;
   const room = width - left - widest(items.map((item) => item.text), size) - 0.6 * rem;
@@ -16,55 +16,79 @@ const bars = (items) => (canvas, width) => {
     pen.beginPath();
     pen.roundRect(left, y - 0.3 * pitch, length, 0.6 * pitch, 0.15 * rem);
     pen.fill();
-    write(pen, label, left - 0.5 * rem, y, { size, align: "right", room: left - 0.5 * rem });
+    write(pen, label, left - gap, y, { size, align: "right", room: left - gap });
     write(pen, text, left + length + 0.4 * rem, y, { size, align: "left", colour: look.muted });
   });
+  return {
+    rows: items.length,
+    columns: 1,
+    placeOf: (row) => ({ x: 0, y: row * pitch, width, height: pitch }),
+    cellAt: (x, y) => (items[Math.floor(y / pitch)] ? [Math.floor(y / pitch), 0] : null),
+    describe: (row) => `${items[row].label}  ${items[row].text}`,
+    pick: items[0]?.pick && ((row) => items[row].pick()),
+  };
 };
 
 /** Queries on the left, keys on the right, and a line as strong as the weight between them. */
 const links = (map) => (canvas, width) => {
   const { rem } = look;
+  const sides = [map.rowLabels.slice(0, map.rows), map.columnLabels.slice(0, map.columns)];
   const longest = Math.max(map.rows, map.columns);
   const pitch = clamp((21 * rem) / longest, 0.75 * rem, 2.8 * rem);
-  const size = Math.min(1.05 * rem, 0.85 * pitch);
+  const size = Math.min((width > 30 * rem ? 1.05 : 0.85) * rem, 0.85 * pitch);
   const height = longest * pitch;
-  const [left, right] = [map.rowLabels, map.columnLabels].map((labels) =>
-    Math.min(0.3 * width, 1.1 * widest(labels, size)) + rem);
-  const level = (index, length) => height / 2 + (index - (length - 1) / 2) * pitch;
+  const margins = sides.map((labels) => Math.min(0.38 * width, 1.1 * widest(labels, size)) + rem);
+  const [start, end] = [margins[0], width - margins[1]];
+  const level = (index, side) => height / 2 + (index - (sides[side].length - 1) / 2) * pitch;
+  const nearest = (index, side) => [Math.min(index, sides[side].length - 1), side];
+  const lines = cellsOf(map).filter((cell) => map.at(...cell) >= 0.01);
+  let painted;
 
+  /** `focus` is [index, side] for the lines of one token alone. */
   function paint(focus) {
+    if (painted === String(focus)) return;
+    painted = String(focus);
     const pen = penFor(canvas, width, height);
-    const inFocus = (row, column) => !focus || focus.row === row || focus.column === column;
     pen.strokeStyle = look.accent;
-    for (const row of range(map.rows)) {
-      for (const column of range(map.columns)) {
-        const weight = map.at(row, column);
-        if (weight < 0.01 || !inFocus(row, column)) continue;
-        const [from, to] = [level(row, map.rows), level(column, map.columns)];
-        pen.globalAlpha = Math.min(1, 0.04 + 1.2 * weight);
-        pen.lineWidth = 0.6 + weight * Math.min(0.45 * rem, 0.3 * pitch);
-        pen.beginPath();
-        pen.moveTo(left, from);
-        pen.bezierCurveTo(width / 2, from, width / 2, to, width - right, to);
-        pen.stroke();
-      }
+    for (const cell of lines.filter((each) => !focus || each[focus[1]] === focus[0])) {
+      const [weight, [from, to], middle] = [map.at(...cell), cell.map(level), (start + end) / 2];
+      pen.globalAlpha = Math.min(1, 0.04 + 1.2 * weight);
+      pen.lineWidth = 0.6 + weight * Math.min(0.45 * rem, 0.3 * pitch);
+      pen.beginPath();
+      pen.moveTo(start, from);
+      pen.bezierCurveTo(middle, from, middle, to, end, to);
+      pen.stroke();
     }
     pen.globalAlpha = 1;
-    for (const row of range(map.rows)) {
-      const options = { size, align: "right", room: left - 0.5 * rem, bold: focus?.row === row };
-      write(pen, map.rowLabels[row], left - 0.5 * rem, level(row, map.rows), options);
-    }
-    for (const column of range(map.columns)) {
-      const options = { size, align: "left", room: right - 0.5 * rem, bold: focus?.column === column };
-      write(pen, map.columnLabels[column], width - right + 0.5 * rem, level(column, map.columns), options);
-    }
+    sides.forEach((labels, side) => labels.forEach((label, index) => {
+      const [x, align] = side ? [end + 0.5 * rem, "left"] : [start - 0.5 * rem, "right"];
+      const [room, bold] = [margins[side] - 0.5 * rem, painted === String([index, side])];
+      write(pen, label, x, level(index, side), { size, align, room, bold });
+    }));
   }
 
-  canvas.onpointermove = canvas.onpointerdown = (event) => {
-    const [side, length] = event.offsetX < width / 2 ? ["row", map.rows] : ["column", map.columns];
-    const index = Math.round((event.offsetY - level(0, length)) / pitch);
-    paint(index >= 0 && index < length ? { [side]: index } : null);
-  };
-  canvas.onmouseleave = () => paint(null);
+  /** A token, and its three strongest lines. */
+  function describe(index, side) {
+    const weightTo = (other) => (side ? map.at(other, index) : map.at(index, other));
+    const others = sides[1 - side].map((label, other) => [label, weightTo(other)]);
+    const strongest = others.sort(([, a], [, b]) => b - a).slice(0, 3).filter(([, weight]) => weight);
+    const told = strongest.map(([label, weight]) => `${label}  ${weight.toFixed(2)}`);
+    return [say(side ? "attended_by" : "attends_to", { token: sides[side][index] }), ...told].join("\n");
+  }
+
   paint(null);
+  return {
+    rows: longest,
+    columns: 2,
+    placeOf: (row, side) =>
+      ({ x: side * end, y: level(...nearest(row, side)) - pitch / 2, width: margins[side], height: pitch }),
+    cellAt(x, y) {
+      const side = x < (start + end) / 2 ? 0 : 1;
+      const index = Math.round((y - level(0, side)) / pitch);
+      return index >= 0 && index < sides[side].length ? [index, side] : null;
+    },
+    describe: (...cell) => describe(...nearest(...cell)),
+    highlight: (cell) => paint(cell && nearest(...cell)),
+    start: [map.rows - 1, 0],
+  };
 };

@@ -16,6 +16,7 @@ const told = (step) => ({ title: story().steps[step.name][0], text: story().step
 const say = (key, facts = {}) => story().labels[key].replace(/\{(\w+)\}/g, (_, name) => facts[name]);
 const range = (length) => Array.from({ length }, (_, index) => index);
 const neighbour = (values, value, by) => values[values.indexOf(value) + by] ?? value;
+const clamp = (value, least, most) => Math.max(least, Math.min(most, value));
 const total = (numbers) => numbers.reduce((sum, number) => sum + number, 0);
 
 /** "Decoder · layer 1" or "Encoder · Embedding". */
@@ -30,22 +31,22 @@ const streamLabels = (length) =>
 
 // Tensors
 
-function halfToFloat(bits) {
-  const sign = bits >> 15 ? -1 : 1;
-  const exponent = (bits >> 10) & 31;
-  const fraction = (bits & 1023) / 1024;
-  if (exponent === 31) return sign * Infinity;
-  return sign * (exponent ? (1 + fraction) * 2 ** (exponent - 15) : fraction * 2 ** -14);
-}
+/** The value of each 16-bit float, by its bits. */
+const HALVES = new Float32Array(2 ** 16).map((_, bits) => {
+  const [sign, exponent, fraction] = [bits >> 15 ? -1 : 1, (bits >> 10) & 31, (bits & 1023) / 1024];
+  if (exponent === 31) return fraction ? NaN : sign * Infinity;
+  return (sign * (exponent ? 1 + fraction : 2 * fraction) * 2 ** exponent) / 2 ** 15;
+});
 
 /** A tensor is decoded when it is first drawn, so a large page still opens at once. */
 function valuesOf(tensor) {
   if (!tensor.values) {
-    const bytes = Uint8Array.from(atob(tensor.base64), (character) => character.charCodeAt(0));
+    const text = atob(tensor.base64);
+    const { buffer } = new Uint8Array(text.length).map((_, index) => text.charCodeAt(index));
     const count = tensor.shape.reduce((product, size) => product * size, 1);
-    tensor.values = bytes.length === 4 * count
-      ? new Float32Array(bytes.buffer)
-      : Float32Array.from(new Uint16Array(bytes.buffer), (bits) => halfToFloat(bits) * tensor.scale);
+    tensor.values = text.length === 4 * count
+      ? new Float32Array(buffer)
+      : new Float32Array(new Uint16Array(buffer)).map((bits) => HALVES[bits] * tensor.scale);
   }
   return tensor.values;
 }
@@ -65,6 +66,7 @@ function transposed(matrix) {
     columns: matrix.rows,
     rowLabels: matrix.columnLabels,
     columnLabels: matrix.rowLabels,
+    axes: matrix.axes?.toReversed(),
     at: (row, column) => matrix.at(column, row),
   };
 }
@@ -81,17 +83,32 @@ function headsAt(step) {
   return { whole, shown, chosen: Math.min(state.own.head, shown - 1) };
 }
 
-/** A step's value for one query head, with tokens along the axes that have them. */
+const axisName = (axis) => axis.split("·").map((letter) => say(`axis_${letter}`)).join(" × ");
+
+/** Whether these labels are the tokens of the text, in order. */
+const isText = (labels) => [data.tokens.S, data.tokens.T, data.tokens.cross].includes(labels);
+
+/** A step's value for one query head, with its axes named, and tokens along those that have them. */
 function stepMatrix(step, head) {
   const matrix = matrixOf(step.value, ownHead(step, head));
-  const [rowLabels, columnLabels] = [-2, -1].map((index) => data.tokens[step.value.axes.at(index)]);
-  return { ...matrix, rowLabels, columnLabels };
+  const [down, across] = [-2, -1].map((index) => step.value.axes.at(index));
+  const [rowLabels, columnLabels] = [data.tokens[down], data.tokens[across]];
+  if (down === "T" && across === "S") {
+    const axes = [say("cross_queries"), say("cross_keys")];
+    return { ...matrix, rowLabels: data.tokens.cross, columnLabels, axes };
+  }
+  const axes = isText(rowLabels) && isText(columnLabels)
+    ? [say("queries"), say("keys")]
+    : [down, across].map((axis) => axis && axisName(axis));
+  return { ...matrix, rowLabels, columnLabels, axes };
 }
 
 // Numbers
 
+const COUNTING = new Intl.NumberFormat("en-US");
 const withMinus = (text) => text.replace(/(^|[\s(])-/g, "$1−").replace("Infinity", "∞");
-const count = (number) => number.toLocaleString("en-US");
+const count = (number) => COUNTING.format(number);
+const dimensions = (sizes) => sizes.map(count).join(" × ");
 const precise = (value) => withMinus(value === 0 ? "0" : value.toPrecision(data.digits));
 
 function percent(share) {

@@ -100,7 +100,11 @@ function drawBox(stack, item, current, route) {
     "aria-label": partName(stack, part),
     "aria-pressed": steps.includes(current),
     onclick: open,
-    onkeydown: (event) => event.key === "Enter" && open(),
+    onkeydown: (event) => {
+      if (event.key !== "Enter" && event.key !== " ") return;
+      event.preventDefault();
+      open();
+    },
   };
   return shape("g", attributes,
     shape("rect", { x: x - width / 2, y: top, width, height: bottom - top, rx: part === "add" ? 9 : 6 }),

@@ -26,7 +26,8 @@ function choices(id, options, chosen, choose) {
 }
 
 const chips = (id, label, options, chosen, choose) =>
-  box("chips", label && element("span", {}, label), choices(id, options, chosen, choose));
+  element("div", { class: "chips", role: "group", "aria-label": label },
+    label && element("span", {}, label), choices(id, options, chosen, choose));
 
 function rangeInput(id, label, { min, max, step = 1 }, value, set) {
   const oninput = (event) => set(Number(event.target.value));
@@ -40,22 +41,33 @@ function slider(id, label, limits, value, set, text = value) {
   return element("label", { class: "slider" }, element("span", {}, label), input, element("b", {}, text));
 }
 
+/** `options` holds [value, caption] pairs. */
+function dropdown(id, label, options, chosen, choose) {
+  const items = options.map(([value, caption]) =>
+    element("option", value === chosen ? { selected: "" } : {}, caption));
+  const onchange = (event) => choose(options[event.target.selectedIndex][0]);
+  return element("label", { class: "dropdown" }, muted(label), element("select", { id, onchange }, items));
+}
+
 const numbered = (length) => range(length).map((index) => [index, index]);
 
 /** Large numbers, each over its caption. */
 const headlines = (...pairs) =>
   box("figures", pairs.map(([value, caption]) => box("card", element("b", {}, value), muted(caption))));
 
-/** A formula, with its plain-text powers and indices set as real ones. */
-function formula(text) {
-  const small = { "ᵀ": ["sup", "T"], "ᵢ": ["sub", "i"], "ₖ": ["sub", "k"], "₁": ["sub", "1"], "₂": ["sub", "2"] };
-  const parts = text.split(/(\^\(.*?\)|(?<=[WbXΔ])_[A-Za-z]+|[ᵀᵢₖ₁₂])/).map((part) => {
-    const [tag, content] = part.startsWith("^") ? ["sup", part.slice(2, -1)] : part.startsWith("_") ? ["sub", part.slice(1)] : small[part] ?? [];
-    return tag ? element(tag, {}, content) : part;
-  });
-  return box("formula", parts);
+const SMALL_TYPE = {
+  "ᵀ": ["sup", "T"], "ᵢ": ["sub", "i"], "ₖ": ["sub", "k"], "₁": ["sub", "1"], "₂": ["sub", "2"],
+};
+
+/** Text with its plain powers and indices set as real ones. */
+function typeset(text) {
+  const small = (part) =>
+    SMALL_TYPE[part] ?? (part[0] === "^" ? ["sup", part.slice(2, -1)] : ["sub", part.slice(1)]);
+  return text.split(/(\^\(.*?\)|(?<=[WbXΔ])_[A-Za-z]+|[ᵀᵢₖ₁₂])/).map((part, index) =>
+    (index % 2 ? element(small(part)[0], {}, small(part)[1]) : part));
 }
 
+const formula = (text) => box("formula", typeset(text));
 const codeBlock = (code) => element("pre", { class: "code" }, code);
 
 const formulaAndCode = (text, code) => box("statement", formula(text), code && codeBlock(code));

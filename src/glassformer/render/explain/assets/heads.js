@@ -8,16 +8,49 @@ const attentionSteps = (topic) => data.steps.filter((step) => step.topic === top
 const absentWeights = () => ["linear_layers", "no_weights"]
   .map((key) => story().passages[key] && muted(story().passages[key]));
 
+/** One head's weights, or the mean over whichever of `layer` and `head` is MEAN. */
+function attentionMap({ topic, layer, head }) {
+  const maps = attentionSteps(topic)
+    .filter((step) => layer === MEAN || step.layer === layer)
+    .flatMap((step) => range(step.shape[1])
+      .filter((index) => head === MEAN || index === head)
+      .map((index) => stepMatrix(step, index)));
+  const { rows, columns } = maps[0];
+  const mean = new Float32Array(rows * columns);
+  for (const map of maps) {
+    for (let index = 0; index < mean.length; index++) {
+      mean[index] += map.at(Math.floor(index / columns), index % columns) / maps.length;
+    }
+  }
+  return {
+    ...maps[0],
+    scale: layer === MEAN || head === MEAN ? "size" : "share", // a mean is flatter than any head
+    leastLimit: Math.min(1, 3 / columns),
+    sums: sumsFor(attentionSteps(topic)[0]),
+    at: (row, column) => mean[row * columns + column],
+  };
+}
+
 // What a click in a grid can do, besides choosing the head. A head is { topic, layer, head }, and
 // an action is { name, isOffered(topic), act(head), isMarked(head) }. Its name is its label's key.
 const headActions = [];
 const addHeadAction = (action) => headActions.push(action);
 let clickAction = null; // the name of the one in hand
 
+function clickModes(offered, action) {
+  const options = [null, ...offered.map(({ name }) => name)];
+  const captions = options.map((name) => [name, say(name ?? "click_shows")]);
+  return chips("click", say("click"), captions, action?.name ?? null, (name) => {
+    clickAction = name;
+    draw();
+  });
+}
+
 /** A figure of layers by heads. `map` adds to the heat map: `at(row, head)`, `scale` and so on. */
-function headGrid(title, detail, { topic, layers, heads, chosen, choose, ...map }) {
+function headGrid(title, detail, { topic, layers, heads, chosen, choose, ...map }, ...below) {
   const offered = headActions.filter((action) => action.isOffered(topic));
   const action = offered.find(({ name }) => name === clickAction);
+  const act = action?.act ?? choose;
   const headAt = (row, head) => ({ topic, layer: layers[row], head });
   const row = layers.indexOf(chosen?.layer);
   const grid = {
@@ -25,38 +58,11 @@ function headGrid(title, detail, { topic, layers, heads, chosen, choose, ...map 
     columns: heads,
     rowLabels: layers.map((n) => say("layer_n", { n })),
     columnLabels: range(heads).map(String),
-    mark: row >= 0 && chosen.head >= 0 && { rows: [row, row + 1], columns: [chosen.head, chosen.head + 1] },
-    outlined: (...cell) => offered.some(({ isMarked }) => isMarked(headAt(...cell))),
-    pick: (...cell) => (action?.act ?? choose)?.(headAt(...cell)),
+    axes: [say("layer_axis"), say("axis_H")],
+    mark: row >= 0 && chosen.head >= 0 && cellMark([row, chosen.head]),
+    crossed: (...cell) => offered.some(({ isMarked }) => isMarked(headAt(...cell))),
+    pick: act && ((...cell) => act(headAt(...cell))),
     ...map,
   };
-  const options = [[null, say("attention_view")], ...offered.map(({ name }) => [name, say(name)])];
-  const take = (name) => {
-    clickAction = name;
-    draw();
-  };
-  const modes = offered.length > 0 && chips("click", "", options, action?.name ?? null, take);
-  return figure(title, detail, heatmap(grid), modes);
-}
-
-/** One head's weights, or the mean over whichever of `layer` and `head` is MEAN. */
-function attentionMap({ topic, layer, head }) {
-  const steps = attentionSteps(topic).filter((step) => layer === MEAN || step.layer === layer);
-  const heads = head === MEAN ? range(steps[0].shape[1]) : [head];
-  const maps = steps.flatMap((step) => heads.map((index) => stepMatrix(step, index)));
-  const { rows, columns, rowLabels, columnLabels } = maps[0];
-  const mean = new Float32Array(rows * columns);
-  for (const map of maps) {
-    mean.forEach((sum, index) => (mean[index] = sum + map.at(Math.floor(index / columns), index % columns) / maps.length));
-  }
-  return {
-    rows,
-    columns,
-    // A decoder position reads the source in order to write its label, so that names the row.
-    rowLabels: topic === "cross_weights" ? data.labels.names : rowLabels,
-    columnLabels,
-    scale: layer === MEAN || head === MEAN ? "size" : "share", // a mean is flatter than any head
-    leastLimit: Math.min(1, 3 / columns),
-    at: (row, column) => mean[row * columns + column],
-  };
+  return figure(title, detail, heatmap(grid), offered.length > 0 && clickModes(offered, action), below);
 }

@@ -2,114 +2,165 @@
 //
 // A map is { rows, columns, at(row, column) }, and may have:
 //   rowLabels, columnLabels   tokens, in place of indices
-//   scale                     "share" for 0 to 1, "size" for 0 to the largest; unset, signed
+//   axes                      what the [rows, columns] are
+//   scale                     "share" for 0 to 1, "size" for 0 to the largest, "contest" for each
+//                             row's least to its most; unset, signed
 //   leastLimit                the scale reaches at least this far
 //   text, tip                 (row, column) -> what a cell, or its tooltip, says
-//   outlined                  (row, column) -> whether to ring the cell
+//   sums                      true for a column of the rows' sums; "shown" if columns are left out
+//   winner                    row -> { column, text }: a dot in that cell, and the text beside it
+//   outlined, crossed         (row, column) -> whether to ring the cell, or strike it out
 //   mark                      { rows: [from, to], columns: [from, to] } to frame; unset is all
-//   pick                      (row, column), on a click
+//   start                     the cell that must be in view; unset, the mark or the last token
+//   pick                      (row, column), on a click or Enter
 //   cell, height              in rem: the [least, most] width of a cell, and the map's height
 //   byRow                     colour each row on a scale of its own
 //   bare                      no legend
 
 const heatmap = (map) => (canvas, width) => {
-  const grid = layOut(map, width);
+  const [grid, scales] = [layOut(map, width), rowScales(map)];
   const pen = penFor(canvas, grid.width, grid.height);
-  const limit = colourLimit(map);
-  paintCells(pen, map, grid, limit);
-  paintLabels(pen, map, grid);
+  paintColours(pen, map, grid, scales);
+  const hasRoom = grid.cellWidth >= 1.8 * look.rem && grid.cellHeight >= 0.85 * look.rem;
+  if (map.text || hasRoom) paintNumbers(pen, map, grid, scales);
+  if (map.winner) paintWinners(pen, map, grid, hasRoom);
+  if (map.outlined || map.crossed) paintFlags(pen, map, grid);
+  paintRowLabels(pen, map, grid);
+  paintColumnLabels(pen, map, grid);
   if (map.mark) paintMark(pen, map, grid);
-  if (!map.bare) paintLegend(pen, map, grid, limit);
-  followPointer(canvas, map, grid);
+  return { ...chartOf(map, grid), legend: !map.bare && legendFor(map, scales) };
 };
 
-const clamp = (value, least, most) => Math.max(least, Math.min(most, value));
+const cellMark = ([row, column]) => ({ rows: [row, row + 1], columns: [column, column + 1] });
+const cellsOf = ({ rows, columns }) =>
+  range(rows).flatMap((row) => range(columns).map((column) => [row, column]));
 
-function layOut(map, room) {
-  const { rem } = look;
-  const size = (map.rows <= 8 && room > 30 * rem ? 0.9 : 0.8) * rem;
-  const rowLabels = map.rowLabels?.slice(0, map.rows) ?? range(map.rows);
-  const left = Math.min(widest(rowLabels, size), Math.max(5 * rem, room / 5)) + 0.6 * rem;
-  const [least, most] = map.cell ?? [map.columnLabels ? 0.6 : 0.15, 3.8];
-  const labelWidth = Math.min(5.5 * rem, widest(map.columnLabels?.slice(0, map.columns) ?? [], size));
-  const fitted = (spare) => clamp((room - left - spare) / map.columns, least * rem, Math.max(most * rem, labelWidth + 8));
-  const slanted = !map.text && labelWidth > 0 && labelWidth > fitted(2) - 4;
-  const overhang = slanted ? 0.5 * labelWidth : 2;
-  const cellWidth = fitted(overhang);
-  const lowest = map.text ? 1.1 * rem : map.rowLabels ? 0.62 * rem : 1.5;
-  const highest = clamp(cellWidth, (map.rowLabels ? 1.3 : 0.5) * rem, (map.text ? 4 : map.columnLabels ? 3.2 : 2) * rem);
-  const cellHeight = clamp(((map.height ?? 18) * rem) / map.rows, lowest, highest);
-  const top = slanted ? 0.87 * labelWidth + rem : 1.3 * rem;
-  const bottom = top + map.rows * cellHeight;
-  const width = Math.floor(Math.max(left + map.columns * cellWidth + overhang, left + 11 * rem));
-  const height = bottom + (map.bare ? 3 : 1.5 * rem);
-  return { size, rowLabels, left, top, bottom, cellWidth, cellHeight, slanted, labelWidth, width, height };
+/** The hint about orange frames, if the map has any. */
+const frameHint = (map) => (cellsOf(map).some((cell) => map.outlined(...cell)) ? say("outlined") : "");
+
+function startOf(map) {
+  const along = (span, labels, length) =>
+    Math.min(span?.[0] ?? (isText(labels) ? length : 0), length - 1);
+  return map.start ?? [
+    along(map.mark?.rows, map.rowLabels, map.rows),
+    along(map.mark?.columns, map.columnLabels, map.columns),
+  ];
 }
 
-/** A few huge values would wash out the rest, so a large signed map saturates at its top 1%. */
-function colourLimit(map) {
-  if (map.scale === "share") return 1;
-  const cells = range(map.rows * map.columns).map((index) => map.at(Math.floor(index / map.columns), index % map.columns));
-  const sizes = Float64Array.from(cells.filter(Number.isFinite), Math.abs).sort();
-  const rank = map.scale || sizes.length < 400 ? sizes.length - 1 : Math.floor(0.99 * sizes.length);
-  return Math.max(map.leastLimit ?? 0, sizes[rank] || sizes.at(-1)) || 1;
+function chartOf(map, grid) {
+  const { margins, rowLabels } = grid;
+  const describe = (row, column) => {
+    const margin = margins[column - map.columns];
+    const place = `[${rowLabels[row]}, ${margin?.title ?? map.columnLabels?.[column] ?? column}]`;
+    const value = margin?.texts[row] ?? map.tip?.(row, column) ?? precise(map.at(row, column));
+    return `${place}${value.includes("\n") ? "\n" : "  "}${value}`;
+  };
+  const axes = ["↓", "→"].map((arrow, index) => map.axes?.[index] && `${arrow} ${map.axes[index]}`);
+  return {
+    rows: map.rows,
+    columns: map.columns + margins.length,
+    placeOf: (row, column) => placeOf(map, grid, row, column),
+    cellAt: (x, y) => cellAt(map, grid, x, y),
+    describe,
+    pick: map.pick && ((row, column) => column < map.columns && map.pick(row, column)),
+    start: startOf(map),
+    edges: grid,
+    notes: [...axes.filter(Boolean), ...margins.map(({ title, note }) => `${title} ${note}`)],
+  };
 }
 
-/** Unsigned values are bent upward, which keeps small ones visible. */
-const strength = (map, value, limit) => (map.scale ? (value / limit) ** 0.7 : Math.abs(value) / limit);
-const hue = (map, value) => (map.scale ? look.share : value < 0 ? look.negative : look.positive);
+function paintColours(pen, map, { left, top, cellWidth, cellHeight }, scales) {
+  const [width, height] = [map.columns * cellWidth, map.rows * cellHeight];
+  if (!width || !height) return;
+  pen.imageSmoothingEnabled = false;
+  pen.drawImage(pixelsOf(map, scales), left, top, width, height);
+  if (Math.min(cellWidth, cellHeight) <= 9) return;
+  pen.fillStyle = look.card; // the gaps between cells
+  for (const row of range(map.rows)) pen.fillRect(left, top + row * cellHeight - 0.5, width, 1);
+  for (const column of range(map.columns)) {
+    pen.fillRect(left + column * cellWidth - 0.5, top, 1, height);
+  }
+}
 
-function paintCells(pen, map, grid, whole) {
-  const { cellWidth, cellHeight } = grid;
-  const gap = Math.min(cellWidth, cellHeight) > 9 ? 1 : -0.3;
-  const hasText = map.text || (cellWidth >= 1.8 * look.rem && cellHeight >= 0.85 * look.rem);
-  const size = map.text ? clamp(cellHeight / 3.4, 0.85 * look.rem, 1.1 * look.rem) : Math.min(clamp(cellHeight / 3, 0.85 * look.rem, look.rem), cellWidth / 3.2);
-  for (let row = 0; row < map.rows; row++) {
-    const limit = map.byRow ? colourLimit({ ...map, rows: 1, at: (_, column) => map.at(row, column) }) : whole;
-    for (let column = 0; column < map.columns; column++) {
-      const value = map.at(row, column);
-      const [x, y] = [grid.left + column * cellWidth, grid.top + row * cellHeight];
-      const amount = Number.isFinite(value) ? strength(map, value, limit) : 0;
-      pen.fillStyle = Number.isFinite(value) ? blend(hue(map, value), amount) : look.card;
-      pen.fillRect(x, y, cellWidth - gap, cellHeight - gap);
-      if (map.outlined?.(row, column)) frame(pen, x + 1, y + 1, cellWidth - 3, cellHeight - 3, look.of("attention"));
-      if (!hasText) continue;
-      const colour = amount > 0.62 ? look.card : Number.isFinite(value) && value ? look.ink : look.muted;
-      const [first, second] = [map.text?.(row, column) ?? brief(value, limit)].flat();
-      const [centre, middle] = [x + cellWidth / 2, y + cellHeight / 2];
-      const both = second && cellHeight > 2.2 * size;
-      write(pen, first, centre, middle - (both ? 0.5 * size : 0), { size, colour, room: map.text && cellWidth - 6 });
-      if (both) write(pen, second, centre, middle + 0.7 * size, { size: 0.8 * size, colour });
+function paintNumbers(pen, map, grid, scales) {
+  const [{ rem }, { cellWidth, cellHeight }] = [look, grid];
+  const size = map.text
+    ? clamp(cellHeight / 3.4, 0.85 * rem, 1.1 * rem)
+    : Math.min(clamp(cellHeight / 3, 0.85 * rem, rem), cellWidth / 3.2);
+  const seconds = []; // they are smaller, and changing the font for each cell would be slow
+  for (const [row, column] of cellsOf(map)) {
+    const [value, { limit, amountOf }] = [map.at(row, column), scales[row]];
+    const isBlank = !Number.isFinite(value) || !value;
+    const colour = isBlank ? look.muted : amountOf(value) > 0.62 ? look.card : look.ink;
+    const [first, second] = [map.text?.(row, column) ?? brief(value, limit)].flat();
+    const [x, y] = [grid.left + (column + 0.5) * cellWidth, grid.top + (row + 0.5) * cellHeight];
+    const both = second && cellHeight > 2.2 * size;
+    const room = map.text && cellWidth - 6;
+    write(pen, first, x, y - (both ? 0.5 * size : 0), { size, colour, room });
+    if (both) seconds.push([second, x, y + 0.7 * size, { size: 0.8 * size, colour }]);
+  }
+  for (const second of seconds) write(pen, ...second);
+}
+
+function paintWinners(pen, map, grid, hasNumbers) {
+  pen.fillStyle = look.card;
+  for (const row of range(map.rows)) {
+    const { column } = map.winner(row);
+    if (column < 0) continue;
+    const { x, y, width, height } = placeOf(map, grid, row, column);
+    const centre = hasNumbers ? [x + 5, y + 5] : [x + width / 2, y + height / 2];
+    pen.beginPath();
+    pen.arc(...centre, hasNumbers ? 2.5 : 0.28 * Math.min(width, height), 0, 2 * Math.PI);
+    pen.fill();
+  }
+}
+
+function paintFlags(pen, map, grid) {
+  for (const cell of cellsOf(map)) {
+    const { x, y, width, height } = placeOf(map, grid, ...cell);
+    const ring = (colour) => frame(pen, x + 1.5, y + 1.5, width - 3, height - 3, look.of(colour));
+    if (map.outlined?.(...cell)) ring("attention");
+    if (!map.crossed?.(...cell)) continue;
+    ring("bad");
+    pen.stroke(new Path2D(`M${x + 2} ${y + height - 2}L${x + width - 2} ${y + 2}`));
+  }
+}
+
+/** Every token is written, but of indices only as many as have room. */
+function labelsAlong(length, tokens, pitch, size, needed) {
+  const stride = tokens ? 1 : 2 ** Math.max(0, Math.ceil(Math.log2(needed / pitch)));
+  const style = tokens
+    ? { size: Math.min(size, 0.95 * pitch) }
+    : { size: 0.85 * size, colour: look.muted };
+  return [range(length).filter((index) => index % stride === 0), style];
+}
+
+function paintRowLabels(pen, map, { left, top, cellHeight, size, rowLabels, margins }) {
+  const [rows, style] = labelsAlong(map.rows, map.rowLabels, cellHeight, size, 1.2 * size);
+  const gap = 0.4 * look.rem;
+  for (const row of rows) {
+    const y = top + (row + 0.5) * cellHeight;
+    write(pen, rowLabels[row], left - gap, y, { ...style, align: "right", room: left - gap });
+    for (const { texts, x, width } of margins) {
+      write(pen, texts[row], x + gap, y, { ...style, align: "left", room: width - gap });
     }
   }
+  for (const { title, x } of margins) {
+    write(pen, title, x + gap, top - 0.75 * size, { size, align: "left", colour: look.muted });
+  }
 }
 
-function paintLabels(pen, map, grid) {
-  const { left, top, cellWidth, cellHeight, size } = grid;
-  const style = (tokens, cell) =>
-    tokens ? { size: Math.min(size, 0.95 * cell) } : { size: 0.85 * size, colour: look.muted };
-  const stride = (tokens, cell, needed) => (tokens ? 1 : 2 ** Math.max(0, Math.ceil(Math.log2(needed / cell))));
-
-  for (let row = 0; row < map.rows; row += stride(map.rowLabels, cellHeight, 1.2 * size)) {
-    const options = { ...style(map.rowLabels, cellHeight), align: "right", room: left - 0.5 * look.rem };
-    write(pen, grid.rowLabels[row], left - 0.4 * look.rem, top + (row + 0.5) * cellHeight, options);
-  }
-  for (let column = 0; column < map.columns; column += stride(map.columnLabels, cellWidth, 2 * size)) {
+function paintColumnLabels(pen, map, { left, top, cellWidth, size, slanted, labelWidth }) {
+  const [columns, style] = labelsAlong(map.columns, map.columnLabels, cellWidth, size, 2 * size);
+  const room = slanted ? labelWidth : map.columnLabels && cellWidth - 2;
+  const level = pen.getTransform();
+  for (const column of columns) {
+    pen.translate(left + (column + 0.5) * cellWidth, top - (slanted ? 0.4 : 0.75) * size);
+    if (slanted) pen.rotate(-Math.PI / 3);
     const label = map.columnLabels?.[column] ?? column;
-    const options = style(map.columnLabels, cellWidth);
-    pen.save();
-    pen.translate(left + (column + 0.5) * cellWidth, top - (grid.slanted ? 0.4 : 0.75) * size);
-    if (grid.slanted) pen.rotate(-Math.PI / 3);
-    const room = grid.slanted ? grid.labelWidth : map.columnLabels && cellWidth - 2;
-    write(pen, label, 0, 0, { ...options, align: grid.slanted ? "left" : "center", room });
-    pen.restore();
+    write(pen, label, 0, 0, { ...style, align: slanted ? "left" : "center", room });
+    pen.setTransform(level);
   }
-}
-
-function frame(pen, x, y, width, height, colour) {
-  pen.strokeStyle = colour;
-  pen.lineWidth = 0.13 * look.rem;
-  pen.strokeRect(x, y, width, height);
 }
 
 function paintMark(pen, map, { left, top, cellWidth, cellHeight }) {
@@ -118,40 +169,5 @@ function paintMark(pen, map, { left, top, cellWidth, cellHeight }) {
   const [start, end] = within(map.mark.columns, map.columns);
   if (first === last || start === end) return;
   const [width, height] = [(end - start) * cellWidth, (last - first) * cellHeight];
-  frame(pen, left + start * cellWidth - 0.5, top + first * cellHeight - 0.5, width, height, look.ink);
+  frame(pen, left + start * cellWidth, top + first * cellHeight, width, height, look.ink);
 }
-
-function paintLegend(pen, map, { left, bottom, size }, limit) {
-  const [low, high] = [map.scale ? 0 : -limit, limit].map((value) => withMinus(String(+value.toPrecision(2))));
-  const options = { size: 0.85 * size, colour: look.muted, align: "left" };
-  const [start, length, y] = [left + widest([low], options.size) + 5, 5 * look.rem, bottom + 0.9 * look.rem];
-  for (let x = 0; x < length; x++) {
-    const value = limit * (map.scale ? x / length : (2 * x) / length - 1);
-    pen.fillStyle = blend(hue(map, value), strength(map, value, limit));
-    pen.fillRect(start + x, y - 0.2 * look.rem, 1.5, 0.4 * look.rem);
-  }
-  write(pen, low, left, y, options);
-  write(pen, high, start + length + 5, y, options);
-}
-
-function followPointer(canvas, map, grid) {
-  const cellAt = (event) => {
-    const row = Math.floor((event.offsetY - grid.top) / grid.cellHeight);
-    const column = Math.floor((event.offsetX - grid.left) / grid.cellWidth);
-    return row >= 0 && row < map.rows && column >= 0 && column < map.columns ? [row, column] : null;
-  };
-  const describe = (row, column) =>
-    map.tip?.(row, column) ??
-    `[${grid.rowLabels[row]}, ${map.columnLabels?.[column] ?? column}]  ${precise(map.at(row, column))}`;
-  canvas.onpointermove = canvas.onpointerdown = (event) => {
-    const cell = cellAt(event);
-    canvas.style.cursor = cell && map.pick ? "pointer" : "";
-    showTip(event, cell && describe(...cell));
-  };
-  canvas.onmouseleave = (event) => showTip(event, null);
-  canvas.onclick = (event) => cellAt(event) && map.pick?.(...cellAt(event));
-}
-
-/** The hint about orange frames, if the map has any. */
-const frameHint = ({ rows, columns, outlined }) =>
-  (range(rows).some((row) => range(columns).some((column) => outlined(row, column))) ? say("outlined") : "");

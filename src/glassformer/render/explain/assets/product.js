@@ -1,31 +1,33 @@
 // One cell of a matrix product, taken apart into the row and the column that made it.
 
 // The working of a product that differs from its formula would not add up.
-const isProduct = (step) => ["linear", "scores", "mix"].includes(step.operation) && step.verdict === "passed";
+const isProduct = (step) =>
+  ["linear", "scores", "mix"].includes(step.operation) && step.verdict === "passed";
 
 /** The two factors, each the way round in which it is multiplied. */
 function factorsOf(step) {
-  const [[symbol, first], [otherSymbol, second] = []] = Object.entries(step.inputs);
-  const left = inputOperand(symbol, first);
-  if (step.operation === "mix") return [left, inputOperand(otherSymbol, second)];
-  const right = second ? inputOperand(otherSymbol, second) : weightOperand(...Object.entries(step.weights)[0]);
+  const [left, second] = Object.entries(step.inputs).map((input) => inputOperand(...input));
+  if (step.operation === "mix") return [left, second];
+  const right = second ?? weightOperand(...Object.entries(step.weights)[0]);
   const map = transposed(right.map);
   if (step.axes.at(-1) === "Nv") map.columnLabels = data.tokens.Nv;
   const whole = right.whole ? right.whole.toReversed() : [left.whole[1], step.shape.at(-1)];
   return [left, { ...right, title: `${right.title}ᵀ`, map, whole }];
 }
 
-/** The sum written out: its first terms, and then whatever else the formula does to it. */
+const signed = (number) => (number < 0 ? `(${precise(number)})` : precise(number));
+
+/** Every term that the page holds. A line breaks only between two of them. */
+function termsOf([a, b], length) {
+  const term = (k) => `${k ? "+ " : ""}${signed(a(k))} × ${signed(b(k))}`.replaceAll(" ", "\u00a0");
+  return range(length).map(term).join(" ");
+}
+
+/** The sum written out, and then whatever else the formula does to it. */
 function arithmetic(step, [a, b], { shown, length, value, bias }) {
   const sum = total(range(shown).map((k) => a(k) * b(k)));
   const divisor = step.operation !== "scores" ? 1 : step.scale ? 1 / step.scale : Math.sqrt(length);
-  const signed = (number) => (number < 0 ? `(${precise(number)})` : precise(number));
   const noted = (text, note) => element("b", {}, text, " ", element("span", {}, `(${note})`));
-  const terms = range(shown > 4 ? 3 : shown).map((k) => `${signed(a(k))} × ${signed(b(k))}`);
-  const written = `${[...terms, ...(shown > 4 ? ["…"] : [])].join(" + ")} = `;
-  const answer = element("strong", {}, precise(value));
-  if (shown === length && divisor === 1 && bias === undefined) return element("p", { class: "sum" }, written, answer);
-
   const parts = [noted(precise(sum), say("terms", { n: shown }))];
   if (shown < length) {
     // What the page has no room for is known only as the remainder.
@@ -35,17 +37,23 @@ function arithmetic(step, [a, b], { shown, length, value, bias }) {
   if (bias !== undefined) parts.push(" + ", noted(signed(bias), say("bias")));
   const scaling = step.scale ? ` × ${precise(step.scale)}` : ` ÷ √${length}`;
   const whole = divisor === 1 ? parts : [shown < length ? ["[ ", parts, " ]"] : parts, scaling];
-  return [element("p", { class: "sum" }, written, precise(sum)), element("p", { class: "sum" }, whole, " = ", answer)];
+  const terms = { class: shown > 32 ? "sum terms many" : "sum terms", tabindex: shown > 32 ? 0 : -1 };
+  return [
+    element("p", terms, `${termsOf([a, b], shown)} =\u00a0${precise(sum)}`),
+    element("p", { class: "sum answer" }, whole, " = ", element("strong", {}, precise(value))),
+  ];
 }
 
 function productFigure(step, [left, right], result, [row, column]) {
   const [a, b] = [(k) => left.map.at(row, k), (k) => right.map.at(k, column)];
+  const side = (key, { title }) => say(key, { of: title.replace(/_\w+/, "") });
   const map = {
     rows: 3,
     columns: left.map.columns,
     at: (strip, k) => [a(k), b(k), a(k) * b(k)][strip],
-    rowLabels: [say("row", { of: left.title }), say("column", { of: right.title }), say("products")],
+    rowLabels: [side("row", left), side("column", right), say("products")],
     columnLabels: left.map.columnLabels,
+    axes: [null, left.map.axes[1]],
     height: 5,
     byRow: true,
     bare: true,
@@ -57,6 +65,7 @@ function productFigure(step, [left, right], result, [row, column]) {
     value: result.at(row, column),
     bias: bias && matrixOf(data.weights[bias]).at(0, column),
   });
-  const place = `[${result.rowLabels[row]}, ${result.columnLabels?.[column] ?? column}]`;
-  return figure(say("product"), `${place} · ${say("product_hint")}`, heatmap(map), working);
+  const cell = `[${result.rowLabels[row]}, ${result.columnLabels?.[column] ?? column}]`;
+  const detail = hasHeads(step) ? `${headName(step)} · ${cell}` : cell;
+  return figure(say("product"), detail, heatmap(map), working);
 }

@@ -6,6 +6,11 @@ addEventListener("input", (event) => (lastInput = event.target), true);
 const FIELDS = ":is(input, textarea, select)[id]";
 const heldField = () => (document.activeElement.matches(FIELDS) ? document.activeElement : lastInput);
 
+const pending = [];
+
+/** For what needs the new nodes to be in the page. */
+const afterDrawing = (task) => pending.push(task);
+
 function copyAttributes(from, to) {
   for (const { name } of [...to.attributes]) if (!from.hasAttribute(name)) to.removeAttribute(name);
   for (const { name, value } of from.attributes) {
@@ -24,6 +29,7 @@ function replaceContent(root, content) {
   const tags = (path) => path.map((node) => node.tagName).join();
   if (!twin || tags(kept) !== tags(made)) return root.replaceChildren(...fresh.childNodes);
 
+  const { value } = twin;
   kept.forEach((node, depth) => {
     const siblings = [...made[depth].parentNode.childNodes];
     const place = siblings.indexOf(made[depth]);
@@ -34,5 +40,5 @@ function replaceContent(root, content) {
     copyAttributes(made[depth], node);
     Object.assign(node, made[depth].handlers, { handlers: made[depth].handlers });
   });
-  if (held.type === "range") held.value = twin.value;
+  if (held.matches("[type=range], select")) held.value = value;
 }

@@ -14,8 +14,8 @@ const allViews = [];
 const controls = []; // { name, fields, draw(own) }, drawn above every view
 
 function addView(view) {
-  const walk = view.steps && { fields: { ...walkFields(view), ...view.fields }, layerBy: walkLayers };
-  allViews.push({ isShown: () => data[view.name] !== null, ...view, ...walk });
+  const isShown = () => data[view.name] !== null;
+  allViews.push({ isShown, ...view, ...(view.steps && asWalk(view)) });
 }
 
 const addControls = (part) => controls.push(part);
@@ -23,7 +23,7 @@ const addControls = (part) => controls.push(part);
 const viewsOf = (chapter) => allViews.filter((view) => view.chapter === chapter && view.isShown());
 const shownViews = () => CHAPTERS.flatMap(viewsOf);
 const viewNamed = (name) => shownViews().find((view) => view.name === name);
-const currentView = () => viewNamed(state.view) ?? viewNamed("forward");
+const currentView = () => viewNamed(state.view) ?? shownViews()[0];
 
 // A field is { initial, read(text) }. `read` gives undefined for a value that it cannot take, so
 // an old address, or a choice that new data has outdated, falls back to the initial one.
@@ -45,31 +45,38 @@ function cellIn(rows, columns, initial = null) {
   return { initial, read };
 }
 
-const state = { view: null, wishes: {} }; // what the reader asked for, by the name of the part
+const state = {
+  view: null,
+  own: {}, // the values of its fields
+  wishes: {}, // what the reader asked for, by the name of the part
+  unmet: [], // what an address asked for in vain
+};
 
-/** The value of each of a part's fields, and which of them are not the initial ones. */
+/** A part's values, those of them that are not the initial ones, and the keys wished in vain. */
 function settle({ name, fields = {} }) {
-  const [values, changed] = [{}, {}];
+  const [values, changed, refused] = [{}, {}, []];
   for (const [key, fieldOf] of Object.entries(fields)) {
     const { initial, read } = fieldOf(values);
     const wish = state.wishes[name]?.[key] ?? null;
-    values[key] = (wish === null ? null : read(String(wish))) ?? initial;
+    const value = wish === null ? initial : read(String(wish));
+    if (wish !== null && value === undefined) refused.push(key);
+    values[key] = value ?? initial;
     if (String(values[key]) !== String(initial)) changed[key] = values[key];
   }
-  return { values, changed };
+  return { values, changed, refused };
 }
 
 const FIRST_LANGUAGE = document.documentElement.lang;
+const DARKNESS = matchMedia("(prefers-color-scheme: dark)");
 const preferences = {
   name: "preferences",
   fields: {
     lang: () => oneOf(Object.keys(data.stories), FIRST_LANGUAGE),
-    theme: () =>
-      oneOf(["light", "dark"], matchMedia("(prefers-color-scheme: dark)").matches ? "dark" : "light"),
+    theme: () => oneOf(["light", "dark"], DARKNESS.matches ? "dark" : "light"),
   },
 };
 
-/** Sets state.language, state.theme, and state.own, which holds the fields of the view on show. */
+/** Sets state.language, state.theme and state.own from the wishes. */
 function settleState() {
   const { lang: language, theme } = settle(preferences).values;
   Object.assign(state, { language, theme, view: currentView().name });
@@ -79,8 +86,10 @@ function settleState() {
 /** Chooses in the view on show, or in the part that is named. Null stands for the initial value. */
 function change(wishes, name = state.view) {
   state.wishes[name] = { ...state.wishes[name], ...wishes };
+  state.unmet = [];
+  settleState();
+  writeAddress(); // first, so that the entry left behind keeps its title and its scrolling
   draw();
-  writeAddress();
 }
 
 function goTo(view, wishes = {}) {

@@ -1,52 +1,113 @@
 // Attention by layer and head, labelled with tokens.
 
-function thumbnail(map) {
-  const canvas = element("canvas", { width: map.columns, height: map.rows });
-  const pen = canvas.getContext("2d");
-  for (const row of range(map.rows)) {
-    for (const column of range(map.columns)) {
-      pen.fillStyle = blend(look.share, strength(map, map.at(row, column), 1));
-      pen.fillRect(column, row, 1, 1);
-    }
-  }
-  return canvas;
-}
+const MAX_RANKED = 10;
 
-const shownTopics = () =>
-  ["cross_weights", "encoder_weights", "decoder_weights"].filter((topic) => attentionSteps(topic).length);
+const shownTopics = () => ["cross_weights", "encoder_weights", "decoder_weights"]
+  .filter((topic) => attentionSteps(topic).length);
 const layersOf = (topic) => attentionSteps(topic).map((step) => step.layer);
-const headsOf = (topic) => range(attentionSteps(topic)[0]?.shape[1] ?? 0);
+
+/** The step of that layer, or for the mean the first. */
+const stepAt = ({ topic, layer }) =>
+  attentionSteps(topic).find((step) => step.layer === layer) ?? attentionSteps(topic)[0];
 
 /** A translator's alignment is clearest in the mean. */
-const orMean = (topic, values) => oneOf([MEAN, ...values], topic === "cross_weights" ? MEAN : values[0]);
+const orMean = (topic, values) =>
+  oneOf([MEAN, ...values], topic === "cross_weights" ? MEAN : values[0]);
 
-function attentionView(chosen) {
-  if (!chosen.topic) return box("stack", heading("attention_view"), absentWeights());
-  const topics = shownTopics().map((topic) => [topic, say(topic)]);
-  const withMean = (options) => [[MEAN, say("mean")], ...options];
-  const steps = attentionSteps(chosen.topic);
-  const map = attentionMap(chosen);
+/** At first, the last token and the one before it. */
+function cellField(own) {
+  const [rows, columns] = stepAt(own)?.value.shape.slice(-2) ?? [0, 0];
+  return cellIn(rows, columns, [rows - 1, Math.max(0, columns - 2)]);
+}
 
-  const layer = chosen.layer === MEAN ? say("mean_of_layers") : say("layer_n", { n: chosen.layer });
-  const head = chosen.head === MEAN ? say("mean_of_heads") : say("head_n", { n: chosen.head });
-  const [shown, whole] = [[map.rows, map.columns], steps[0].shape.slice(-2)].map((sizes) => sizes.join(" × "));
-  const detail = [layer, head, shown !== whole && say("cropped", { shown, whole })].filter(Boolean).join(" · ");
-  const heads = range(steps[0].shape[1]).map((index) =>
-    [index, [thumbnail(attentionMap({ ...chosen, head: index })), say("head_n", { n: index })]]);
+const layerName = (layer) => (layer === MEAN ? say("mean_of_layers") : say("layer_n", { n: layer }));
+const headLabel = (head) => (head === MEAN ? say("mean_of_heads") : say("head_n", { n: head }));
+
+function cellControls({ cell }, map) {
+  const tokens = (id, label, names, length, axis) => {
+    const options = range(length).map((index) => [index, `${names[index]}  (${index})`]);
+    const choose = (index) => change({ cell: cell.with(axis, index) });
+    return dropdown(id, say(label), options, cell[axis], choose);
+  };
+  return box("row tight",
+    tokens("query", "query_label", map.rowLabels, map.rows, 0),
+    tokens("key", "key_label", map.columnLabels, map.columns, 1));
+}
+
+function controlsOf(own, map) {
+  const withMean = (values) => [[MEAN, say("mean")], ...values.map((value) => [value, value])];
+  const choose = (key, label, options) =>
+    chips(key, label, options, own[key], (value) => change({ [key]: value }));
+  return box("row",
+    hasSource && choose("topic", "", shownTopics().map((topic) => [topic, say(topic)])),
+    choose("layer", say("layer"), withMean(layersOf(own.topic))),
+    choose("head", say("head_label"), withMean(range(stepAt(own).shape[1]))),
+    cellControls(own, map));
+}
+
+function weightFigures(own, map) {
+  const step = stepAt(own);
+  const place = [hasSource && say(step.stack), layerName(own.layer), headLabel(own.head)];
+  const detail = place.filter(Boolean).join(" · ");
+  const [shown, whole] = [[map.rows, map.columns], step.shape.slice(-2)].map(dimensions);
+  const size = shown === whole ? "" : ` · ${say("cropped", { shown, whole })}`;
+  const choice = { mark: cellMark(own.cell), pick: (...cell) => change({ cell }) };
+  const weights = heatmap({ ...map, ...choice, cell: [0.7, 5.5], height: 21 });
+  return [
+    figure(told(step).title, detail + size, weights, hint(say("cell_hint"))),
+    figure(say("lines"), detail, links(map), hint(say("attention_hint"))),
+  ];
+}
+
+/** The chosen cell in every head: as a grid, and with the strongest first. */
+function cellFigures({ topic, layer, head, cell }, map) {
+  const steps = attentionSteps(topic);
+  const heads = Math.max(...steps.map((step) => step.shape[1]));
+  const at = (row, index) =>
+    (index < steps[row].shape[1] ? stepMatrix(steps[row], index).at(...cell) : NaN);
+  const ranking = cellsOf({ rows: steps.length, columns: heads })
+    .map(([row, index]) => ({ layer: steps[row].layer, head: index, value: at(row, index) }))
+    .filter(({ value }) => Number.isFinite(value))
+    .sort((a, b) => b.value - a.value);
+  const choose = (chosen) => change({ layer: chosen.layer, head: chosen.head });
+  const items = ranking.slice(0, MAX_RANKED).map((item) => ({
+    label: `${item.layer}.${item.head}`,
+    value: item.value,
+    text: item.value.toFixed(3),
+    part: item.layer === layer && item.head === head ? "attention" : "accent",
+    pick: () => choose(item),
+  }));
+  const pair = say("cell_pair", { query: map.rowLabels[cell[0]], key: map.columnLabels[cell[1]] });
+  const grid = { topic, layers: layersOf(topic), heads, at, chosen: { layer, head }, choose };
+  const style = { scale: "size", leastLimit: 0.1, height: 21 };
+  return [
+    headGrid(say("by_head"), pair, { ...grid, ...style }, hint(say("head_hint"))),
+    figure(say("ranking"), `${pair} · ${say("ranking_detail")}`, bars(items)),
+  ];
+}
+
+function thumbnails(own) {
+  const options = range(stepAt(own).shape[1]).map((head) => {
+    const map = attentionMap({ ...own, head });
+    return [head, [pixelsOf({ ...map, scale: "share" }), headLabel(head)]];
+  });
+  return box("card",
+    element("b", {}, say("every_head")), " ", muted(`${layerName(own.layer)} · ${say("same_axes")}`),
+    box("thumbnails", choices("thumbnail", options, own.head, (head) => change({ head }))));
+}
+
+function attentionView(own) {
+  if (!own.topic) return box("stack", heading("attention_view"), absentWeights());
+  const map = attentionMap(own);
+  const [[weights, lines], [grid, ranking]] = [weightFigures(own, map), cellFigures(own, map)];
   return box("stack",
-    heading(chosen.topic === "cross_weights" ? "alignment" : "attention_view"),
-    prose(chosen.topic),
+    heading(own.topic === "cross_weights" ? "alignment" : "attention_view"),
+    prose(own.topic),
     absentWeights(),
-    box("row",
-      hasSource && chips("topic", "", topics, chosen.topic, (topic) => change({ topic })),
-      chips("layer", say("layer"), withMean(steps.map((step) => [step.layer, step.layer])), chosen.layer, (layer) => change({ layer })),
-      chips("head", say("head_label"), withMean(numbered(heads.length)), chosen.head, (head) => change({ head }))),
-    box("columns",
-      figure(told(steps.find((step) => step.layer === chosen.layer) ?? steps[0]).title, detail, heatmap({ ...map, cell: [0.6, 5.5], height: 21 })),
-      figure(say("lines"), say("attention_hint"), links(map))),
-    box("card",
-      element("b", {}, say("every_head")), " ", muted(layer),
-      box("thumbnails", choices("thumbnail", heads, chosen.head, (head) => change({ head })))));
+    controlsOf(own, map),
+    box("columns", weights, grid),
+    box("columns top", lines, ranking),
+    thumbnails(own));
 }
 
 addView({
@@ -55,8 +116,12 @@ addView({
   fields: {
     topic: () => oneOf(shownTopics()),
     layer: ({ topic }) => orMean(topic, layersOf(topic)),
-    head: ({ topic }) => orMean(topic, headsOf(topic)),
+    head: (own) => orMean(own.topic, range(stepAt(own)?.shape[1] ?? 0)),
+    cell: cellField,
   },
-  layerBy: (by) => change({ layer: neighbour([MEAN, ...layersOf(state.own.topic)], state.own.layer, by) }),
+  layerBy(by) {
+    const { topic, layer } = state.own;
+    change({ layer: neighbour([MEAN, ...layersOf(topic)], layer, by) });
+  },
   draw: attentionView,
 });

@@ -7,6 +7,8 @@ function decodingView() {
     columns: cached + 1,
     rowLabels: cache.layers.map((n) => say("layer_n", { n })),
     columnLabels: [...data.tokens.T.slice(0, cached), data.names[token]],
+    axes: [say("layer_axis"), say("keys")],
+    sums: true,
     scale: "share",
     at: (layer, position) => attention[layer][position],
     mark: { columns: [cached, cached + 1] },

@@ -1,46 +1,68 @@
 // The forward pass, one step at a time.
 
+const SMALL = { height: 10 };
+
 function pickCell(...cell) {
   change({ cell });
-  document.querySelector(".sum").parentNode.scrollIntoView({ block: "nearest", behavior: "smooth" });
+  if (document.querySelector(".cursor")) return announce(document.querySelector(".answer").textContent);
+  document.querySelector(".answer").closest("figure").scrollIntoView({ block: "nearest", behavior: "smooth" });
+}
+
+function productFigures(step, result) {
+  const { rows: length, winner } = result.map;
+  const cell = state.own.cell ?? [length - 1, winner ? Math.max(0, winner(length - 1).column) : 0];
+  const [factors, { rows, columns }] = [factorsOf(step), cellMark(cell)];
+  const choice = { mark: { rows, columns }, pick: pickCell };
+  const outcome = operandFigure(result, choice, hint(say("product_hint")));
+  const working = productFigure(step, factors, result.map, cell);
+  return [
+    result.map.columns <= 8 ? box("columns", outcome, working) : [outcome, working],
+    box("columns",
+      operandFigure(factors[0], { ...SMALL, mark: { rows } }),
+      operandFigure(factors[1], { ...SMALL, mark: { columns } })),
+  ];
 }
 
 function stepFigures(step) {
-  const inputs = Object.entries(step.inputs).map(([symbol, name]) => inputOperand(symbol, name));
   const result = stepOperand(step, say("result"), hasHeads(step) && headName(step));
-  const small = { height: 10 };
-  if (isProduct(step)) {
-    const factors = factorsOf(step);
-    const [row, column] = state.own.cell ?? [result.map.rows - 1, 0];
-    const [rows, columns] = [[row, row + 1], [column, column + 1]];
-    const outcome = operandFigure(result, { mark: { rows, columns }, pick: pickCell });
-    const working = productFigure(step, factors, result.map, [row, column]);
-    return [
-      result.map.columns <= 8 ? box("columns", outcome, working) : [outcome, working],
-      box("columns",
-        operandFigure(factors[0], { ...small, mark: { rows } }),
-        operandFigure(factors[1], { ...small, mark: { columns } })),
-    ];
+  if (isProduct(step)) return productFigures(step, result);
+  const inputs = Object.entries(step.inputs).map((input) => inputOperand(...input));
+  for (const weight of step.operation === "norm" ? Object.entries(step.weights) : []) {
+    inputs.push({ ...weightOperand(...weight), whole: [1, step.shape.at(-1)] });
   }
-  if (step.operation === "norm") {
-    for (const [symbol, name] of Object.entries(step.weights)) {
-      inputs.push({ ...weightOperand(symbol, name), whole: [1, step.shape.at(-1)] });
-    }
-  }
-  const outcome = operandFigure(result, { mark: step.operation === "merge" && step.inputs.O && headBand(stepsByName.get(step.inputs.O)) });
-  const sources = inputs.map((input) => operandFigure(input, { ...small, mark: step.operation === "split" && headBand(step) }));
-  return result.map.columns <= 8 ? box("columns", outcome, sources) : [outcome, box("columns", sources)];
+  const merged = step.operation === "merge" && stepsByName.get(step.inputs.O);
+  const outcome = operandFigure(result, { mark: merged && headBand(merged) });
+  const mark = step.operation === "split" && headBand(step);
+  const sources = inputs.map((input) => operandFigure(input, { ...SMALL, mark }));
+  return result.map.columns <= 8
+    ? box("columns", outcome, sources)
+    : [outcome, box("columns", sources)];
 }
 
-function stepFacts(step) {
-  const meaning = (axis) => axis.split("·").map((letter) => say(`axis_${letter}`)).join(" × ");
-  const axes = step.axes.map((axis, index) =>
-    [index > 0 && "×", element("span", {}, element("b", {}, axis === "1" ? axis : `${axis} = ${count(step.shape[index])}`), meaning(axis))]);
-  const costs = [[step.parameters, "parameter_count"], [step.flops, "product_flops"], [step.saved_bytes, "saved_bytes"]];
-  return [
-    box("facts", box("shape", axes)),
-    box("facts", costs.map(([number, key]) => element("span", {}, element("b", {}, count(number)), ` ${say(key)}`))),
+function shapeOf(step) {
+  const axis = (letters, index) => [
+    index > 0 && "×",
+    element("span", {},
+      element("b", {}, letters === "1" ? letters : `${letters} = ${count(step.shape[index])}`),
+      axisName(letters)),
   ];
+  return box("facts", box("shape", step.axes.map(axis)));
+}
+
+/** Each cost as its arithmetic. The picture is of one head, so FLOPs say whose they are. */
+function costsOf(step) {
+  const cost = (text, ...words) => {
+    const [, working, result] = text.match(/^(.*= )?(.*)$/);
+    const meaning = words.filter(Boolean).join(" · ");
+    return element("span", {}, working, element("b", {}, result), ` ${meaning}`);
+  };
+  const heads = step.head_flop_sum && say("all_heads", { n: step.shape[1] });
+  const flops = say(step.flops && step.flop_sum === "" ? "measured_flops" : "product_flops");
+  return box("facts costs",
+    cost(step.parameter_sum || count(step.parameters), say("parameter_count")),
+    heads && cost(step.head_flop_sum, say("flops"), say("this_head")),
+    cost(step.flop_sum || count(step.flops), flops, heads),
+    cost(count(step.saved_bytes), say("saved_bytes")));
 }
 
 function forwardView() {
@@ -49,7 +71,8 @@ function forwardView() {
   return walkFrame(title,
     element("p", { class: "prose" }, text),
     verdictOn(step),
-    box("row", formulaAndCode(step.formula, step.code), stepFacts(step)),
+    box("row", formulaAndCode(step.formula, step.code), shapeOf(step)),
+    costsOf(step),
     stepFigures(step),
     step.index === 0 && box("card welcome", say("welcome")));
 }

@@ -7,6 +7,7 @@ function lensView() {
     columns: ids[0].length,
     rowLabels: streamLabels(ids.length),
     columnLabels: data.tokens.T,
+    axes: [say("layer_axis"), say("position_axis")],
     scale: "share",
     at: (row, position) => probabilities[row][position][0],
     text: (row, position) => [data.names[ids[row][position][0]], percent(probabilities[row][position][0])],

@@ -7,6 +7,8 @@ function predictionView() {
     columns: ids[0].length,
     rowLabels: data.tokens.T.map((token) => `${token} →`),
     columnLabels: ids[0].map((_, rank) => String(rank + 1)),
+    axes: [say("position_axis"), say("rank_axis")],
+    start: [range(ids.length).at(data.place), 0],
     scale: "share",
     at: (position, rank) => probabilities[position][rank],
     text: (position, rank) => [data.names[ids[position][rank]], percent(probabilities[position][rank])],
