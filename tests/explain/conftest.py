@@ -1,4 +1,3 @@
-import itertools
 import random
 import shutil
 
@@ -24,6 +23,13 @@ OFFLINE = [
     "--disable-component-update",
     "--disable-sync",
 ]
+START_AFRESH = """() => {
+    takeData(JSON.parse(document.getElementById("data").textContent));
+    [state.wishes, cursor, drawn.place] = [{}, null, null];
+    document.activeElement.blur();
+    history.replaceState(null, "", "#?");
+    scrollTo(0, 0);
+}"""
 
 
 @pytest.fixture(scope="module")
@@ -46,19 +52,22 @@ def tab(playwright):
 
 
 @pytest.fixture
-def show(tab, tmp_path):
+def show(tab, tmp_path_factory):
     """Opens a page from a file. The test fails if that logs anything, or asks for anything else."""
-    paths, trouble = (tmp_path / f"{n}.html" for n in itertools.count()), []
+    folder, trouble = tmp_path_factory.getbasetemp(), []
     listeners = {
         "console": lambda message: trouble.append(message.text),
         "pageerror": lambda error: trouble.append(error.stack),
-        "request": lambda sent: sent.url.startswith(tmp_path.as_uri()) or trouble.append(sent.url),
+        "request": lambda sent: sent.url.startswith(folder.as_uri()) or trouble.append(sent.url),
     }
 
     def open_page(html, address="", width=1280):
-        path = next(paths)
+        path = folder / f"{hash(html):x}.html"
         path.write_text(html, encoding="utf-8")
-        tab.set_viewport_size({"width": width, "height": 720})
+        if tab.url.startswith(path.as_uri()):  # it stays open, which is far quicker than loading
+            tab.evaluate(START_AFRESH)
+        if tab.viewport_size["width"] != width:
+            tab.set_viewport_size({"width": width, "height": 720})
         tab.goto(f"{path.as_uri()}#{address}")
         return tab
 

@@ -37,17 +37,23 @@ def tour(page, known=()):
     """Draws one step of each topic that is not `known`, and every other view. Returns the text."""
     return page.evaluate(
         """(known) => {
+        const isPlain = (step) => !step.origin && [null, "passed"].includes(step.verdict);
+        const around = (step) => [step.name, ...Object.values(step.inputs)];
+        isMidGesture = true; // as if a key were held down, which spares the browser's history
         const kinds = new Map(stops().flatMap(({ view, step: name }, index) => {
             const step = stepsByName.get(name);
-            const isKnown = step && !step.variant && known.includes(step.topic);
+            const isKnown = step && !step.variant && known.includes(step.topic)
+                && around(step).every((name) => isPlain(stepsByName.get(name)));
             const kind = view === "forward" ? step.topic + step.module : step?.operation;
             return isKnown ? [] : [[view + kind, index]];
         }));
-        return [...kinds.values()].map((stop) => {
+        const texts = [...kinds.values()].map((stop) => {
             goToStop(stop);
             const overflows = document.documentElement.scrollWidth > innerWidth;
             return document.body.innerText + (overflows ? " overflows" : "");
-        }).join(" ");
+        });
+        endGesture();
+        return texts.join(" ");
     }""",
         list(known),
     )
@@ -156,10 +162,10 @@ def test_every_view_draws_and_hostile_text_stays_text(show, model, language, wid
         ["no blocks"],
     ],
 )
-def test_every_view_of_a_changed_model_draws(show, edits):
+def test_every_view_of_a_changed_model_draws(show, walkthrough, edits):
     config = PRESETS["walkthrough"]
     trace = explain(config, edit=lambda model: [EDITS[name](model) for name in edits])
-    text = tour(show(trace.html()))
+    text = tour(show(trace.html()), known=topics_of(walkthrough))
     assert not re.search(BROKEN, text)
     assert "This model is changed" in text
     assert ("The formulas and the model agree" in text) == trace.check.passed
@@ -258,7 +264,8 @@ def test_the_address_holds_the_whole_view(show, lesson):
     click(page, "#language-zh")
     seen, link = page.inner_text("#view"), address(page)
     assert link == f"{CROSS}.core.scores?head=2&cell=1,4&lang=zh"
-    assert show(lesson, link).inner_text("#view").split() == seen.split()
+    page.reload()
+    assert (page.inner_text("#view"), address(page)) == (seen, link)
 
 
 def test_a_bad_or_stale_address_opens_what_it_can_and_says_so(show, lesson):
@@ -408,7 +415,10 @@ def test_a_saved_picture_holds_the_working_and_says_where_it_is_from(show, lesso
     assert name == f"{CROSS}.core.scores-how-this-number-is-made-head-2-das-kätzchen-asleep.png"
     assert picture.startswith(b"\x89PNG") and len(picture) > 20_000  # a blank one is far smaller
     assert re.search("Decoder · layer 1 · Cross-attention.*head 2", written)
-    assert numbers(written) == numbers(" ".join(page.locator(".sum").all_inner_texts()))
+    for line in page.locator(".sum").all_text_contents():
+        assert line.replace("\xa0", " ") in written
+    score = walkthrough[f"{CROSS}.core.scores"][0, 2, 1, 4]
+    assert numbers(written)[-1] == pytest.approx(score, rel=1e-3)
     other_name, _, other_written = save(page, 0)
     assert other_name != name and "click" not in (written + other_written).lower()
 
@@ -428,7 +438,7 @@ def test_a_long_map_opens_on_its_last_token_and_keeps_its_labels(show, long, vie
             return document.getElementById("tip").textContent;
         });
         // The labels in sight are the canvas's own, whose place has scrolled away.
-        const pixels = (of) => String(of.getContext("2d").getImageData(0, 0, 60, 200).data);
+        const pixels = (of) => String(of.getContext("2d").getImageData(0, 0, 25, 200).data);
         const left = under(5, room.height / 2);
         return [tips.join(), {
             scrolled: plot.scrollLeft > 0,
@@ -457,7 +467,7 @@ def test_the_winner_stands_out_even_among_logits_that_are_all_far_from_zero(show
             const canvas = document.querySelector("canvas");
             const [box, pen] = [canvas.getBoundingClientRect(), canvas.getContext("2d")];
             const { data: image } = pen.getImageData(0, 0, canvas.width, canvas.height);
-            const at = (x, y) => image[4 * (Math.round(2 * y) * canvas.width + Math.round(2 * x))];
+            const at = (x, y) => image[4 * (Math.round(y) * canvas.width + Math.round(x))];
             return points.map(([x, y]) => at(x - box.left, y - box.top));
         }""",
             list(last.values()),

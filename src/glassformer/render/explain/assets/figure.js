@@ -29,10 +29,9 @@ function figure(title, detail, paint, ...below) {
   const plot = element("div", { class: "plot", tabindex: 0, role: "img", "aria-label": label },
     box("sheet", canvas));
   const [key, remarks] = [box("key"), box("remarks", below)];
-  let chart;
 
   painters.set(plot, (width) => {
-    chart = paint(canvas, width);
+    const chart = paint(canvas, width);
     const name = canvas.namelessToken;
     if (name) remarks.prepend(element("p", { class: "muted" }, say("nameless", { name })));
     fill(key, {}, [chart?.notes?.map(muted), chart?.legend && legendOf(chart.legend)]);
@@ -40,7 +39,7 @@ function figure(title, detail, paint, ...below) {
     return chart;
   });
 
-  const onclick = () => savePicture({ title, detail, canvas, chart, remarks });
+  const onclick = () => savePicture(title, detail, (copy) => paint(copy, plot.clientWidth), remarks);
   const icon = shape("path", { d: "M8 2v8M5 7l3 3 3-3M2.5 11v2.5h11V11" });
   const save = element("button",
     { class: "save", title: say("save"), "aria-label": `${say("save")}: ${title}`, onclick },

@@ -1,43 +1,46 @@
 // Draws the page, and starts it.
 
-let drawnPlace = null;
-let drawnWidth = null;
+const drawn = { place: null, width: null, look: null };
+
+/** Only on a change, since the browser then works out every style again. */
+function applyLook() {
+  const wanted = [state.language, state.theme, innerWidth].join();
+  if (wanted === drawn.look) return;
+  document.documentElement.lang = state.language === "zh" ? "zh-Hans" : state.language;
+  document.documentElement.dataset.theme = state.theme;
+  readLook();
+  drawn.look = wanted;
+}
+
+function drawRegions() {
+  const region = (id) => document.getElementById(id);
+  replaceIfChanged(region("header"), header());
+  replaceIfChanged(region("intro"), intro());
+  replaceContent(region("controls"), controls.map((part) => part.draw(settle(part).values)));
+  replaceContent(region("view"), currentView().draw(state.own));
+  replaceContent(region("footer"), footer());
+  paintFigures();
+  for (const task of pending.splice(0)) task();
+}
 
 function draw() {
   settleState();
-  const [root, focused] = [document.documentElement, document.activeElement.id];
-  rememberScrolling(drawnPlace);
-  const [height, hasMoved] = [document.body.offsetHeight, currentPlace() !== drawnPlace];
-  fill(root, { lang: state.language === "zh" ? "zh-Hans" : state.language, "data-theme": state.theme }, []);
-  document.title = [data.model, ...whereabouts()].join(" · ");
-  readLook();
-  showTip(null, null);
-
+  const [focused, hasMoved] = [document.activeElement.id, currentPlace() !== drawn.place];
+  rememberScrolling(drawn.place);
   // The page keeps its height while the figures are blank, or it would scroll.
-  document.body.style.minHeight = `${height}px`;
-  const regions = {
-    header: header(),
-    intro: intro(),
-    controls: controls.map((part) => part.draw(settle(part).values)),
-    view: currentView().draw(state.own),
-    footer: footer(),
-  };
-  for (const [id, content] of Object.entries(regions)) {
-    replaceContent(document.getElementById(id), content);
-  }
-  paintFigures();
-  for (const task of pending.splice(0)) task();
+  document.body.style.minHeight = `${document.body.offsetHeight}px`;
+  applyLook();
+  showTip(null, null);
+  const place = whereabouts().join(" · ");
+  document.title = `${data.model} · ${place}`;
+  if (hasMoved && drawn.place) announce(place);
+  drawRegions();
   document.body.style.minHeight = "";
 
-  for (const chosen of document.querySelectorAll(".strip > [aria-pressed=true]")) {
-    const strip = chosen.parentNode;
-    strip.scrollLeft = chosen.offsetLeft - strip.offsetLeft - 4 * look.rem;
-  }
   const top = document.getElementById("view").offsetTop;
   if (hasMoved && scrollY > top) scrollTo(0, top);
-  if (hasMoved && drawnPlace) announce(whereabouts().join(" · "));
   if (focused) document.getElementById(focused)?.focus({ preventScroll: true });
-  [drawnPlace, drawnWidth] = [currentPlace(), innerWidth];
+  Object.assign(drawn, { place: currentPlace(), width: innerWidth });
 }
 
 /** Takes another trace, and keeps the reader's place and choices where they still exist. */
@@ -49,7 +52,7 @@ function show(newData) {
 }
 
 // A phone's height changes as it scrolls, which needs no drawing.
-addEventListener("resize", () => innerWidth !== drawnWidth && draw());
+addEventListener("resize", () => innerWidth !== drawn.width && draw());
 addEventListener("scroll", showCursorTip, true);
 takeData(JSON.parse(document.getElementById("data").textContent));
 followAddress(false);

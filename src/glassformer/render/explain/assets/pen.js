@@ -38,9 +38,9 @@ const BORROWED_COLOURS = {
 const partColour = (part) => BORROWED_COLOURS[part] ?? part;
 const tintedBy = (part) => `--part: var(--${partColour(part)})`;
 
-/** Sizes a canvas in CSS pixels, with enough real ones for a slide, and returns its pen. */
+/** Sizes a canvas in CSS pixels, and returns its pen. */
 function penFor(canvas, width, height) {
-  const density = Math.min(Math.max(2, devicePixelRatio), Math.sqrt(16e6 / (width * height)));
+  const density = Math.min(canvas.density ?? devicePixelRatio, Math.sqrt(16e6 / (width * height)));
   canvas.width = Math.ceil(width * density);
   canvas.height = Math.ceil(height * density);
   canvas.style.width = `${width}px`;

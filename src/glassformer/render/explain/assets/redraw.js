@@ -42,3 +42,9 @@ function replaceContent(root, content) {
   });
   if (held.matches("[type=range], select")) held.value = value;
 }
+
+/** For content whose buttons do the same whenever they look the same. */
+function replaceIfChanged(root, content) {
+  const fresh = fill(root.cloneNode(), {}, content);
+  if (!fresh.isEqualNode(root)) root.replaceChildren(...fresh.childNodes);
+}

@@ -41,27 +41,32 @@ function pictureName(title, detail) {
   return `${state.own.step ?? state.view}-${[...words.join("-")].slice(0, 60).join("")}.png`;
 }
 
-function savePicture({ title, detail, canvas, chart, remarks }) {
+/** A canvas with enough pixels for a slide. */
+const fineCanvas = () => Object.assign(element("canvas"), { density: Math.max(2, devicePixelRatio) });
+
+function savePicture(title, detail, paint, remarks) {
+  const canvas = fineCanvas();
+  const chart = paint(canvas);
   const [margin, quiet] = [look.rem, { colour: look.muted }];
-  const { clientWidth, clientHeight } = canvas;
-  const width = Math.max(clientWidth, 36 * look.rem);
-  const image = (pen) => pen.drawImage(canvas, 0, 0.4 * margin, clientWidth, clientHeight);
+  const size = [canvas.style.width, canvas.style.height].map(parseFloat);
+  const width = Math.max(size[0], 36 * look.rem);
+  const image = (pen) => pen.drawImage(canvas, 0, 0.4 * margin, ...size);
   const remarkBands = (node) => textBands(node.textContent, width,
     node.matches(".muted") ? quiet : { bold: node.matches(".answer") });
   const bands = [
     textBands([data.model, ...whereabouts()].join(" · "), width, quiet),
     textBands([title, detail].filter(Boolean).join(" · "), width, { bold: true }),
     textBands(chart?.notes?.join("     "), width, quiet),
-    { height: clientHeight + 0.8 * margin, paint: image },
+    { height: size[1] + 0.8 * margin, paint: image },
     chart?.legend ? legendBand(chart.legend) : [],
     [...remarks.querySelectorAll(":scope > :is(p, span):not(.hint)")].flatMap(remarkBands),
   ].flat();
 
-  const picture = element("canvas");
-  const size = [width + 2 * margin, total(bands.map((band) => band.height)) + 2 * margin];
-  const pen = penFor(picture, ...size);
+  const picture = fineCanvas();
+  const whole = [width + 2 * margin, total(bands.map((band) => band.height)) + 2 * margin];
+  const pen = penFor(picture, ...whole);
   pen.fillStyle = look.card;
-  pen.fillRect(0, 0, ...size);
+  pen.fillRect(0, 0, ...whole);
   pen.translate(margin, margin);
   for (const band of bands) {
     band.paint(pen);

@@ -86,11 +86,13 @@ function walkFrame(title, ...content) {
   const { steps } = boxOf(step);
   const siblings = route.filter((other) => steps.includes(other));
   const options = siblings.map((sibling) => [sibling.index, told(sibling).title]);
-  const strip = choices("step", options, step.index, (index) => walkTo(data.steps[index]));
+  const buttons = choices("step", options, step.index, (index) => walkTo(data.steps[index]));
+  const [strip, chosen] = [box("chips strip", buttons), buttons[siblings.indexOf(step)]];
+  afterDrawing(() => (strip.scrollLeft = chosen.offsetLeft - strip.offsetLeft - 4 * look.rem));
   return box("walk",
     element("aside", { class: "card" }, locator(step), diagram(step, route)),
     element("article", { class: "stack", style: tintedBy(step.part) },
-      siblings.length > 1 && box("chips strip", strip),
+      siblings.length > 1 && strip,
       box("row title", element("h2", {}, title), element("code", {}, step.name), stepControls(step)),
       content));
 }
