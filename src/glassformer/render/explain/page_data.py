@@ -4,14 +4,21 @@ from typing import Any
 
 from glassformer.explanation.narration import narrate
 from glassformer.explanation.records import Guesses, Step, Trace
+from glassformer.explanation.renaming import renamed
 from glassformer.language import LANGUAGES
 from glassformer.render.explain.lines import adam_lines, verdict_label
 from glassformer.render.explain.packing import Packer, rounded
 from glassformer.render.explain.panels import cross_rows, group_size
+from glassformer.render.explain.renaming import with_renamings
 from glassformer.render.explain.views import VIEWS
 
 
 def page_data(trace: Trace) -> dict[str, Any]:
+    stories = {name: vars(narrate(renamed(trace, name), name)) for name in LANGUAGES}
+    return with_renamings(trace, _data) | {"stories": stories}
+
+
+def _data(trace: Trace) -> dict[str, Any]:
     config, example, packer = trace.config, trace.example, Packer(trace)
     columns = trace.columns[: packer.crop.channels]
     return {
@@ -35,7 +42,6 @@ def page_data(trace: Trace) -> dict[str, Any]:
         "names": dict(trace.token_names),
         "steps": [_step(trace, step, packer) for step in trace.steps],
         "weights": {name: packer.weight(x) for name, x in trace.weights.items()},
-        "stories": {language: vars(narrate(trace, language)) for language in LANGUAGES},
         "guesses": _guesses(trace.guesses),
         "lens": trace.lens and _guesses(trace.lens),
         "routing": [

@@ -80,6 +80,7 @@ const preferences = {
 function settleState() {
   const { lang: language, theme } = settle(preferences).values;
   Object.assign(state, { language, theme, view: currentView().name });
+  Object.assign(data, data.renamed[language]); // the walkthrough names its ids in each language
   state.own = settle(currentView()).values;
 }
 
