@@ -18,6 +18,7 @@ from glassformer.costing.traced import by_component, by_layer
 from glassformer.edits.apply import blaming
 from glassformer.errors import UserError
 from glassformer.host import free_memory
+from glassformer.phrases import Phrase
 from glassformer.verify.dataless import needs_values
 from glassformer.verify.harnesses import OwnHarness
 from glassformer.verify.measure import parameter_sizes
@@ -66,8 +67,10 @@ class TracedEdit:
             is_runnable = can_run(self._estimate(job), job, torch.device("cpu"))
             if not (is_runnable or needs_values(error)):
                 raise
-            place = re.search(r"\((line \d+ of .*)\)$", str(error))
-            obstacle = place[1] if place else str(error)
+            place = re.search(r"\(line (\d+) of (.*)\)$", str(error))
+            obstacle = str(error)
+            if place:
+                obstacle = Phrase("line {line} of {code}", line=place[1], code=place[2])
         if is_runnable:
             with suppress(MemoryError), blaming(_FAILS):
                 room = free_memory() * 2 // 3

@@ -24,6 +24,7 @@ from glassformer.costing.serving.record import ServedModel
 from glassformer.costing.traced_pass import HeldTensor, TracedPass, least_bytes, whole_step
 from glassformer.errors import UserError
 from glassformer.families.describe import left_out
+from glassformer.phrases import Phrase
 from glassformer.verify.dataless import needs_values
 from glassformer.verify.harnesses import TransformersHarness
 from glassformer.verify.their_model import text_config, their_model
@@ -171,11 +172,12 @@ class TracedFamily:
             raise self._refusal from error
         frames = traceback.extract_tb(error.__traceback__)
         theirs = [frame for frame in frames if "transformers" in Path(frame.filename).parts]
-        cause = "it reads values" if needs_values(error) else f"{type(error).__name__}: {error}"
-        place = (
-            f", at line {theirs[-1].lineno} of {Path(theirs[-1].filename).name}" if theirs else ""
-        )
-        return f"{' '.join(cause.split()):.200}{place}"
+        own = " ".join(f"{type(error).__name__}: {error}".split())[:200]
+        cause = Phrase("it reads values") if needs_values(error) else own
+        if not theirs:
+            return cause
+        line, file = theirs[-1].lineno, Path(theirs[-1].filename).name
+        return Phrase("{cause}, at line {line} of {file}", cause=cause, line=line, file=file)
 
     def _size(self, *names: str, default: int = 1) -> int:
         sizes = (getattr(self._text, name, None) for name in names)

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from glassformer.language import as_language, read_wording
+from glassformer.language import as_language, read_wording, speaking
+from glassformer.phrases import localize
 
 
 class Wording:
@@ -14,7 +15,9 @@ class Wording:
 
     def __call__(self, key: str, /, **values: Any) -> str:
         group, _, name = key.partition(".")
-        return self.table[group][name].format(**values)
+        with speaking(self.lang):
+            facts = {name: localize(value) for name, value in values.items()}
+        return self.table[group][name].format(**facts)
 
     def duration(self, seconds: float) -> str:
         units = ("years", 365.25 * 86_400), ("days", 86_400), ("hours", 3600), ("minutes", 60)
