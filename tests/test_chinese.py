@@ -98,7 +98,7 @@ def test_no_english_is_left_in_a_run(cli, monkeypatch, desk):
     assert saved["summary"]["sample"].startswith("Prompt: ")
     assert "validation" in (desk / "聊" / "loss.svg").read_text(encoding="utf-8")
     run = glassformer.resume("聊", lang="zh")
-    assert "验证</text>" in run._repr_html_() and "微调后：" in repr(run)
+    assert "损失（每词元 nat）</text>" in run._repr_html_() and "微调后：" in repr(run)
     assert run.to_dict() == glassformer.resume("聊").to_dict()
     assert "already finished" in cli("train", "--resume", "聊").out
 
