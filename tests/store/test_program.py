@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from safetensors.torch import load_file
 from strategies import configs, random_inputs, random_model
 
@@ -24,6 +24,21 @@ from glassformer.text.bpe import train_tokenizer
 
 ALLOWED = {"torch", "safetensors", "tokenizers", *sys.stdlib_module_names}
 TOKENIZER = train_tokenizer(["the cat sat on the mat"] * 2, 270, end_sources=True)
+UNLIKE_LAYERS = PRESETS["tiny-linear"].replace(
+    n_layers=5,
+    n_encoder_layers=1,
+    d_model=16,
+    rotary_share=1,
+    scale_by_layer=True,
+    window=4,
+    window_layers=[2],
+    window_rope={"theta": 20},
+    unrotated_layers=[3],
+    rope_scaling={"kind": "yarn", "factor": 4, "original_context": 8, "attention_factor": 1.2}
+    | {"low_freq_factor": 1, "high_freq_factor": 2},
+    experts={"count": 4, "active": 2, "d_ff": 6, "shared": 1, "dense_layers": [0]},
+    **{"linear_attention.softmax_layers": [1, 2, 3]},
+)
 
 
 def small(preset, **changes):
@@ -57,6 +72,7 @@ def run_script(folder, monkeypatch, capsys, *words):
 
 @settings(max_examples=20)
 @given(configs(encoder_only=True))
+@example(UNLIKE_LAYERS)
 def test_any_config_gives_the_models_logits(config):
     """Without the files, which take most of the time."""
     model, program = random_model(config), write_program(config, Vocabulary(), "en")

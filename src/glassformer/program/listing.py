@@ -19,7 +19,7 @@ from glassformer.program.whole import transformer
 
 WIDTH = 100
 
-_CHOICE = re.compile(r"( +)if (.+):\n\1    (.+?) = (.+)\n\1else:\n\1    \3 = (.+)")
+_CHOICE = re.compile(r"( +)if (.+):\n\1    ([\w.]+) = (.+)\n\1else:\n\1    \3 = (.+)")
 _PAIRS = {"ENCODER_LAYERS": "depth", "DECODER_LAYERS": "depth", "START": "roles", "ENDS": "roles"}
 _MAKERS = {
     "weight": "nn.Parameter(torch.empty(shape))",
