@@ -104,7 +104,9 @@ def test_no_english_is_left_in_a_run(cli, monkeypatch, desk):
 
 
 def test_json_is_the_same_in_both_languages(cli):
-    english, chinese = (cli("train", "书", "--preview", "--json", "--lang", x) for x in ("en", "zh"))
+    english, chinese = (
+        cli("train", "书", "--preview", "--json", "--lang", x) for x in ("en", "zh")
+    )
     assert chinese.out == english.out
     assert "the field '题'" in json.loads(chinese.out)["left_out"]
 

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from glassformer.api.export import export as export
     from glassformer.api.generate import generate as generate
     from glassformer.api.generate import stream as stream
+    from glassformer.api.heads import heads as heads
     from glassformer.api.preview import preview as preview
     from glassformer.api.save import save as save
     from glassformer.api.train import resume as resume
@@ -45,6 +46,7 @@ _HOMES = {
     "explain": "api.explain",
     "export": "api.export",
     "generate": "api.generate",
+    "heads": "api.heads",
     "load": "store.load",
     "preview": "api.preview",
     "resume": "api.train",

@@ -14,7 +14,7 @@ from glassformer.edits.apply import Edit
 from glassformer.errors import UserError
 from glassformer.explanation.ablation import Ablations, as_ablations, as_fixed_edit
 from glassformer.explanation.chapters import CHAPTERS
-from glassformer.explanation.example import Text
+from glassformer.explanation.example import Continued, Text
 from glassformer.explanation.follow import follow
 from glassformer.explanation.narration import narrate
 from glassformer.explanation.records import Trace
@@ -76,6 +76,7 @@ class Explanation(Trace):
                 for layer, routing in self.routing().items()
             ],
             "intervention": self.intervention and self.intervention.to_dict(self),
+            "snapshots": self.growth.to_list(self) if self.growth else [],
             "check": {
                 "passed": check.passed,
                 "failures": check.failures,
@@ -112,7 +113,7 @@ class Explanation(Trace):
 
 def explain(
     model: AnyModel = "walkthrough",
-    text: Text | None = None,
+    text: Text | Continued | None = None,
     target: Text | None = None,
     *,
     ablate: Ablations = (),
@@ -138,7 +139,7 @@ def explain(
     if unknown := sorted(set(chapters) - set(CHAPTERS)):
         raise UserError(f"There is no chapter {unknown[0]!r}. Choose from {', '.join(CHAPTERS)}.")
     ablations = as_ablations(ablate)
-    with _seeded(seed):
+    with seeded(seed):
         subject = open_subject(model, changes or {}, device, seed, edit)
         trace = follow(subject, text, target, lang, chapters, ablations)
     found = {field.name: getattr(trace, field.name) for field in fields(trace) if field.init}
@@ -149,12 +150,12 @@ def hold(
     model: AnyModel, device: str | torch.device | None, edit: Edit | str | Path | None
 ) -> LessonModel:
     """The model opened once, to be given to `explain` many times."""
-    with _seeded(0):
+    with seeded(0):
         return open_subject(model, {}, device, 0, edit)
 
 
 @contextmanager
-def _seeded(seed: int) -> Iterator[None]:
+def seeded(seed: int) -> Iterator[None]:
     if not 0 <= seed < 2**63:
         raise UserError(f"The seed must be between 0 and 2**63 - 1, not {seed}.")
     with torch.inference_mode(False), torch.enable_grad(), torch.random.fork_rng(devices=[]):

@@ -18,6 +18,7 @@ from glassformer.errors import UserError
 COMMANDS = (
     "demo",
     "explain",
+    "heads",
     "cost",
     "train",
     "eval",

@@ -27,7 +27,7 @@ from glassformer.model import Transformer
 from glassformer.step.batch import Batch
 
 # Each takes more passes through the model, so a trace may be made without it.
-CHAPTERS = ("tokenizing", "check", "lens", "decoding", "beam", "backward", "training")
+CHAPTERS = ("tokenizing", "check", "lens", "decoding", "beam", "backward", "training", "growth")
 
 Chapter = TypeVar("Chapter")
 

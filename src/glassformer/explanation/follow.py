@@ -19,12 +19,13 @@ from glassformer.explanation.chapters import CHAPTERS, Chapters
 from glassformer.explanation.check import check
 from glassformer.explanation.choosing import choosing_from
 from glassformer.explanation.cutting import model_size
-from glassformer.explanation.example import ExampleMaker, Text, as_batch
+from glassformer.explanation.example import Continued, ExampleMaker, Text, as_batch
 from glassformer.explanation.experiment import Experiment
 from glassformer.explanation.outline import Outline, departures_at_depth, depths_of, nodes_of
 from glassformer.explanation.prediction import likeliest
 from glassformer.explanation.recording import recording
 from glassformer.explanation.records import Array, Check, LessonNote, Step, Trace
+from glassformer.explanation.revisiting import revisit
 from glassformer.explanation.steps import costs_as_measured, costs_by_formula, steps_of
 from glassformer.explanation.subject import LessonModel, free_bytes
 from glassformer.explanation.sums import written_out
@@ -45,7 +46,7 @@ MAX_COLUMNS = 64  # tokens of the vocabulary, each of which needs room for its n
 
 def follow(
     subject: LessonModel,
-    text: Text | None,
+    text: Text | Continued | None,
     target: Text | None,
     language: Language,
     wanted: Collection[str] = CHAPTERS,
@@ -74,7 +75,7 @@ def _follow(
     subject: LessonModel,
     changed: Departures,
     is_stock: bool,
-    text: Text | None,
+    text: Text | Continued | None,
     target: Text | None,
     language: Language,
     wanted: Collection[str],
@@ -116,6 +117,7 @@ def _follow(
         decoding = chapters.decoding() if "decoding" in wanted else None
         beam = chapters.beam(example, maker) if "beam" in wanted else None
         training = chapters.training(free, subject.shares_weights) if "training" in wanted else None
+    growth = revisit(subject, example, maker, ablations) if "growth" in wanted else None
     notes = [*experiment.notes(), *subject.notes(workload), *maker.notes, *chapters.notes]
     if changed and subject.cut:
         notes.insert(1, LessonNote("cut_changed"))
@@ -126,6 +128,7 @@ def _follow(
 
     decoded = [decoding.token, decoding.following] if decoding else []
     guessed = [*guesses.ids.flat, *(lens.ids.flat if lens else ())]
+    guessed += growth.guesses.ids.flat if growth else ()
     guessed += intervention.mentioned if intervention else ()
     is_text = "tokenizing" in wanted and isinstance(text, str | None)  # ids need no tokenizer
     mentioned = list({*columns, *decoded, *map(int, guessed)})
@@ -151,6 +154,7 @@ def _follow(
         tokenizing=tokenize_slowly(subject.bundle, example, maker.limit) if is_text else None,
         choosing=None if config.encoder_only else choosing_from(logits[0].numpy(), example, maker),
         beam=beam,
+        growth=growth,
         uncut=model_size(subject.cut.whole, workload) if subject.cut else None,
         left_out=tuple(name for name in CHAPTERS if name not in wanted),
     )

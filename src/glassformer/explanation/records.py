@@ -13,6 +13,8 @@ from numpy.typing import NDArray
 from glassformer.config.model import ModelConfig, StackName
 from glassformer.config.optimizer import OptimizerConfig
 from glassformer.errors import UserError
+from glassformer.explanation.growth import Growth
+from glassformer.explanation.head_maps import HeadMaps
 from glassformer.explanation.intervention import Intervention
 
 if TYPE_CHECKING:
@@ -255,6 +257,8 @@ class Trace:
     tokenizing: "Tokenizing | None" = None
     choosing: "Choosing | None" = None
     beam: "BeamTree | None" = None
+    growth: Growth | None = None
+    heads: HeadMaps | None = None
     uncut: ModelSize | None = None  # of the model asked for, if a cut-down one ran in its place
     left_out: tuple[str, ...] = ()  # the chapters that were not asked for
     _by_name: dict[str, Step] = field(init=False)

@@ -11,6 +11,7 @@ from glassformer.explanation.narration import Story, figure, narrate, percent
 from glassformer.explanation.records import Guesses, LessonNote, Step, Trace, Training
 from glassformer.language import Language
 from glassformer.render.explain import screen
+from glassformer.render.explain.growth import show_growth
 from glassformer.render.explain.intervention import show_intervention
 from glassformer.render.explain.lines import adam_lines, verdict_label
 from glassformer.render.explain.panels import group_size, panels_of
@@ -47,6 +48,7 @@ def show_story(trace: Trace, language: Language, full: bool = False) -> None:
     show_verdict(trace.check.verdict, story.labels[verdict_label(trace)], "bold")
     if trace.training:
         _training(trace, trace.training, story)
+    show_growth(trace, story, full)
     _chapter(story, "parameters")
     counts = trace.parameters_by_component()
     screen.bars([(_place(trace, story, *key), n, f"{n:,}") for key, n in counts.items()])

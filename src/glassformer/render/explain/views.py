@@ -4,6 +4,8 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from glassformer.explanation.records import Trace
+from glassformer.render.explain.growth import growth_data
+from glassformer.render.explain.heads import heads_data
 from glassformer.render.explain.intervention import intervention_data
 from glassformer.render.explain.packing import Packer
 
@@ -18,11 +20,13 @@ VIEWS = (
     View("forward"),
     View("experts"),
     View("attention"),
+    View("maps", heads_data),
     View("prediction"),
     View("intervention", intervention_data),
     View("lens"),
     View("decoding"),
     View("training"),
+    View("growth", growth_data),
     View("check"),
     View("parameters"),
 )
