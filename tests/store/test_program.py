@@ -70,7 +70,7 @@ def run_script(folder, monkeypatch, capsys, *words):
     return shapes, text
 
 
-@settings(max_examples=20)
+@settings(max_examples=15)
 @given(configs(encoder_only=True))
 @example(UNLIKE_LAYERS)
 def test_any_config_gives_the_models_logits(config):

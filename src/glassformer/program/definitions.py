@@ -76,9 +76,8 @@ class _Definition:
         if not is_class:
             self.rows = _suite(f"def {name}({', '.join(inputs + settings)}):", [about, *forward])
             return
-        if kept := ", ".join(self.kept):
-            init.insert(0, Row(f"{', '.join(f'self.{x}' for x in self.kept)} = {kept}"))
-        init.insert(0, Row("super().__init__()"))
+        kept = [Row(f"self.{name} = {name}", group="kept") for name in self.kept]
+        init = [Row("super().__init__()"), *kept, *init]
         methods = [
             *_suite(f"def __init__({', '.join(['self', *settings])}):", init),
             Row(),
@@ -124,7 +123,7 @@ class _Definition:
         return self._parameter(line.when, {use: str(use in column) for use in self.uses}, owner)
 
     def _rows(self, column: Column, owner: str) -> list[Row]:
-        *_, line = column.values()  # cross-attention comes last, and has the most telling shapes
+        *_, (last, line) = column.items()  # cross-attention is last, and its shapes tell most
         if "Block(" in line.text:
             return self._loop(line)
 
@@ -145,7 +144,8 @@ class _Definition:
             }
             slots["arguments"] = callee.arguments(settings)
         code = line.text.format_map(slots).replace(", )", ")")
-        return [Row(code, line.shape, line.remark, line.group)]
+        width = self.parameters.get("width", {}).get(last, "width").replace(" * ", "·")
+        return [Row(code, line.shape.replace(f" {width})", " width)"), line.remark, line.group)]
 
     def arguments(self, settings: dict[str, str]) -> str:
         """A first setting that has a name of its own needs no keyword."""
@@ -215,7 +215,7 @@ def _returning(rows: list[Row], result: str) -> list[Row]:
 def _by_layer(values: Sequence[str]) -> str:
     """An expression in `layer` that has these values."""
     kinds = sorted(dict.fromkeys(values), key=_OFF.__contains__)
-    if len(kinds) > 3 and values[-1][0].isdigit():
+    if len(kinds) > 2 and values[-1][0].isdigit():
         first = float(f"{float(values[-1]) * len(values):.15g}")
         known = [(n, float(x)) for n, x in enumerate(values, 1) if x not in _OFF]
         if all(math.isclose(x, first / n, rel_tol=1e-14) for n, x in known):

@@ -87,6 +87,8 @@ def condition_of(node: Node, line: str = "") -> str:
         return "window" if "{window}" in line else "P" if " P" in line else "causal"
     if node.operation == "rotate" and line:
         return "slowed" if node.config.rope_scaling else "usual"
+    if node.operation == "scores":
+        return "scaled" if "{scale}" in line else "unscaled"
     if node.operation == "distance_bias":
         return f"in_{node.stack}"
     is_rope = node.topic in ("rotate", "position_heads", "joined")

@@ -182,7 +182,7 @@ def _attention(nodes: Sequence[Node], prefix: str, constants: Constants) -> Part
     is_shared = name == "Attention" and config.has_encoder  # by self-attention and cross-attention
     if is_shared:
         scribe.part.forward.append(Line("M = X if M is None else M", remark="variables.M"))
-    for node in _like_with_like(nodes):
+    for node in nodes if name == "LatentAttention" else _like_with_like(nodes):
         scribe.add(node, "M" * (is_shared and node.topic in ("key", "value")))
     return scribe.part
 
