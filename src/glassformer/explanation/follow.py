@@ -1,6 +1,8 @@
 """Follow one example through one model: forward, checked, decoded, and then trained on."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -24,7 +26,7 @@ from glassformer.explanation.experiment import Experiment
 from glassformer.explanation.outline import Outline, departures_at_depth, depths_of, nodes_of
 from glassformer.explanation.prediction import likeliest
 from glassformer.explanation.recording import recording
-from glassformer.explanation.records import Array, Check, LessonNote, Step, Trace
+from glassformer.explanation.records import Array, Check, Example, LessonNote, Step, Trace
 from glassformer.explanation.revisiting import revisit
 from glassformer.explanation.steps import costs_as_measured, costs_by_formula, steps_of
 from glassformer.explanation.subject import LessonModel, free_bytes
@@ -64,31 +66,33 @@ def follow(
     # What a change freezes stays frozen, unless that leaves nothing to show a training step on.
     if is_stock or not any(tensor.requires_grad for tensor in model.parameters()):
         model.requires_grad_()
-    if is_stock:
-        return _follow(subject, changed, is_stock, text, target, language, wanted, ablations)
-    require_runs(model)
-    with blaming("The changed model cannot be explained"):
-        return _follow(subject, changed, is_stock, text, target, language, wanted, ablations)
+    if not is_stock:
+        require_runs(model)
+    with nullcontext() if is_stock else blaming("The changed model cannot be explained"):
+        maker = ExampleMaker(subject, language, is_stock)
+        example = maker.make(text, target)
+        trace = _follow(subject, changed, maker, example, wanted, ablations)
+    if "tokenizing" in wanted and isinstance(text, str | None):  # ids need no tokenizer
+        trace = replace(trace, tokenizing=tokenize_slowly(subject.bundle, example, maker.limit))
+    mentioned = _mentioned(trace)
+    return replace(trace, token_names=dict(zip(mentioned, maker.name_each(mentioned), strict=True)))
 
 
 def _follow(
     subject: LessonModel,
     changed: Departures,
-    is_stock: bool,
-    text: Text | Continued | None,
-    target: Text | None,
-    language: Language,
+    maker: ExampleMaker,
+    example: Example,
     wanted: Collection[str],
     ablations: Sequence[Ablation],
 ) -> Trace:
-    model, config = subject.model, subject.model.config
-    maker = ExampleMaker(subject, language, is_stock)
-    example = maker.make(text, target)
+    model, config, is_stock = subject.model, subject.model.config, maker.is_stock
     batch = as_batch(example).to(next(model.parameters()).device)
     source_seq = len(example.source.ids) if example.source else None
     workload = Workload(seq=len(example.inputs.ids), source_seq=source_seq, attention="explicit")
     _require_room(config, workload, nodes_of(model))
 
+    # Forward.
     if is_stock and CORES["explicit"] in map(type, model.modules()):
         switch_cores(model, "fused", changed)  # so that the check covers both cores
     experiment = Experiment(model, changed, ablations, example, maker)
@@ -101,16 +105,18 @@ def _follow(
     _require_finite(captured, is_stock)
     costs = costs_by_formula(config, workload) if is_stock else costs_as_measured(captured)
     steps = written_out(steps_of(model, captured, costs), model, outline)
+    probabilities = captured["probabilities"].value[0]
+    columns = _likeliest_columns(probabilities)
+    drawn = _drawn_weights(steps, model.state_dict(), columns)
+
+    # Backward, and both checks.
     chapters = Chapters(model, batch, logits, is_stock)
     if goes_back:
         chapters.run_backward(outline, captured, free_bytes(batch.ids.device))
     verdict = check(model, outline, captured, logits, choices) if "check" in wanted else Check()
-    probabilities = captured["probabilities"].value[0]
-    guesses = likeliest(probabilities if is_stock else logits[0].softmax(dim=-1))
-    columns = _likeliest_columns(probabilities)
-    drawn = _drawn_weights(steps, model.state_dict(), columns)
-
     backward = chapters.backward(verdict, columns) if "backward" in wanted else None
+
+    # The chapters that run the model again.
     free, intervention = free_bytes(batch.ids.device), experiment.outcome(logits)
     with experiment.running():
         lens = chapters.lens(outline.calls) if "lens" in wanted else None
@@ -118,46 +124,50 @@ def _follow(
         beam = chapters.beam(example, maker) if "beam" in wanted else None
         training = chapters.training(free, subject.shares_weights) if "training" in wanted else None
     growth = revisit(subject, example, maker, ablations) if "growth" in wanted else None
+
     notes = [*experiment.notes(), *subject.notes(workload), *maker.notes, *chapters.notes]
     if changed and subject.cut:
         notes.insert(1, LessonNote("cut_changed"))
-    kernel = None if is_stock else edited_core(model)
-    if kernel and CORES[kernel] not in map(type, model.modules()):
-        facts = {"core": CORES[kernel].__name__, "kernel": kernel}
-        notes.insert(0, LessonNote("unused_core", facts))
-
-    decoded = [decoding.token, decoding.following] if decoding else []
-    guessed = [*guesses.ids.flat, *(lens.ids.flat if lens else ())]
-    guessed += growth.guesses.ids.flat if growth else ()
-    guessed += intervention.mentioned if intervention else ()
-    is_text = "tokenizing" in wanted and isinstance(text, str | None)  # ids need no tokenizer
-    mentioned = list({*columns, *decoded, *map(int, guessed)})
     return Trace(
         model=name_of_model(subject.name),
         config=config,
         depths=depths_of(model),
         departures=changed,
         example=example,
-        notes=notes,
+        notes=notes if is_stock else [*_unused_core(model), *notes],
         steps=steps,
         values={name: each.value.numpy() for name, each in captured.items()},
         weights=drawn,
         columns=columns,
-        token_names=dict(zip(mentioned, maker.name_each(mentioned), strict=True)),
+        token_names={},
         check=verdict,
-        guesses=guesses,
+        guesses=likeliest(probabilities if is_stock else logits[0].softmax(dim=-1)),
         lens=lens,
         decoding=decoding,
         backward=backward,
         training=training,
         intervention=intervention,
-        tokenizing=tokenize_slowly(subject.bundle, example, maker.limit) if is_text else None,
         choosing=None if config.encoder_only else choosing_from(logits[0].numpy(), example, maker),
         beam=beam,
         growth=growth,
         uncut=model_size(subject.cut.whole, workload) if subject.cut else None,
         left_out=tuple(name for name in CHAPTERS if name not in wanted),
     )
+
+
+def _unused_core(model: Transformer) -> Iterator[LessonNote]:
+    if (kernel := edited_core(model)) and CORES[kernel] not in map(type, model.modules()):
+        yield LessonNote("unused_core", {"core": CORES[kernel].__name__, "kernel": kernel})
+
+
+def _mentioned(trace: Trace) -> list[int]:
+    """Every token that a chapter shows, and that therefore needs a name."""
+    ids = [*trace.columns, *(trace.intervention.mentioned if trace.intervention else ())]
+    if trace.decoding:
+        ids += trace.decoding.token, trace.decoding.following
+    for guesses in (trace.guesses, trace.lens, trace.growth and trace.growth.guesses):
+        ids += guesses.ids.flat if guesses else ()
+    return list(set(map(int, ids)))
 
 
 def _run_as_usual(model: Transformer, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
