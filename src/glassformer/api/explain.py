@@ -19,7 +19,7 @@ from glassformer.explanation.follow import follow
 from glassformer.explanation.narration import narrate
 from glassformer.explanation.records import Trace
 from glassformer.explanation.subject import AnyModel, LessonModel, open_subject
-from glassformer.language import Language, as_language
+from glassformer.language import Language, as_language, in_language
 from glassformer.render.explain.page import SIGNATURE, framed_page, page
 
 
@@ -111,6 +111,7 @@ class Explanation(Trace):
         return framed_page(self, self.lang)
 
 
+@in_language
 def explain(
     model: AnyModel = "walkthrough",
     text: Text | Continued | None = None,
