@@ -219,6 +219,7 @@ def test_bad_and_oversized_requests_get_clear_errors(served):
         ({"messages": HELLO, "top_logprobs": 2}, "needs 'logprobs'"),
         ({"messages": HELLO, "max_tokens": 1, "max_completion_tokens": 2}, "differ"),
         ({"messages": HELLO, "chat_template_kwargs": {"chat_template": "a"}}, "not support"),
+        ({"messages": HELLO, "chat_template_kwargs": {"enable_thinking": True}}, "template has no"),
     ]
     for body, words in cases:
         path = "/v1/chat/completions" if "messages" in str(body) else "/v1/completions"

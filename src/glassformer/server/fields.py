@@ -1,10 +1,12 @@
 """A request's JSON -> a checked record. No field is ever ignored."""
 
+import asyncio
 from collections.abc import Mapping
 from typing import Any, ClassVar, Self
 
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 from pydantic_core import ErrorDetails, from_json
+from starlette.requests import Request
 
 from glassformer.phrases import Phrase
 from glassformer.server.refusal import Refusal
@@ -13,13 +15,18 @@ from glassformer.server.refusal import Refusal
 class Fields(BaseModel):
     """A null is the same as leaving its field out."""
 
-    model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False, defer_build=True)
+    model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
 
     # Fields that we do not support, each with the values at which it asks for nothing.
     neutral: ClassVar[Mapping[str, tuple[Any, ...]]] = {}
 
     @classmethod
-    def read(cls, body: bytes) -> Self:
+    async def read(cls, request: Request) -> Self:
+        """In another thread, since a large one takes a second."""
+        return await asyncio.to_thread(cls._parse, await request.body())
+
+    @classmethod
+    def _parse(cls, body: bytes) -> Self:
         try:
             given = from_json(body)
         except ValueError as error:

@@ -33,6 +33,10 @@ def chat_rows(served: ServedModel, request: ChatRequest) -> list[Continuation]:
         return _rows(plan, [_ids_of(plan, _source_in(asked, served), "messages")], request.n)
     plan = chat_plan(served.bundle, request.sampling(), served.note)
     _require_readable(plan, sum(len(x) for each in messages for x in each.values()), "messages")
+    can_think = "enable_thinking" in (plan.tokenizer.chat_template or "")
+    if request.chat_template_kwargs.enable_thinking and not can_think:
+        message = Phrase("This model's chat template has no 'enable_thinking'. Leave it out.")
+        raise Refusal(message, "chat_template_kwargs", "unsupported_parameter")
     [encoded] = encode_conversations(plan.tokenizer, [asked], prompt=True)
     # A template leaves out earlier reasoning on purpose.
     if dropped := sorted(encoded.dropped.keys() - {"reasoning"}):

@@ -1,5 +1,6 @@
 """OpenAI's routes, under /v1."""
 
+import asyncio
 import time
 from collections.abc import Iterator
 
@@ -38,7 +39,7 @@ class Protocol:
         return JSONResponse(self.card)
 
     async def complete(self, request: Request) -> Response:
-        asked = CompletionRequest.read(await request.body())
+        asked = await CompletionRequest.read(request)
 
         def start() -> list[Choice]:
             rows, decode = completion_rows(self.served, asked), self.served.bundle.tokenizer.decode
@@ -50,7 +51,7 @@ class Protocol:
         return await self._answer(reply, write(self.served, choices, asked.echo, asked.stream))
 
     async def chat(self, request: Request) -> Response:
-        asked = ChatRequest.read(await request.body())
+        asked = await ChatRequest.read(request)
 
         def start() -> list[Choice]:
             rows = chat_rows(self.served, asked)
@@ -66,4 +67,5 @@ class Protocol:
         job = self.worker.queue(steps)
         if reply.request.stream:
             return StreamingResponse(reply.events(job), media_type="text/event-stream")
-        return JSONResponse(await reply.whole(job))
+        pieces = [piece async for step in job for piece in step]
+        return await asyncio.to_thread(lambda: JSONResponse(reply.whole(pieces)))

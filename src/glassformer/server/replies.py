@@ -25,11 +25,10 @@ class CompletionReply:
         name = f"{self.id_prefix}-{uuid.uuid4().hex}"
         self.heading = {"id": name, "created": int(time.time()), "model": model}
 
-    async def whole(self, steps: AsyncIterable[list[Piece]]) -> Json:
+    def whole(self, pieces: Sequence[Piece]) -> Json:
         wholes = [Piece(index) for index in range(len(self.rows))]
-        async for pieces in steps:
-            for piece in pieces:
-                wholes[piece.index].extend(piece)
+        for piece in pieces:
+            wholes[piece.index].extend(piece)
         choices = [self._choice(whole, self.content(whole.text)) for whole in wholes]
         return self.heading | {
             "object": self.whole_kind,

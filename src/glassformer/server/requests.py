@@ -145,6 +145,5 @@ class ChatRequest(GenerationRequest):
             message = Phrase("'max_tokens' and 'max_completion_tokens' differ. Give one of them.")
             raise Refusal(message, "max_tokens")
         n_top = self.top_logprobs if self.logprobs else None
-        return Sampling.among(
-            vars(self) | {"max_tokens": next(iter(limits), None), "logprobs": n_top}
-        )
+        limit = next(iter(limits), None)
+        return Sampling.among(vars(self) | {"max_tokens": limit, "logprobs": n_top})

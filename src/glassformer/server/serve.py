@@ -7,7 +7,7 @@ import threading
 import time
 import warnings
 from contextvars import copy_context
-from functools import lru_cache
+from functools import lru_cache, partial
 from html import escape
 from pathlib import Path
 from typing import Self
@@ -26,6 +26,7 @@ from glassformer.language import localizing, speaking
 from glassformer.phrases import Phrase
 from glassformer.server.defaults import HOST, PORT
 from glassformer.server.guard import Guard
+from glassformer.server.page import LivePage
 from glassformer.server.protocol import Protocol
 from glassformer.server.refusal import Refusal
 from glassformer.server.served import ServedModel, open_served
@@ -41,7 +42,7 @@ class Server:
         self.url = f"http://{HOST}:{self.port}"
         self._worker = Worker()
         app = Starlette(
-            routes=Protocol(served, self._worker).routes,
+            routes=[*LivePage(served, self._worker).routes, *Protocol(served, self._worker).routes],
             exception_handlers={
                 UserError: _refuse,
                 Exception: _refuse,
@@ -59,8 +60,8 @@ class Server:
             timeout_graceful_shutdown=1,
         )
         self._http = uvicorn.Server(config)
-        run = copy_context().run, (self._http.run, [listener])  # in the present language
-        self._thread = threading.Thread(None, run[0], "glassformer server", run[1], daemon=True)
+        run = partial(copy_context().run, self._http.run, [listener])  # in the present language
+        self._thread = threading.Thread(target=run, name="glassformer server", daemon=True)
         self._worker.thread.start()
         self._thread.start()
         atexit.register(self.stop)
@@ -79,7 +80,7 @@ class Server:
         self._worker.stop()
         self._http.should_exit = True
         self._thread.join()
-        self._worker.thread.join()
+        self._worker.thread.join(timeout=2)  # a pass through the model cannot be cut short
 
     def __enter__(self) -> Self:
         return self

@@ -1,6 +1,6 @@
 """The one model that a server holds, opened before the first request."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from glassformer.api.explain import hold
@@ -8,7 +8,7 @@ from glassformer.costing.commands import ModelArguments
 from glassformer.decode.engines import JobSize, load_to_decode, open_engine
 from glassformer.edits.apply import Edit, as_edit
 from glassformer.errors import UserError
-from glassformer.explanation.subject import AnyModel, LessonModel
+from glassformer.explanation.subject import AnyModel, LessonModel, task_of
 from glassformer.phrases import Phrase
 from glassformer.server.refusal import Refusal
 from glassformer.store.bundle import Bundle
@@ -71,12 +71,13 @@ def open_served(
     elif quantize and location:
         writer = load_to_decode(model, device, quantize, edit)
         try:
-            subject = hold(model, "cpu", edit)
+            subject = replace(hold(model, "cpu", edit), snapshots=())  # no request opens a file
         except UserError as error:  # it may fit in int8 alone
             note(subject := str(error))
     else:
         writer = load(model, device, edit=edit)
-        subject = LessonModel(name, writer.model, writer)
+        task = task_of(location.values) if location else ""
+        subject = LessonModel(name, writer.model, writer, task=task)
         if writer.model.config.encoder_only:
             writer = Phrase(
                 "{name} is an encoder alone. It fills in masked words and writes no text, so only "

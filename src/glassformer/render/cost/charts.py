@@ -10,6 +10,7 @@ from html import escape
 from itertools import accumulate, groupby
 from typing import get_args
 
+from glassformer.abandoning import stop_if_abandoned
 from glassformer.costing.fit import Axis, largest
 from glassformer.costing.hardware import GPU
 from glassformer.costing.job import Job
@@ -111,6 +112,7 @@ def _growth_chart(
     sizes = sorted({1, now, crossing, *evenly} - {0})
 
     def place(name: str, size: int) -> Point:
+        stop_if_abandoned()
         return 100 * size / right, _y(gpu.needed_for(curves[name](size)), top)
 
     tones = dict(zip(curves, _LINE_TONES, strict=False))

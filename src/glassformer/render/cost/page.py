@@ -36,7 +36,8 @@ def styled(main: str) -> str:
     return f'<div class="glassformer-cost"><style>{style}</style><main>{main}</main></div>'
 
 
-def fragment(report: AnyReport, lang: str) -> str:
+def fragment(report: AnyReport, lang: str, with_growth: bool = True) -> str:
+    """The charts of growth cost the job at dozens of sizes, which is most of the work."""
     say = Wording(lang)
     first, *rest = outline.sections(report, say, working=True)
     parts = [*map(block_html, first.blocks)]
@@ -45,7 +46,7 @@ def fragment(report: AnyReport, lang: str) -> str:
         if section.key == "training" and not isinstance(report, ServingReport):
             parts.append(charts.timeline_chart(_levels(report), say))
         parts += map(block_html, section.blocks)
-        if section is rest[0]:
+        if section is rest[0] and with_growth:
             parts.append(_growth_charts(report, say))
     return styled(
         f"<h1>{escape(report.name)}</h1>"
