@@ -30,6 +30,13 @@ MODELS = ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"]
 # Mixtures that fit a laptop, with a few wide experts and with many narrow ones, and a dense model.
 _WIDTHS = {"hidden_size": 1024, "num_attention_heads": 16, "num_key_value_heads": 4, "head_dim": 64}
 SHAPES = {
+    # Llama 3.2 1B's blocks.
+    "random-1b": (
+        "llama",
+        {"hidden_size": 2048, "num_hidden_layers": 16, "intermediate_size": 8192}
+        | {"num_attention_heads": 32, "num_key_value_heads": 8, "tie_word_embeddings": True}
+        | {"max_position_embeddings": 8192, "rope_theta": 500_000.0},
+    ),
     "random-mixtral": ("mixtral", _WIDTHS | {"num_hidden_layers": 6, "intermediate_size": 3584}),
     "random-qwen3-moe": (
         "qwen3_moe",
@@ -74,7 +81,9 @@ def with_random_weights(shape, folder):
         )
         config = transformers.AutoConfig.for_model(family, vocab_size=len(tokenizer), **settings)
         torch.manual_seed(0)
-        transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+        transformers.AutoModelForCausalLM.from_config(config, dtype="bfloat16").save_pretrained(
+            folder
+        )
         tokenizer.save_pretrained(folder)
     return folder
 

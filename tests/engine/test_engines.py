@@ -157,7 +157,7 @@ def test_adapters_faster_equals_and_training_mode_keep_the_kernels(quantize):
 
 
 def test_a_stock_model_without_kernels_has_the_faster_equals_in_a_twin():
-    model = (bundle := bundle_of("tiny-llama")).model.bfloat16().train()
+    model = (bundle := bundle_of("tiny-llama")).model.double().train()
     twin = open_engine(bundle).model
     assert type(twin.decoder.norm) is FastRMSNorm and not twin.decoder.training
     assert type(model.decoder.norm) is RMSNorm and model.decoder.training
@@ -195,8 +195,8 @@ def test_the_recorder_refuses_experts_that_differ_in_more_than_their_weights():
 
 
 def test_an_unknown_quantization_is_refused():
-    with pytest.raises(UserError, match="int8"):
-        open_engine(bundle_of(), "int4")
+    with pytest.raises(UserError, match="int8, int4"):
+        open_engine(bundle_of(), "int2")
 
 
 def test_int8_copes_with_a_channel_that_is_far_louder_than_the_rest():

@@ -1,8 +1,11 @@
 """Every engine against the model's plain forward pass, which has no cache, padding or batch."""
 
+import copy
+import math
 import random
 from functools import reduce
 
+import gguf
 import numpy as np
 import pytest
 import torch
@@ -13,10 +16,12 @@ from strategies import configs, random_model
 from glassformer.config.model import ModelConfig
 from glassformer.decode import graphed
 from glassformer.decode.eager import EagerEngine
-from glassformer.decode.fast import workspace
+from glassformer.decode.fast import native, workspace
 from glassformer.decode.fast.engine import FastEngine
-from glassformer.decode.fast.quantize import to_int8
+from glassformer.decode.fast.layout import Format
+from glassformer.decode.fast.quantize import quantize
 from glassformer.decode.fast.record import mechanism_without_kernel, record
+from glassformer.decode.fast.rounding import shapes_of
 from glassformer.decode.graphed import GraphedEngine, can_be_graphed
 from glassformer.errors import UserError
 from glassformer.model.experts import Choice
@@ -27,10 +32,14 @@ def fp32(model):
     return FastEngine(model.config, record(model))
 
 
-def int8(model):
+def int8(model, format=Format.INT8):
     steps = record(model)
-    to_int8(model, steps)
+    quantize(model, steps, format)
     return FastEngine(model.config, steps)
+
+
+def int4(model):
+    return int8(model, Format.INT4)
 
 
 ENGINES = [EagerEngine, GraphedEngine, fp32]
@@ -123,24 +132,80 @@ def test_int8_stays_near(config, seed):
     check_session(int8(model), model, seed, 0.06)
 
 
-@settings(max_examples=12)
-@given(configs(), st.integers(0, 99))
-def test_int8_is_the_model_with_the_weights_that_its_codes_stand_for(config, seed):
-    model = with_choices_fixed(random_model(widened(for_kernels(config))))
+def levels_of(fields, n_rows):
+    """The codes as numbers, one row for each of the matrix's."""
+    codes = fields["codes"]
+    if "run_scales" not in fields:
+        return codes.float()
+    nibbles = torch.stack([codes & 15, codes >> 4], dim=-2) - 8.0  # panel, run, 4, row, 2, 4
+    scaled = nibbles * fields["run_scales"][:, :, None, :, None, None]
+    return scaled.permute(0, 3, 1, 2, 4, 5).flatten(2).flatten(0, 1)[:n_rows]
+
+
+def with_weights_of_its_codes(model, format):
     steps = record(model)
     layers = [(x.settings.get("weight"), x) for step in steps for x in step.experts or [step]]
-    to_int8(model, steps)
+    quantize(model, steps, format)
     linears = {x.weight: x for x in model.modules() if isinstance(x, torch.nn.Linear)}
     hadamard = reduce(torch.kron, [torch.tensor([[1.0, 1], [1, -1]])] * 5)
     for weight, step in layers:
-        if (codes := step.settings.get("codes")) is not None:
-            unmixed = (codes.float().view(-1, 32) @ hadamard).view_as(codes)[:, : weight.shape[1]]
-            weight.data = (
-                unmixed * step.settings["row_scales"][:, None] * step.settings["column_scales"]
-            )
-            if "bias" in step.settings:
-                linears[weight].bias = torch.nn.Parameter(step.settings["bias"])
-    check_session(FastEngine(model.config, steps), model, seed, 1e-3)
+        if "codes" in (fields := step.settings):
+            levels = levels_of(fields, len(weight))
+            unmixed = (levels.reshape(-1, 32) @ hadamard).view_as(levels)[:, : weight.shape[1]]
+            weight.data = unmixed * fields["row_scales"][:, None] * fields["column_scales"]
+            if "bias" in fields:
+                linears[weight].bias = torch.nn.Parameter(fields["bias"])
+    return FastEngine(model.config, steps)
+
+
+# In int4 the inputs are rounded too, to 8 bits.
+@pytest.mark.parametrize(("format", "tolerance"), [(Format.INT8, 1e-3), (Format.INT4, 0.05)])
+@settings(max_examples=7)
+@given(configs(), st.integers(0, 99))
+def test_a_quantized_engine_is_the_model_that_its_codes_stand_for(format, tolerance, config, seed):
+    model = with_choices_fixed(random_model(widened(for_kernels(config))))
+    check_session(with_weights_of_its_codes(model, format), model, seed, tolerance)
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+def test_int4_with_long_rows_of_awkward_sizes(threads, monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+    monkeypatch.setattr(workspace, "_PRODUCTS_PER_THREAD", 1)
+    model = with_choices_fixed(random_model(ODD.replace(experts=EXPERTS)))
+    engine = with_weights_of_its_codes(model, Format.INT4)
+    check_session(engine, model, 0, 0.03, longest_feed=330, n_feeds=3)
+
+
+def test_int4_is_nearer_to_a_matrix_than_llama_cpps_q4_0_in_fewer_bytes():
+    model = random_model(ODD.replace(d_model=256, n_layers=1, tie_embeddings=False))
+    weight = model.head.weight.detach().clone()
+    kind = gguf.GGMLQuantizationType.Q4_0
+    packed = gguf.quantize(weight.numpy(), kind)
+    their_error = (torch.from_numpy(gguf.dequantize(packed, kind)) - weight).norm()
+    with_weights_of_its_codes(model, Format.INT4)
+    assert (model.head.weight - weight).norm() < their_error
+    shapes = shapes_of(4096, 4096, Format.INT4).values()
+    n_bytes = sum(math.prod(shape) * dtype.itemsize for shape, dtype in shapes)
+    assert n_bytes / 4096**2 < packed.nbytes / weight.numel()
+
+
+@pytest.mark.parametrize("make", [int8, int4])
+def test_a_damaged_weight_is_not_rounded_away(make):
+    model = random_model(ODD.replace(n_layers=1))
+    model.decoder.blocks[0].ffn.down.weight.data[5, 7] = torch.nan
+    assert np.isnan(make(model).start(1).feed([[1, 2]])).all()
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_16_bit_weights_give_the_bits_that_they_give_when_widened_first(dtype):
+    narrow = random_model(ODD.replace(n_encoder_layers=1, experts=EXPERTS)).to(dtype)
+    narrow.head.weight.data[0, :3] = torch.tensor([6e-8, -1e-6, 60_000])  # fp16's extremes
+    engines = fp32(narrow), fp32(copy.deepcopy(narrow).float())
+    for n in (1, 3, 30):  # each takes another way through the kernel
+        found = [x.start(1, [[4, 5]]).feed([list(range(n))]) for x in engines]
+        assert np.array_equal(*found)
+    held = {x.data_ptr() for x in engines[0].programs["head"].tensors}
+    assert narrow.head.weight.data_ptr() in held or not native.reads_fp16()
 
 
 @pytest.mark.parametrize("threads", [1, 3])
@@ -204,7 +269,7 @@ def test_a_router_that_gives_nan_gives_logits_of_nan():
     assert np.isnan(fp32(model).start(2).feed([[1, 2], [3]])).all()
 
 
-@pytest.mark.parametrize("make", [fp32, int8])
+@pytest.mark.parametrize("make", [fp32, int8, int4])
 def test_a_rows_logits_do_not_depend_on_its_neighbours_by_a_single_bit(make):
     config = ODD.replace(n_encoder_layers=1, experts=EXPERTS, rope_scaling=LONG_ROPE)
     engine = make(random_model(config))

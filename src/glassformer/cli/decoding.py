@@ -39,7 +39,12 @@ Logprobs = Annotated[
     typer.Option(metavar="N", help="In JSON, each token's log-probability, and the N likeliest."),
 ]
 Batch = Annotated[int, typer.Option(help="How many prompts run together.")]
-Quantize = Annotated[str | None, typer.Option(help="int8: faster on a CPU, and nearly the same.")]
+Quantize = Annotated[
+    str | None,
+    typer.Option(
+        help="On a CPU. int8 is faster and nearly the same; int4 is fastest, and less exact."
+    ),
+]
 
 
 def stop_strings(typed: list[str] | None) -> list[str]:

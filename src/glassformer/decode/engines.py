@@ -1,12 +1,13 @@
 """Which engine runs a model."""
 
 import warnings
+from contextlib import suppress
+from os import PathLike
 from pathlib import Path
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
-from torch import Tensor
 
 from glassformer.config.model import ModelConfig
 from glassformer.decode.eager import EagerEngine
@@ -15,12 +16,19 @@ from glassformer.decode.fast.engine import FastEngine
 from glassformer.decode.fast.record import mechanism_without_kernel, record
 from glassformer.decode.fast.steps import RecordedStep, Unrecordable
 from glassformer.decode.memory import needing_memory
+from glassformer.decode.quantized import (
+    format_name,
+    only_format,
+    quantize_for_good,
+    quantized_engine,
+    require_cpu,
+)
 from glassformer.decode.state import Engine
 from glassformer.edits.apply import Edit
 from glassformer.edits.code import while_code_is_unchanged
+from glassformer.edits.copying import copy_of
 from glassformer.edits.departures import Departures, departures
-from glassformer.errors import UserError, unknown_name
-from glassformer.faster.stand_in import faster_twin, shallow_copy
+from glassformer.faster.stand_in import faster_twin
 from glassformer.model.cache import KVCache
 from glassformer.model.devices import pick_device
 from glassformer.model.nf4 import nf4_sizes
@@ -28,6 +36,7 @@ from glassformer.model.transformer import Transformer
 from glassformer.phrases import Phrase
 from glassformer.store.bundle import Bundle
 from glassformer.store.load import load, load_companions, load_edited, locate_trained
+from glassformer.store.tensors import identity_of
 from glassformer.text.files import Notify
 
 # A first job waits for the kernels if it would take longer than this without them. That is twice
@@ -35,8 +44,8 @@ from glassformer.text.files import Notify
 LONG_JOB_SECONDS = 12.0
 _REMEDY = "Use a smaller one, or --quantize int8 on the CPU."
 
-# Each model's int8 engine, with the checksums of the tensors that it was made from.
-_quantized: WeakKeyDictionary[Transformer, tuple[list[int], FastEngine]] = WeakKeyDictionary()
+_READ_AS_STORED = (torch.float32, torch.bfloat16, torch.float16)
+
 # Each model's steps, with all that they depend on.
 _recorded: WeakKeyDictionary[Transformer, tuple[object, list[RecordedStep]]] = WeakKeyDictionary()
 _code_version = while_code_is_unchanged(object)
@@ -62,20 +71,40 @@ def load_to_decode(
     quantize: str | None = None,
     edit: Edit | str | Path | None = None,
 ) -> Bundle:
-    """Like `load`. In int8 the bundle keeps no other weights, so it serves `open_engine` alone."""
-    if not _is_int8(quantize) or isinstance(model, Bundle):
+    """Like `load`, but the bundle serves `open_engine` alone.
+
+    On a CPU its weights stay as they are stored, and under `quantize` it keeps no others.
+    """
+    name = format_name(quantize)
+    is_folder = isinstance(model, str | PathLike)
+    if not (is_folder and (name or (edit is None and pick_device(device).type == "cpu"))):
         bundle = load(model, device, edit=edit)
         _require_decoder(bundle.model.config)
         return bundle
-    _require_cpu(pick_device(device or "cpu"))
+    assert not isinstance(model, Bundle)
+    if name:
+        require_cpu(name, pick_device(device or "cpu"))
     location = locate_trained(model)
     _require_decoder(location.config())
     dtype = torch.float32 if edit else None  # as stored, a large model is only mapped
-    network, _ = load_edited(location, torch.device("cpu"), dtype, edit=edit)
-    _require_stock(departures(network))
-    _quantized[network] = ([], _quantize(network))
-    network.to("meta").tie_weights()
-    return Bundle(network, *load_companions(location, network.config))
+    identity = None if edit or not name else identity_of(location)
+    network, applied = load_edited(location, torch.device("cpu"), dtype, edit=edit)
+    companions, changed = load_companions(location, network.config), departures(network)
+    if name:
+        quantize_for_good(network, changed, name, identity)
+    elif changed or not _can_use_kernels(network):
+        network.float()
+    return Bundle(network, *companions, applied)
+
+
+def _can_use_kernels(stock: Transformer) -> bool:
+    with suppress(Unrecordable):
+        return _are_read_as_stored(stock) and not nf4_sizes(stock) and bool(_steps_of(stock))
+    return False
+
+
+def _are_read_as_stored(model: Transformer) -> bool:
+    return all(x.is_cpu and x.dtype in _READ_AS_STORED for x in model.parameters())
 
 
 def open_engine(
@@ -108,9 +137,8 @@ def choose_engine(
 
     _require_decoder(model.config)
     weight = next(model.parameters())
-    if _is_int8(quantize) or (weight.is_meta and model in _quantized):
-        _require_stock(changed)
-        return _int8_engine(model)
+    if name := format_name(quantize) or only_format(model):
+        return quantized_engine(model, changed, name)
     if changed:
         return own_code(changed)
     if nf4_sizes(model):  # the other engines would hold its matrices unquantized
@@ -120,7 +148,7 @@ def choose_engine(
 
         if can_be_graphed(model.config):
             return GraphedEngine(faster_twin(model).eval())
-    if not weight.is_cpu or weight.dtype != torch.float32 or mechanism_without_kernel(model.config):
+    if not _are_read_as_stored(model) or mechanism_without_kernel(model.config):
         return EagerEngine(faster_twin(model).eval())
     try:
         steps = _steps_of(model)
@@ -128,7 +156,9 @@ def choose_engine(
         return own_code(error)
     if _has_kernels(model, size or JobSize(), note):
         return FastEngine(model.config, steps)
-    return WithoutKernels(faster_twin(model).eval())
+    # The kernels compute in fp32 whatever holds the weights, and a first job must agree with them.
+    is_narrow = any(x.dtype != torch.float32 for x in model.parameters())
+    return WithoutKernels(faster_twin(copy_of(model).float() if is_narrow else model).eval())
 
 
 class WithoutKernels(EagerEngine):
@@ -161,57 +191,3 @@ def _has_kernels(model: Transformer, size: JobSize, note: Notify) -> bool:
         note(Phrase("Decoding without the fast kernels: {error}", error=error))
         return False
     return True
-
-
-def _is_int8(quantize: str | None) -> bool:
-    if quantize is not None and quantize.lower() != "int8":
-        raise unknown_name(Phrase("quantization"), quantize, ["int8"])
-    return quantize is not None
-
-
-def _require_cpu(device: torch.device) -> None:
-    if device.type != "cpu":
-        raise UserError(
-            "int8 runs on the CPU, not on {device}. Use --device cpu, or no --quantize.",
-            device=device,
-        )
-
-
-def _require_stock(changed: Departures) -> None:
-    if changed:
-        raise _no_int8(changed)
-
-
-def _no_int8(reason: object) -> UserError:
-    return UserError(
-        "This model cannot run in int8: {reason}. Leave out --quantize.", reason=reason
-    )
-
-
-def _int8_engine(model: Transformer) -> FastEngine:
-    weight = model.head.weight
-    if not (weight.is_meta and model in _quantized):
-        _require_cpu(weight.device)
-        checksums = [_checksum(tensor) for tensor in model.state_dict().values()]
-        if model not in _quantized or _quantized[model][0] != checksums:
-            _quantized[model] = (checksums, _quantize(model))
-    return _quantized[model][1]
-
-
-def _checksum(tensor: Tensor) -> int:
-    """As quick as a sum, which would not notice rows or columns that change places."""
-    if tensor.ndim == 2:
-        tensor = tensor @ torch.arange(1, tensor.shape[1] + 1).cos().to(tensor.dtype)
-    return hash(tensor.float().numpy().tobytes())
-
-
-def _quantize(model: Transformer) -> FastEngine:
-    from glassformer.decode.fast.quantize import to_int8
-
-    try:
-        steps = record(model)
-        to_int8(shallow_copy(model).eval(), steps)
-        native.load()
-    except (Unrecordable, native.CompileError) as error:
-        raise _no_int8(error) from None
-    return FastEngine(model.config, steps)

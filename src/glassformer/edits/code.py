@@ -11,6 +11,8 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
+from glassformer import model
+
 Result = TypeVar("Result")
 
 _SHIPPED = (str(Path(__file__).parents[1]), str(Path(torch.__file__).parent))
@@ -49,7 +51,7 @@ class _Code:
     """
 
     def __init__(self) -> None:
-        ours = [sys.modules[name] for name in list(sys.modules) if name.startswith(_MODEL)]
+        ours = [x for x in list(vars(model).values()) if type(x) is ModuleType]
         values = [x for module in ours for x in vars(module).values() if type(x) is not ModuleType]
         classes = [x for x in values if isinstance(x, type) and issubclass(x, nn.Module)]
         for namespace in dict.fromkeys((*_TORCH_LAYERS, *classes, nn.functional)):
@@ -70,9 +72,6 @@ class _Code:
 def _has_users(code: _Code) -> bool:
     """A user's function may read variables that change at any time."""
     return any(map(_is_users, code.functions))
-
-
-_MODEL = "glassformer.model."
 
 
 def _is_shipped(function: Any) -> bool:

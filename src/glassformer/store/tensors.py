@@ -11,6 +11,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from glassformer import __version__
 from glassformer.errors import UserError
 from glassformer.phrases import Phrase
 from glassformer.store.files import WEIGHT_FILES, read_json, require_utf8_name
@@ -109,20 +110,35 @@ WeightFile = SafetensorsFile | PickleFile
 
 def open_weights(location: Location) -> dict[str, WeightFile]:
     """Each tensor's name, and the file to take it from."""
+    paths = _weight_paths(location)
+    kind = SafetensorsFile if ".safetensors" in paths[0].name else PickleFile
+    holders: dict[str, WeightFile] = {}
+    for shard in paths[1:] if paths[0].suffix == ".json" else paths:
+        file = kind(shard)
+        if repeated := holders.keys() & file.names.keys():
+            raise UserError(f"{location.name} has {min(repeated)} in two of its files.")
+        holders |= dict.fromkeys(file.names, file)
+    return holders
+
+
+def identity_of(location: Location) -> object:
+    """It changes whenever the weights do. None for an adapter, whose base may lie elsewhere."""
+    if location.is_adapted:
+        return None
+    facts = [path.stat() for path in _weight_paths(location)]
+    files = [(x.st_dev, x.st_ino, x.st_size, x.st_mtime_ns, x.st_ctime_ns) for x in facts]
+    return __version__, files, location.values
+
+
+def _weight_paths(location: Location) -> list[Path]:
+    """The one file, or an index and then its shards."""
     path = next(filter(None, map(location.file, WEIGHT_FILES)), None)
     if path is None:
         raise location.missing(
             Phrase("{name} has no weights: it lacks a model.safetensors.", name=location.name)
         )
     require_utf8_name(path)
-    kind = SafetensorsFile if ".safetensors" in path.name else PickleFile
-    holders: dict[str, WeightFile] = {}
-    for shard in _shards(location, path) if path.suffix == ".json" else [path]:
-        file = kind(shard)
-        if repeated := holders.keys() & file.names.keys():
-            raise UserError(f"{location.name} has {min(repeated)} in two of its files.")
-        holders |= dict.fromkeys(file.names, file)
-    return holders
+    return [path, *_shards(location, path)] if path.suffix == ".json" else [path]
 
 
 def _shards(location: Location, index: Path) -> list[Path]:

@@ -1,5 +1,6 @@
 """Tokens in, logits out: keeps track of rows, and hands their tokens to the programs."""
 
+import os
 from collections.abc import Sequence
 from itertools import chain
 from operator import add, sub
@@ -13,10 +14,13 @@ from glassformer.decode.fast.program import Program, make_programs
 from glassformer.decode.fast.steps import RecordedStep
 from glassformer.decode.fast.threads import side_by_side
 from glassformer.decode.fast.workspace import Workspace
+from glassformer.decode.guessing import GuessingState
 from glassformer.decode.state import Logits, Rows, check_rows
 from glassformer.errors import UserError
 
 CHUNK = 256  # tokens in one pass, which bounds the buffers and keeps them in the CPU's caches
+FEWEST_PRODUCTS_TO_GUESS = 2**22  # for a token. With fewer, looking for guesses costs too much
+NO_GUESSING = "GLASSFORMER_NO_GUESSING"  # it changes only the speed, so this is for timings
 
 Ints = NDArray[np.int64]
 # Tokens are described to the kernels in an array with a column for each field of `Token`.
@@ -29,9 +33,17 @@ class FastEngine:
 
     def __init__(self, config: ModelConfig, steps: list[RecordedStep]) -> None:
         self.config, self.programs = config, make_programs(steps)
+        work = self.programs["target"].products + self.programs["head"].products
+        self.guesses = work >= FEWEST_PRODUCTS_TO_GUESS and not os.environ.get(NO_GUESSING)
 
-    def start(self, n_rows: int, sources: Rows | None = None) -> "FastState":
-        return FastState(self, n_rows, sources)
+    def start(self, n_rows: int, sources: Rows | None = None) -> "FastState | GuessingState":
+        state = FastState(self, n_rows, sources)
+        if n_rows > 1 or not self.guesses:
+            return state
+        # A source may be quoted too, if its ids mean the same as the target's.
+        return GuessingState(
+            state, sources[0] if sources and not self.config.source_vocab_size else ()
+        )
 
 
 class FastState:
@@ -47,6 +59,7 @@ class FastState:
         self.decoder = Workspace(engine.programs["target"])
         self.head = Workspace(engine.programs["head"])
         self.rankers: dict[int, Workspace] = {}
+        self.newest = slice(None)  # the rows of the head's result that were handed out last
         self.lengths = [0] * n_rows
         self.ids: list[int] = []  # of each slot, if rows may have to be read again
         self.short_lengths = [each.original_context for each in config.scalings_by_length]
@@ -68,7 +81,30 @@ class FastState:
                 self.decoder.run(records[start : start + CHUNK])
                 hidden[rows] = self.decoder.result[lasts[rows] - start]
         self.head.run(hidden[: len(tokens)])
+        self.newest = slice(None)
         return self.head.result  # (B, V)
+
+    def feed_ahead(self, tokens: Sequence[int]) -> Logits:
+        """For a lone row. The logits are the first token's, and `next_logits` gives the others'."""
+        self.decoder.run(self._admit([tokens])[0])
+        self.head.run(self.decoder.result)
+        self.newest = slice(0, 1)
+        return self.head.result[self.newest]
+
+    def next_logits(self) -> Logits:
+        self.newest = slice(self.newest.stop, self.newest.stop + 1)
+        return self.head.result[self.newest]
+
+    def room(self) -> int:
+        """For tokens of a lone row, before the context ends or RoPE's speeds change."""
+        ends = (n for n in self.short_lengths if n >= self.lengths[0])
+        return min([self.config.context, *ends]) - self.lengths[0]
+
+    def forget(self, n: int) -> None:
+        """A lone row's last tokens."""
+        self.lengths[0] -= n
+        self.decoder.n_slots -= n
+        del self.ids[-n:]
 
     def select(self, rows: Sequence[int]) -> None:
         self.lengths, index = [self.lengths[row] for row in rows], np.array(rows, np.int64)
@@ -83,7 +119,7 @@ class FastState:
                 OpKind.LIKELIEST, "head", 2 * count + 1, (logits,), {"depth": logits.width}
             )
             self.rankers[count] = Workspace(Program([logits, rank], {}))
-        self.rankers[count].run(self.head.result)
+        self.rankers[count].run(self.head.result[self.newest])
         found = self.rankers[count].result
         values, ids, totals = found[:, :count], found[:, count:-1], found[:, -1:]
         return values - values[:, :1] - np.log(totals), ids.astype(np.int64)

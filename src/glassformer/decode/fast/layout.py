@@ -36,6 +36,16 @@ class OpKind(IntEnum):
     LINEAR = auto()
 
 
+class Format(IntEnum):
+    """How an op's matrix is held. H is Hadamard's matrix, which mixes each run of channels."""
+
+    FP32 = 0  # this and the next two are the model's own tensor, in `weight`
+    BF16 = auto()
+    FP16 = auto()
+    INT8 = auto()  # weight[i, j] = H(codes[i])[j] · row_scales[i] · column_scales[j]
+    INT4 = auto()  # likewise, where a code is (nibble − 8) · run_scales[i, j // RUN]
+
+
 class Floats(c_void_p):
     """The address of an array of float32."""
 
@@ -78,8 +88,9 @@ class Op(Structure):
         ("offset", c_float),  # added to a product, or to a norm's gains
         ("weight", Floats),
         ("bias", Floats),
-        # In int8, weight[i, j] is hadamard(codes[i])[j] · row_scales[i] · column_scales[j].
+        ("format", c_int64),
         ("codes", Codes),
+        ("run_scales", Codes),
         ("row_scales", Floats),
         ("column_scales", Floats),
         # Positions.
@@ -103,7 +114,11 @@ class Op(Structure):
     )
 
 
-RUN = 32  # channels that int8 mixes together. Rows of codes are padded to whole runs.
+RUN = 32  # channels that are mixed together. Rows of codes are padded to whole runs.
+# In int4 this many rows lie side by side, so that each lane of a register sums one of them. Codes
+# are (panel, run, 4, row, 4), with two channels that are 4 apart in the low and the high half of
+# each byte, and their scales are (panel, run, row).
+PANEL = 16
 SPARE_ROWS = 3  # a tile may read this many rows past the end of a buffer
 SPARE_FLOATS = 64  # and this many floats past the end of a cache
 

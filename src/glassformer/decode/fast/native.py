@@ -7,6 +7,7 @@ import atexit
 import ctypes
 import hashlib
 import os
+import platform
 import shutil
 import subprocess
 import sys
@@ -21,6 +22,7 @@ import llvmlite
 from llvmlite import binding as llvm
 
 ENTRY = "glassformer_work"
+IS_X86 = platform.machine().lower() in ("x86_64", "amd64")
 Work = Callable[[int, int], None]  # kernels.interpreter.work, which runs without the GIL
 
 
@@ -111,6 +113,16 @@ def processor() -> tuple[str, str]:
     with suppress(RuntimeError):  # some systems list no features
         return llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()
     return llvm.get_host_cpu_name(), ""
+
+
+def has_feature(name: str) -> bool:
+    return f"+{name}" in processor()[1].split(",")
+
+
+@cache
+def reads_fp16() -> bool:
+    """Whether an instruction widens it. Without one, LLVM would call a library."""
+    return has_feature("f16c") or not IS_X86
 
 
 def target_machine() -> Any:

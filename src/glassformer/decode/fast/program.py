@@ -10,8 +10,9 @@ from typing import get_args
 import torch
 from torch import Tensor
 
-from glassformer.decode.fast.layout import Op, OpKind
-from glassformer.decode.fast.steps import Phase, RecordedStep
+from glassformer.decode.fast.layout import Format, Op, OpKind
+from glassformer.decode.fast.native import reads_fp16
+from glassformer.decode.fast.steps import MATRIX_READERS, Phase, RecordedStep
 
 _PRODUCTS = (OpKind.LINEAR, OpKind.LIKELIEST)  # whose work is about width × depth
 _ACROSS_TOKENS = (OpKind.LINEAR, OpKind.ATTEND, OpKind.DISPATCH, OpKind.COLLECT)
@@ -24,7 +25,7 @@ def make_programs(steps: list[RecordedStep]) -> dict[Phase, "Program"]:
 
 
 class Program:
-    """One phase of a model. It points at the model's own tensors wherever they are float32."""
+    """One phase of a model. It points at the model's own matrices, as they are stored."""
 
     def __init__(self, steps: list[RecordedStep], homes: dict[RecordedStep, int]) -> None:
         self.widths: list[int] = []  # of the buffers. An input, if there is one, is the first.
@@ -42,8 +43,8 @@ class Program:
         self.tables = [(op, s.table) for op, s in zip(self.ops, ordered, strict=True) if s.table]
         self.n_positions, self._growing = 0, threading.Lock()
         self.deepest = max(op.depth for op in self.ops)
-        products = sum(op.width * op.depth for op in self.ops if op.kind in _PRODUCTS)
-        self.products_per_stage = products // len(stages)  # for one token
+        self.products = sum(op.width * op.depth for op in self.ops if op.kind in _PRODUCTS)
+        self.products_per_stage = self.products // len(stages)  # both for one token
 
     @torch.no_grad()
     def reach(self, n_positions: int, context: int) -> None:
@@ -77,7 +78,10 @@ class Program:
     def _op(self, step: RecordedStep, homes: dict[RecordedStep, int]) -> Op:
         inputs = dict(zip("xyz", (homes[x] for x in step.inputs), strict=False))
         op = Op(kind=step.kind, out=homes.get(step, 0), width=step.width, **inputs)
-        for name, value in step.settings.items():
+        settings = dict(step.settings)
+        if step.kind in MATRIX_READERS and (narrow := _narrow_format(settings.get("weight"))):
+            settings |= {"format": narrow, "weight": settings["weight"].detach().view(torch.int16)}
+        for name, value in settings.items():
             setattr(op, name, self._address(value) if isinstance(value, Tensor) else value)
         if step.experts:
             self.experts.append((Op * op.n_experts)(*(self._op(x, homes) for x in step.experts)))
@@ -88,6 +92,12 @@ class Program:
         tensor = tensor.detach()
         self.tensors.append((tensor.float() if tensor.is_floating_point() else tensor).contiguous())
         return self.tensors[-1].data_ptr()
+
+
+def _narrow_format(weight: Tensor | None) -> Format | None:
+    if weight is None or weight.itemsize != 2:
+        return None
+    return Format.BF16 if weight.dtype == torch.bfloat16 else Format.FP16 if reads_fp16() else None
 
 
 def _arrange(steps: list[RecordedStep]) -> list[list[RecordedStep]]:

@@ -10,6 +10,7 @@ from glassformer.decode.fast.layout import OpKind
 from glassformer.phrases import Phrase
 
 Phase = Literal["source", "target", "head"]  # run for each source token, target token, or row
+MATRIX_READERS = (OpKind.LINEAR, OpKind.EMBED)
 
 
 class Unrecordable(Exception):

@@ -13,13 +13,13 @@ from glassformer.decode.fast.kernels.language import (
 from glassformer.decode.fast.kernels.tiles import (
     AHEAD,
     COLUMNS,
-    LANES,
     ROWS,
     VECTORS,
     dot_tile,
     mix_tile,
     tile_rows,
 )
+from glassformer.decode.fast.kernels.vectors import LANES
 from glassformer.decode.fast.layout import SPARE_FLOATS
 
 

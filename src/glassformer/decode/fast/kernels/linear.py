@@ -1,14 +1,17 @@
-"""x Wᵀ + bias, for one token or many, from the model's own matrix or from its int8 codes."""
+"""x Wᵀ + bias, for one token or many, from the model's own matrix or from its codes."""
 
 from numpy import float32, int16, int32, rint
 
 from glassformer.decode.fast.kernels.arithmetic import ONE, ZERO
 from glassformer.decode.fast.kernels.experts import count_of
+from glassformer.decode.fast.kernels.int4 import int4_products, to_int8_runs
 from glassformer.decode.fast.kernels.language import (
     Job,
     Op,
     Pointer,
     address,
+    bf16_at,
+    fp16_at,
     item,
     kernel,
     larger,
@@ -25,8 +28,10 @@ from glassformer.decode.fast.kernels.tiles import (
     dot_tile,
     hadamard,
     tile_rows,
+    widen,
 )
-from glassformer.decode.fast.layout import BLOCK_OUTPUTS, BLOCK_TOKENS, RUN
+from glassformer.decode.fast.kernels.vectors import READS_FP16
+from glassformer.decode.fast.layout import BLOCK_OUTPUTS, BLOCK_TOKENS, PANEL, RUN, Format
 
 _FEWEST_TOKENS = 32  # that repay a thread for reading the weights on its own
 _BLOCK_FLOATS = 2**17  # of the input, so that a block stays in a core's own cache
@@ -54,7 +59,8 @@ def _multiply(
     while n_parts % token_parts:
         token_parts -= 1
     start, end = share(n_tokens, part % token_parts, token_parts, ROWS)
-    outputs = share(op.width, part // token_parts, n_parts // token_parts, COLUMNS)
+    together = PANEL if op.format == Format.INT4 else COLUMNS
+    outputs = share(op.width, part // token_parts, n_parts // token_parts, together)
     block = min(BLOCK_TOKENS, round_up(max(16, _BLOCK_FLOATS // op.depth), ROWS))
     while start < end:
         n = min(block, end - start)
@@ -68,25 +74,51 @@ def _multiply_block(
 ) -> None:
     token_scales, sums = scratch, scratch + BLOCK_TOKENS
     mixed, padded = sums + BLOCK_TOKENS * BLOCK_OUTPUTS, round_up(op.depth, RUN)
-    shorts = shorts_at(address(mixed + padded))
-    if address(op.codes):
-        for t in range(n_tokens):
-            _mix_channels(mixed, x + t * op.depth, op.column_scales, op.depth)
+    rounded = mixed + padded
+    shorts, ahead = shorts_at(address(rounded)), COLUMNS * op.depth + AHEAD
+    for t in range(n_tokens if address(op.codes) else 0):
+        _mix_channels(mixed, x + t * op.depth, op.column_scales, op.depth)
+        if op.format == Format.INT8:
             token_scales[t] = _to_int16(shorts + t * padded, mixed, padded)
-    for first in range(outputs[0], outputs[1], BLOCK_OUTPUTS):
-        n = min(BLOCK_OUTPUTS, outputs[1] - first)
-        if address(op.codes):
-            _products(sums, shorts, n_tokens, op.codes + first * padded, n, padded)
         else:
-            _products(sums, x, n_tokens, op.weight + first * op.depth, n, op.depth)
+            token_scales[t] = ONE
+            to_int8_runs(rounded, t, mixed, padded)
+    for first in range(outputs[0], outputs[1], BLOCK_OUTPUTS):
+        n, start = min(BLOCK_OUTPUTS, outputs[1] - first), first * op.depth
+        if op.format == Format.INT4:
+            int4_products(sums, rounded, n_tokens, op, first, n)
+        elif op.format == Format.INT8:
+            _products(sums, shorts, n_tokens, op.codes + first * padded, n, padded, ahead)
+        elif op.format == Format.BF16:
+            _widening(sums, x, n_tokens, bf16_at(address(op.weight)) + start, n, op.depth, mixed)
+        elif READS_FP16 and op.format == Format.FP16:
+            _widening(sums, x, n_tokens, fp16_at(address(op.weight)) + start, n, op.depth, mixed)
+        else:
+            _products(sums, x, n_tokens, op.weight + start, n, op.depth, ahead)
         for t in range(n_tokens):
             _finish(op, out + t * op.width, sums + t * BLOCK_OUTPUTS, token_scales[t], first, n)
 
 
 @kernel
-def _products(sums: Pointer, x: Pointer, n_tokens: int, w: Pointer, n: int, depth: int) -> None:
+def _widening(
+    sums: Pointer, x: Pointer, n_tokens: int, w: Pointer, n: int, depth: int, room: Pointer
+) -> None:
+    """From 16-bit weights. For many tokens a few rows are widened once, and not for each tile."""
+    if n_tokens <= 2 * ROWS:
+        _products(sums, x, n_tokens, w, n, depth, COLUMNS * depth + AHEAD)
+        return
+    for j in range(0, n, COLUMNS):
+        n_rows = min(COLUMNS, n - j)
+        widen(room, w + j * depth, n_rows * depth)
+        following = (address(w + (j + COLUMNS) * depth) - address(room)) // 4
+        _products(sums + j, x, n_tokens, room, n_rows, depth, following)
+
+
+@kernel
+def _products(
+    sums: Pointer, x: Pointer, n_tokens: int, w: Pointer, n: int, depth: int, ahead: int
+) -> None:
     """A few rows of weights meet every token while they are in the nearest cache."""
-    ahead = COLUMNS * depth + AHEAD
     for j in range(0, n, COLUMNS):
         rows = tile_rows(w, depth, j, n, None)
         for t in range(0, n_tokens, ROWS):

@@ -25,12 +25,11 @@ from glassformer.decode.fast.kernels.language import (
     kernel,
     larger,
     reduction,
-    round_up,
     sqrt,
 )
+from glassformer.decode.fast.kernels.lookup import look_up
 from glassformer.decode.fast.kernels.ranking import likeliest
-from glassformer.decode.fast.kernels.tiles import hadamard
-from glassformer.decode.fast.layout import RUN, OpKind
+from glassformer.decode.fast.layout import OpKind
 
 
 @kernel
@@ -41,10 +40,10 @@ def run_on_token(job: Job, op: Op, t: int, scratch: Pointer) -> None:
     n = op.width
     out, x, y = job.buffers[op.out] + t * n, job.buffers[op.x] + t * n, job.buffers[op.y] + t * n
     if op.kind == OpKind.EMBED:
-        _look_up(op, out, item(job.tokens, t).id, scratch)
+        look_up(op, out, item(job.tokens, t).id, scratch)
     elif op.kind == OpKind.POSITION:
         token = item(job.tokens, t)
-        _look_up(op, out, token.position + op.n_short * (token.length > op.n_short), scratch)
+        look_up(op, out, token.position + op.n_short * (token.length > op.n_short), scratch)
     elif op.kind == OpKind.LAYER_NORM or op.kind == OpKind.RMS_NORM:
         for head in range(n // op.depth):
             _normalize(op, out + head * op.depth, x + head * op.depth)
@@ -116,22 +115,6 @@ def _sum_runs(out: Pointer, x: Pointer, runs: int, n: int) -> None:
     for run in range(1, runs):
         for i in range(n):
             out[i] += x[run * n + i]
-
-
-@kernel
-def _look_up(op: Op, out: Pointer, row: int, scratch: Pointer) -> None:
-    if not address(op.codes):
-        scale(out, op.weight + row * op.width, ONE, op.width)
-        return
-    padded = round_up(op.width, RUN)
-    codes = op.codes + row * padded
-    for i in range(padded):
-        scratch[i] = float32(codes[i])
-    for i in range(0, padded, RUN):
-        hadamard(scratch + i)
-    row_scale, column_scales = op.row_scales[row], op.column_scales
-    for i in range(op.width):
-        out[i] = scratch[i] * row_scale * column_scales[i]
 
 
 @reduction
