@@ -8,6 +8,7 @@ from operator import add, sub
 import numpy as np
 from numpy.typing import NDArray
 
+from glassformer.abandoning import stop_if_abandoned
 from glassformer.config.model import ModelConfig
 from glassformer.decode.fast.layout import SPARE_ROWS, OpKind, Token
 from glassformer.decode.fast.program import Program, make_programs
@@ -77,6 +78,7 @@ class FastState:
             hidden = np.zeros((len(tokens) + SPARE_ROWS, self.head.program.widths[0]), np.float32)
             lasts = np.cumsum(counts) - 1
             for start in range(0, len(records), CHUNK):
+                stop_if_abandoned()
                 rows = np.flatnonzero((start <= lasts) & (lasts < start + CHUNK))
                 self.decoder.run(records[start : start + CHUNK])
                 hidden[rows] = self.decoder.result[lasts[rows] - start]

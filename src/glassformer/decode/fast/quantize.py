@@ -16,8 +16,11 @@ from glassformer.decode.fast.layout import Format, OpKind
 from glassformer.decode.fast.rounding import Shapes, encode, shapes_of
 from glassformer.decode.fast.steps import MATRIX_READERS, RecordedStep
 from glassformer.model.transformer import Transformer
+from glassformer.phrases import Phrase
+from glassformer.store.notes import note_once
 
 _LINE = 64  # bytes, at a multiple of which each tensor starts
+_NOTED_BYTES = 2**28  # which take long enough that a user would wonder
 
 
 @torch.no_grad()
@@ -66,6 +69,8 @@ def _encoded(
     place = weight_cache.place_for((identity, model.config, format), size) if identity else None
     if place and (kept := weight_cache.read(place, size)) is not None:
         return _divided(kept, shapes)
+    if place and size > _NOTED_BYTES:
+        note_once(Phrase("Quantizing, once. The result is kept in {folder}.", folder=place.parent))
     memory = np.zeros(size + _LINE, np.uint8)  # NumPy asks for large pages
     block = memory[-memory.ctypes.data % _LINE :][:size]
     fields, inputs = _divided(block, shapes), usual_inputs(model, FastEngine(model.config, steps))
