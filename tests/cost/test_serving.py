@@ -11,14 +11,20 @@ import torch
 import transformers
 from cost.random_jobs import FAMILIES, Dice, their_job
 
+import glassformer
+from glassformer.api import this_machine
 from glassformer.api.cost import cost
 from glassformer.config.presets import PRESETS
 from glassformer.costing.hardware import CONTEXT_BYTES, GIB
 from glassformer.costing.serving.gguf import MIXES
 from glassformer.costing.serving.weights import FORMATS
+from glassformer.decode.engines import load_to_decode, open_engine
+from glassformer.decode.fast import native
 from glassformer.errors import UserError
 from glassformer.model.cache import KVCache
 from glassformer.model.transformer import Transformer
+from glassformer.store.bundle import Bundle
+from glassformer.text.bpe import train_tokenizer
 
 # Llama 3.1 8B: the weights of its blocks' matrices, their rows and their columns, and the rest.
 BLOCKS, ROWS, COLUMNS, REST = 6_979_321_856, 32 * 43_008, 32 * 38_912, 1_050_939_392
@@ -271,3 +277,17 @@ def test_changes_are_served_and_an_edit_of_the_blocks_is_refused():
 
     with pytest.raises(UserError, match="no figures for a changed model"):
         cost("tiny-llama", serve=True, edit=edit)
+
+
+@pytest.mark.parametrize("quantize", [None, "int8", "int4"])
+def test_on_a_cpu_the_weights_take_what_the_engine_holds(quantize, tmp_path, monkeypatch):
+    monkeypatch.setattr(this_machine, "_least_seconds", lambda work: 1.0)
+    monkeypatch.setattr(this_machine, "_STREAMED_BYTES", 4096)
+    shape = glassformer.ModelConfig(512, 512, 1, 4, 1024, context=8)
+    bundle = Bundle(glassformer.Transformer(shape), train_tokenizer([], 257))
+    folder = glassformer.export(bundle, "hf", tmp_path / "model", "bf16").path
+    native.load()
+    programs = open_engine(load_to_decode(folder, "cpu", quantize)).programs.values()
+    held = sum({x.data_ptr(): x.nbytes for each in programs for x in each.tensors}.values())
+    report = glassformer.cost(folder, serve=True, gpu="here", device="cpu", quantize=quantize)
+    assert report.to_dict()["serving"]["weight_bytes"] == pytest.approx(held, rel=0.05)

@@ -16,7 +16,7 @@ EFFICIENCY, MEASURED_EFFICIENCY = 0.7, 0.85
 _NARROWER = {
     "cuda": ("fp16", "int8", "awq"),
     "mps": ("fp16", "q8_0", "q4_k_m"),
-    "cpu": ("int8", "q4_k_m"),
+    "cpu": ("int8", "int4"),
 }
 
 

@@ -1,12 +1,13 @@
 """A model's weights in one format: their bytes, and each GPU's share of them."""
 
 from collections import Counter
-from functools import cache
+from functools import cache, partial
 
 from glassformer.costing.serving import gguf
 from glassformer.costing.serving.record import ServedModel, Weight
 from glassformer.costing.serving.schemes import (
     SCHEMES,
+    Blocks,
     Rule,
     Scheme,
     in_blocks,
@@ -17,29 +18,36 @@ from glassformer.errors import UserError, unknown_name
 _WIDTHS = {"fp32": 4, "bf16": 2, "fp16": 2}
 _TYPES = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}
 FORMATS = (*_WIDTHS, *SCHEMES, *gguf.MIXES)
+_OUR_SCHEMES: dict[str, Scheme] = {
+    "int8": SCHEMES["int8"],
+    "int4": lambda rows, columns: Blocks(4, 1, 32, 8)(rows, columns) + 4 * rows,
+}
 
 
 class Weights:
     """With no `quantize`, they are as the config says, and in bf16 if it says nothing.
 
-    On a CPU they are as our engine holds them: in fp32, or with every matrix in int8.
+    On a CPU they are as our engine holds them: as stored, or with every matrix in int8 or int4.
     """
 
     def __init__(self, model: ServedModel, quantize: str | None, on_cpu: bool = False) -> None:
         self.model = model
         self.quantize = quantize and str(quantize).lower().replace("-", "_")
-        if self.quantize in ("int4", "4bit", "4_bit", "q4"):
+        is_ours = on_cpu and self.quantize in _OUR_SCHEMES
+        if self.quantize in ("int4", "4bit", "4_bit", "q4") and not is_ours:
             raise UserError("Formats of 4 bits differ in size. Name one: awq, gptq, nf4 or q4_k_m.")
-        if self.quantize and self.quantize not in FORMATS:
+        if self.quantize and self.quantize not in FORMATS and not is_ours:
             raise unknown_name("format", str(quantize), FORMATS)
         own_type = _TYPES.get(str(_setting(model, "dtype") or _setting(model, "torch_dtype")))
-        own_type = "fp32" if on_cpu else own_type
+        own_type = own_type or ("fp32" if on_cpu else None)
         self.name = self.quantize or own_type or "bf16"
-        self.width = _WIDTHS.get(self.name, 2)  # of activations, and of what is not quantized
+        self.plain_width = _WIDTHS.get(self.name, 4 if is_ours else 2)  # of what is not quantized
+        # Of activations. Our engine computes in fp32 whatever holds the weights.
+        self.width = 4 if on_cpu and not self.quantize else self.plain_width
         self.header_bytes = gguf.header_bytes(model) if self.name in gguf.MIXES else 0
         rule: Rule | None = None
-        if self.name == "int8" and on_cpu:
-            rule, self.width = _every_matrix_in_int8, 4
+        if is_ours:
+            rule = partial(_for_every_matrix, _OUR_SCHEMES[self.name])
         elif self.name in SCHEMES:
             rule = in_blocks(SCHEMES[self.name])
         elif not quantize and (settings := _setting(model, "quantization_config")):
@@ -53,7 +61,7 @@ class Weights:
 
     def _size(self, weight: Weight, rule: Rule | None) -> int:
         if not (rule and (scheme := rule(weight))):
-            return weight.size * self.width
+            return weight.size * self.plain_width
         rows, columns = weight.shape[-2:]
         return weight.size // (rows * columns) * scheme(rows, columns)
 
@@ -80,8 +88,8 @@ def use_of(weight: Weight, head: Weight | None) -> str:
     return "source" if weight.reads_source else "routed" if weight.role == "expert" else "always"
 
 
-def _every_matrix_in_int8(weight: Weight) -> Scheme | None:
-    return None if weight.role in ("other", "router") else SCHEMES["int8"]
+def _for_every_matrix(scheme: Scheme, weight: Weight) -> Scheme | None:
+    return None if weight.role in ("other", "router") else scheme
 
 
 def _setting(model: ServedModel, key: str) -> object:
