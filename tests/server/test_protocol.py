@@ -1,5 +1,6 @@
 """The real `openai` client, against `generate`, `chat` and the model's own forward pass."""
 
+import copy
 from dataclasses import replace
 
 import openai
@@ -84,6 +85,15 @@ def test_echoed_log_probabilities_are_those_of_a_forward_pass(served, monkeypatc
     [scored] = complete(served, ids, max_tokens=0, echo=True, logprobs=0).choices
     assert scored.logprobs.token_logprobs[1:] == pytest.approx(chosen, abs=1e-4)
     assert (scored.text, scored.finish_reason) == (tokenizer.decode(ids), "length")
+
+
+def test_a_folder_in_16_bits_writes_and_scores_as_it_does_in_fp32(serving, served, tmp_path):
+    narrow = replace(served.model, model=copy.deepcopy(served.model.model).bfloat16())
+    glassformer.save(narrow, tmp_path / "m")
+    settings = {"max_tokens": 4, "temperature": 0, "echo": True, "logprobs": 0}
+    with serving(tmp_path / "m") as stored, serving(glassformer.load(tmp_path / "m")) as wide:
+        found, expected = (complete(x, **settings).choices[0].logprobs for x in (stored, wide))
+    assert found.token_logprobs[1:] == pytest.approx(expected.token_logprobs[1:], abs=1e-4)
 
 
 def test_chat_equals_chat_with_text_parts_and_log_probabilities(serving, chat_model):

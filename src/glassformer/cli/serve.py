@@ -1,5 +1,6 @@
 """glassformer serve"""
 
+import gc
 from typing import Annotated
 
 import typer
@@ -23,6 +24,7 @@ def command(
     from glassformer.server.serve import serve
 
     server = serve(model, port=port, edit=edit, quantize=quantize, device=device, note=show_note)
+    gc.freeze()  # or now and then a request waits while all that is loaded is searched for garbage
     print(
         say("The page is at {url}/ and OpenAI's protocol at {url}/v1", url=server.url), flush=True
     )

@@ -1,6 +1,7 @@
 """Decode a request's rows, and give out each one's text and log-probabilities as they come."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import groupby
 from typing import NamedTuple
@@ -16,6 +17,7 @@ from glassformer.decode.generate import Continuation, Decoding, Ending, batches_
 from glassformer.decode.logprobs import WrittenLogprob, logprob_of
 from glassformer.decode.sample import Vector, no_finite_scores
 from glassformer.decode.state import Engine
+from glassformer.errors import UserError
 from glassformer.server.served import ServedModel
 from glassformer.text.chat import bare_answer, may_be_preamble
 from glassformer.text.tokenizer import Tokenizer
@@ -120,10 +122,9 @@ def _echo(served: ServedModel, engine: Engine, alike: list[Choice]) -> Iterator[
 
 
 def _logits_after(served: ServedModel, engine: Engine, ids: list[int]) -> Iterator[Vector]:
-    """An engine gives one token's at a time. One pass is far quicker, where it can be had."""
-    model = served.bundle.model
-    if served.quantize or not 0 < len(ids) * model.config.vocab_size <= MAX_LOGITS:
-        state = engine.start(1)
-        return (state.feed([[token]])[0] for token in ids)
-    with running(model, seed=0):
-        return iter(logits_along(model, ids, None).float().cpu().numpy())
+    """An engine gives one token's at a time. One pass is far quicker, if it has room."""
+    if not served.quantize and 0 < len(ids) * engine.config.vocab_size <= MAX_LOGITS:
+        with suppress(UserError), running(model := served.subject.model, seed=0):
+            return iter(logits_along(model, ids, None).float().cpu().numpy())
+    state = engine.start(1)
+    return (state.feed([[token]])[0] for token in ids)

@@ -69,7 +69,7 @@ class LivePage:
 
     async def limits(self, request: Request) -> Response:
         """What the page's controls may offer."""
-        subject = self.served.subject
+        subject = await self.worker.call(lambda: self.served.subject)
         config = subject.cut.whole if subject.cut else subject.model.config
         context = min(config.context, MAX_SEQ)
         choices: dict[str, tuple[Any, Any]] = {  # each with the one to start from

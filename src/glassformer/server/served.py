@@ -1,6 +1,7 @@
 """The one model that a server holds, opened before the first request."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
 from glassformer.api.explain import hold
@@ -24,6 +25,7 @@ class ServedModel:
     """What it cannot do holds the reason in place of a model."""
 
     name: str
+    may_change: bool  # since the caller holds it too
     for_page: LessonModel | str
     for_writing: Bundle | str
     quantize: str | None
@@ -31,10 +33,14 @@ class ServedModel:
     arguments: ModelArguments
     note: Notify
 
-    @property
+    @cached_property
     def subject(self) -> LessonModel:
+        """Weights that a CPU holds in 16 bits get an fp32 copy, once something needs it."""
         if isinstance(self.for_page, str):
             raise Refusal(self.for_page)
+        is_narrow = any(x.is_cpu and x.itemsize == 2 for x in self.for_page.model.parameters())
+        if is_narrow and not self.may_change:
+            return hold(self.for_page, None, None)
         return self.for_page
 
     @property
@@ -51,7 +57,7 @@ def open_served(
     edit: Edit | str | Path | None,
     note: Notify,
 ) -> ServedModel:
-    """The page and the protocol share one set of weights, unless one of them is in int8."""
+    """The page and the protocol share one set of weights, unless it is narrower than fp32."""
     location = locate(model) if isinstance(model, str | Path) else None
     name = str(model) if location else "Transformer"
     has_weights = location.has_weights if location else isinstance(model, Bundle)
@@ -72,13 +78,14 @@ def open_served(
         writer = load_to_decode(model, device, quantize, edit)
         try:
             subject = replace(hold(model, "cpu", edit), snapshots=())  # no request opens a file
-        except UserError as error:  # it may fit in int8 alone
+        except UserError as error:  # it may fit only when quantized
             note(subject := str(error))
     else:
-        writer = load(model, device, edit=edit)
+        config = model.model.config if isinstance(model, Bundle) else locate(model).config()
+        writer = (load if config.encoder_only else load_to_decode)(model, device, edit=edit)
         task = task_of(location.values) if location else ""
         subject = LessonModel(name, writer.model, writer, task=task)
-        if writer.model.config.encoder_only:
+        if config.encoder_only:
             writer = Phrase(
                 "{name} is an encoder alone. It fills in masked words and writes no text, so only "
                 "the page works.",
@@ -91,4 +98,4 @@ def open_served(
         raise UserError("{reason} Leave out --quantize.", reason=writer)
     else:
         note(writer)
-    return ServedModel(name, subject, writer, quantize, edit, arguments, note)
+    return ServedModel(name, not location, subject, writer, quantize, edit, arguments, note)
