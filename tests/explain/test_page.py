@@ -3,15 +3,21 @@
 import json
 import re
 from dataclasses import replace
+from itertools import chain
 
 import numpy as np
 import pytest
 from homework import EDITS
 
 from glassformer.api.explain import explain
+from glassformer.config.model import ModelConfig
 from glassformer.config.presets import PRESETS
+from glassformer.explanation.choosing import SETTINGS, Setting
+from glassformer.model import Transformer
 from glassformer.render.explain import packing
 from glassformer.render.explain.page import page_json
+from glassformer.store.bundle import Bundle
+from glassformer.text.bpe import train_tokenizer
 
 HOSTILE = "</script><img src=x onerror=\"document.title='broken'\"> <!-- ${x} $style &amp;"
 BROKEN = "undefined|NaN|null|overflows|object Object"
@@ -475,3 +481,71 @@ def test_the_winner_stands_out_even_among_logits_that_are_all_far_from_zero(show
         assert np.median(reds) > 170 and min(reds) < 100  # most are pale, and the best is dark
         assert re.search(r"#\d+ is a token's id", page.inner_text(".remarks"))
         press(page, "ArrowRight")
+
+
+@pytest.fixture(scope="module")
+def tokenized():
+    tokenizer = train_tokenizer(["the cat that sat <b>", "猫 猫"] * 2, 300)
+    bundle = Bundle(Transformer(ModelConfig(300, 8, 1, 1, 8, 32)), tokenizer)
+    return explain(bundle, "the cat 猫 <b>", chapters=["tokenizing"])
+
+
+def test_the_sliders_give_the_numbers_of_the_samplers_rule(show, tokenized):
+    logits = 3 * np.random.default_rng(0).standard_normal(30_000, np.float32)
+    logits[:2], logits[2:5], logits[5:9] = 14, 12.5, -np.inf  # ties, and tokens that are banned
+    ids = np.argsort(-logits, kind="stable")[:12].tolist()
+    choosing = replace(tokenized.choosing, logits=logits, ids=ids)
+    page = show(replace(tokenized, choosing=choosing).html(), "choosing")
+    for setting in (*SETTINGS, Setting(2, top_p=0.95), Setting(1.5, 40, 0.8), Setting(0.05, 0, 0)):
+        for dial, value in setting._asdict().items():
+            page.evaluate(
+                """([id, value]) => {
+                    const input = document.getElementById(id);
+                    if (Number(input.value) === value) return;
+                    input.value = value;
+                    input.dispatchEvent(new Event("input"));
+                }""",
+                [dial, value],
+            )
+        n_kept, chances = choosing.outcome(setting)
+        shown_kept, _, best = page.locator(".figures b").all_inner_texts()
+        assert int(shown_kept.replace(",", "")) == n_kept, setting
+        assert float(best[:-1]) == pytest.approx(100 * chances[0], abs=0.051)
+
+
+def test_the_merges_go_one_at_a_time_from_bytes_to_ids(show, tokenized):
+    page, words = show(tokenized.html(), "tokenizing", width=390), tokenized.tokenizing.words
+
+    def pieces(index):
+        return page.locator(f"#word-{index} bdi").all_inner_texts()
+
+    assert pieces(2) == ["·", "<E7>", "<8C>", "<AB>"]
+    for stage in words[0].stages():
+        page.click("#merge-next")
+        assert (pieces(0), pieces(1)) == (stage, words[1].start)
+    page.click(f"#word-{len(words) - 1}")
+    assert page.locator(".words small").all_inner_texts() == list(
+        map(str, tokenized.example.inputs.ids)
+    )
+    page.click("#round-next")
+    learned = tokenized.tokenizing.learning.rounds[0]
+    assert page.locator(".words").last.locator("bdi").all_inner_texts() == [*chain(*learned.words)]
+    assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
+
+
+def test_the_walkthrough_leaves_no_german_in_chinese_and_promises_no_frame(
+    show, lesson, walkthrough
+):
+    page = show(lesson, "beam")
+    assert page.locator(".translations bdi").all_inner_texts() == [
+        translation.text for translation in walkthrough.beam.translations
+    ]
+    page.evaluate("goTo('prediction')")
+    is_framed = (walkthrough.example.labels.ids == walkthrough.guesses.ids.T).any()
+    assert ("orange" in page.inner_text("body")) == is_framed
+    page.click("#language-zh")
+    in_use = page.evaluate("JSON.stringify({ ...data, renamed: null, stories: story() })")
+    assert "小猫" in in_use
+    assert "Kätzchen" not in in_use and "schläft" not in in_use
+    page.click("#language-en")
+    assert "das Kätzchen schläft" in page.inner_text("#intro")

@@ -2,6 +2,8 @@
 
 import json
 import re
+from dataclasses import replace
+from itertools import product
 from string import Formatter
 
 import numpy as np
@@ -14,8 +16,10 @@ from strategies import configs
 from glassformer.api.explain import explain
 from glassformer.config.presets import PRESETS
 from glassformer.explanation.narration import narrate, read_chapters, wording
+from glassformer.explanation.renaming import renamed
 from glassformer.language import LANGUAGES
 from glassformer.model import Transformer
+from glassformer.render.explain.terminal import show_layer, show_story
 
 
 def leaves(table, path=()):
@@ -28,6 +32,18 @@ def leaves(table, path=()):
 def all_text(trace, language="en"):
     story = narrate(trace, language)
     return " ".join(f"{title} {text}" for title, text in story.steps.values())
+
+
+def assert_the_sums_add_up(trace):
+    def value(text):
+        sides = {eval(side) for side in text.replace(",", "").replace("×", "*").split(" = ")}
+        assert len(sides) == 1, text
+        return sides.pop()
+
+    for step in trace.steps:
+        assert value(step.parameter_sum or "0") == step.parameters
+        assert not step.flop_sum or value(step.flop_sum) == step.flops
+        assert not step.head_flop_sum or value(step.head_flop_sum) * step.shape[1] == step.flops
 
 
 def test_both_languages_say_the_same_things():
@@ -65,7 +81,7 @@ def test_chapters_share_tables_but_no_key(tmp_path):
 @given(configs(encoder_only=True))
 @settings(max_examples=10)
 def test_the_story_follows_the_config(config):
-    trace = explain(config, "a b c d", device="cpu")
+    trace = explain(config, "a b c d", device="cpu", chapters=())
     blocks = [config.of_block(s, i) for s in config.stacks for i in range(config.depth_of(s))]
     scoring = [block for block in blocks if config.has_encoder or not block.linear_attention]
     turning = [x for x in blocks if x.positions == "rotary" and not x.linear_attention]
@@ -95,6 +111,8 @@ def test_the_story_follows_the_config(config):
         "Cross-attention": config.has_encoder,
         "also slows its slowest": any(x.value_of("rope_scaling.kind") == "llama3" for x in turning),
     }
+    assert_the_sums_add_up(trace)
+    assert all(step.flop_sum for step in trace.steps if step.flops)
     text = all_text(trace)
     assert {claim: claim in text for claim in claims} == claims
     assert "{" not in text + all_text(trace, "zh")
@@ -115,32 +133,62 @@ def test_a_position_is_said_to_see_itself_and_does(walkthrough):
     assert np.array_equal(walkthrough[f"{name}.weights"][0, 0] > 0, np.tri(4, dtype=bool))
 
 
-@pytest.mark.parametrize("language", LANGUAGES)
+@pytest.fixture
+def shown(monkeypatch, capsys):
+    """What a function prints on a terminal of 80 columns."""
+    monkeypatch.setattr("glassformer.render.terminal.results.width", 80)
+
+    def call(show, *arguments):
+        show(*arguments)
+        out, err = capsys.readouterr()
+        assert not err
+        return out
+
+    return call
+
+
 @pytest.mark.parametrize("model", ["walkthrough", "tiny-llama"])
-@pytest.mark.parametrize("options", [[], ["--full"], ["--layer", 1], ["--head", 3]])
-def test_the_terminal_fits_80_columns_without_colour(cli, monkeypatch, language, model, options):
-    monkeypatch.setattr("glassformer.render.terminal.results.width", 80)
+def test_the_terminal_fits_80_columns_without_colour(shown, model):
     text = "床前明月光 and an extraordinarily_long_identifier_for_one_token, 疑是地上霜"
-    result = cli("explain", model, "--lang", language, "--text", text, *options)
-    assert (result.status, result.err) == (0, "")
-    assert max(map(cell_len, result.out.splitlines())) <= 80
-    assert "\x1b" not in result.out
-    assert not re.search("^ *[，。；：）]", result.out, re.MULTILINE)
+    trace = explain(model, text)
+    ways = [(show_story, False), (show_story, True), (show_layer, 1, None), (show_layer, 0, 3)]
+    for language, (show, *options) in product(LANGUAGES, ways):
+        out = shown(show, trace, language, *options)
+        assert max(map(cell_len, out.splitlines())) <= 80
+        assert "\x1b" not in out
+        assert not re.search("^ *[，。；：）]", out, re.MULTILINE)
+
+
+# The lines and characters of each story when it had no tokenizing, choosing, sums or backward pass.
+@pytest.mark.parametrize(
+    ("model", "language", "lines", "characters"),
+    [
+        ("walkthrough", "en", 189, 10_781),
+        ("walkthrough", "zh", 185, 7_986),
+        ("tiny-llama", "en", 177, 10_373),
+        ("tiny-llama", "zh", 174, 7_775),
+    ],
+)
+def test_the_short_story_stays_short(shown, model, language, lines, characters):
+    out = shown(show_story, explain(model, lang=language), language)
+    assert out.count("\n") <= lines * 4 / 3
+    assert len(out) <= characters * 4 / 3
 
 
 @pytest.mark.parametrize("language", LANGUAGES)
-def test_the_short_story_has_every_kind_of_step_and_all_seven_points(
-    cli, monkeypatch, walkthrough, language
-):
-    monkeypatch.setattr("glassformer.render.terminal.results.width", 80)
-    short, full = (cli("explain", "--lang", language, *more).out for more in ([], ["--full"]))
+def test_the_short_story_has_every_kind_of_step_and_all_seven_points(shown, walkthrough, language):
+    walkthrough = renamed(walkthrough, language)
+    short, full = (shown(show_story, walkthrough, language, full) for full in (False, True))
     story = narrate(walkthrough, language, brief=True)
     for step in {step.topic: step for step in reversed(walkthrough.steps)}.values():
         title, gist = story.steps[step.name]
         assert f"▸ {title} " in short and step.formula in short and f"  {gist}\n" in short
     for label in ("passed", "training", "gradient_norms", "optimizer_gave", "parameters"):
         assert story.labels[label] in short
-    assert short.count("\n") <= 190
+    for label in ("tokenizing", "cross", "choosing"):
+        assert f"── {story.labels[label]}" in short
+    assert "50 × 16 = 800" in short and "l + e" in short
+    assert "  │ R = " in full and "  │ R = " not in short
     for label in ("alignment", "lens", "decoding"):
         assert f"── {story.labels[label]} " in full
     assert "¶" not in short + full
@@ -149,6 +197,50 @@ def test_the_short_story_has_every_kind_of_step_and_all_seven_points(
 def test_the_short_story_of_a_decoder_has_the_lens_the_cache_and_the_tied_head(cli):
     out = " ".join(cli("explain", "tiny-gpt").out.split())
     assert all(words in out for words in ("Logit lens", "Cached decoding", "used again", "GELU"))
+
+
+def test_the_sums_are_written_as_a_teacher_would(walkthrough, hybrid):
+    def sums(trace, name):
+        return trace.step(name).parameter_sum, trace.step(name).flop_sum
+
+    block = "encoder.blocks.0"
+    assert sums(walkthrough, f"{block}.attention.out") == (
+        "16 × 16 = 256",
+        "2 × 5 × 16 × 16 = 2,560",
+    )
+    assert sums(walkthrough, f"{block}.ffn.up")[0] == "64 × 16 + 64 = 1,088"
+    assert sums(walkthrough, f"{block}.attention.core.scores") == ("", "2 × 4 × 5 × 5 × 4 = 800")
+    assert_the_sums_add_up(hybrid)
+    assert all(step.flop_sum for step in hybrid.steps if step.flops)
+    assert sums(explain("tiny-gpt", "a b", chapters=()), "head")[0] == ""  # it is tied
+
+
+def test_a_step_of_the_users_has_its_real_tensors_and_measured_flops(shown):
+    def edit(model):
+        layers = torch.nn.Linear(16, 3), torch.nn.Tanh(), torch.nn.Linear(3, 16, bias=False)
+        model.encoder.blocks[0].ffn = torch.nn.Sequential(*layers)
+
+    trace = explain(edit=edit, chapters=())
+    step = trace.step("encoder.blocks.0.ffn")
+    assert (step.parameter_sum, step.flop_sum, step.code) == ("3 × 16 + 3 + 16 × 3 = 99", "", "")
+    assert "960 FLOPs (measured)" in shown(show_layer, trace, "en", 0, None)
+    assert_the_sums_add_up(trace)
+
+
+def test_a_head_is_given_its_own_flops(shown, walkthrough):
+    out = shown(show_layer, walkthrough, "en", 0, 2).split("▸ Scores")[1].split("▸")[0]
+    assert "this head: 2 × 5 × 5 × 4 = 200 FLOPs · all 4 heads: 640 bytes" in out
+    assert "800" not in out
+
+
+def test_chinese_never_gives_a_number_from_0_as_an_ordinal():
+    for key, text in leaves(wording("zh")):
+        assert not re.search(r"第 ?\{\w+\} ?个?(头|层|键值头|专家)", text), key
+
+
+def test_the_walkthrough_renamed_is_the_walkthrough_of_that_language(walkthrough):
+    ours = replace(renamed(walkthrough, "zh"), lang="zh")
+    assert ours.to_dict() == explain(lang="zh", device="cpu").to_dict()
 
 
 def test_a_shared_head_is_named_as_one(cli):
@@ -189,6 +281,10 @@ def test_json(cli):
     assert record["cut_down"] is None
     assert record["steps"][1]["title"] == "词嵌入"
     assert record["check"]["passed"]
+    assert record["steps"][1]["parameter_sum"] == "50 × 16 = 800"
+    assert record["steps"][1]["code"] == "X = W[ids]"
+    assert record["choosing"]["settings"][2]["n_kept"] == 3
+    assert len(record["beam"]["translations"]) == 4
 
 
 @pytest.mark.parametrize(

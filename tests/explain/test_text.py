@@ -9,6 +9,7 @@ from glassformer.api.explain import explain
 from glassformer.config.presets import PRESETS
 from glassformer.decode.translate import translate_lines
 from glassformer.explanation.narration import wording
+from glassformer.explanation.vocabulary import name_of_model
 from glassformer.language import LANGUAGES
 from glassformer.model import Transformer
 from glassformer.store.bundle import Bundle
@@ -32,14 +33,24 @@ def test_the_command_lists_the_source_of_each_output_and_leaves_the_folder(rever
     save_folder(reverser, tmp_path)
     before = {path: path.read_bytes() for path in tmp_path.iterdir()}
     rows = [line.split() for line in cli("explain", tmp_path, "--text", "hcaf").out.splitlines()]
-    attended = [(row[0], row[3]) for row in rows if row[1:2] == ["←"] and "%" in row[2]]
+    assert rows[0][-2:] == ["·", tmp_path.name]
+    attended = [(row[2], row[5]) for row in rows if row[1:4:2] == ["→", "←"]]
     assert attended[:4] == [(letter, letter) for letter in "fach"]
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
     assert "Leave out --set" in cli("explain", tmp_path, "--set", "n_layers=2").err
 
 
+def test_a_model_is_named_without_its_place_on_the_disk(tmp_path):
+    cached = tmp_path / "models--org--name" / "snapshots" / "abc"
+    cached.mkdir(parents=True)
+    (tmp_path / "config.json").touch()
+    given = [tmp_path / "config.json", cached, f"{cached} + {tmp_path}", "org/other"]
+    names = [tmp_path.name, "org/name", f"org/name + {tmp_path.name}", "org/other"]
+    assert [name_of_model(str(name)) for name in given] == names
+
+
 def test_a_given_target_is_shifted_behind_the_start_token(reverser):
-    example, tokenizer = explain(reverser, "abcd", "ba").example, reverser.tokenizer
+    example, tokenizer = explain(reverser, "abcd", "ba", chapters=()).example, reverser.tokenizer
     assert example.inputs.ids == [tokenizer.start_id, *tokenizer.encode("ba")]
     assert example.labels.ids == [*tokenizer.encode("ba"), tokenizer.end_id]
 
@@ -62,7 +73,9 @@ def test_the_sample_text_is_in_the_language_that_the_model_knows(learned):
     sample = wording(learned)["samples"]["text"]
     tokenizer = train_tokenizer([sample] * 2, 300)
     bundle = Bundle(Transformer(PRESETS["tiny-gpt"].replace(n_layers=1)), tokenizer)
-    assert {explain(bundle, lang=language).example.text for language in LANGUAGES} == {sample}
+    assert {explain(bundle, lang=language, chapters=()).example.text for language in LANGUAGES} == {
+        sample
+    }
 
 
 def test_the_vocabulary_is_made_from_the_text():
@@ -91,7 +104,7 @@ def test_tokens_that_share_a_character_are_named_for_it():
 
 
 def test_the_seed_picks_the_weights():
-    first, again, other = (explain(seed=seed)["head"] for seed in (1, 1, 2))
+    first, again, other = (explain(seed=seed, chapters=())["head"] for seed in (1, 1, 2))
     assert np.array_equal(first, again)
     assert not np.allclose(first, other)
 

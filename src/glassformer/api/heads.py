@@ -14,7 +14,7 @@ from glassformer.errors import UserError, unknown_name
 from glassformer.explanation.ablation import Ablations, as_ablations
 from glassformer.explanation.example import Text
 from glassformer.explanation.head_maps import MAP_NAMES, TITLES, HeadMaps, MapName
-from glassformer.explanation.narration import _fill, wording
+from glassformer.explanation.narration import fill, wording
 from glassformer.explanation.subject import AnyModel, open_subject
 from glassformer.explanation.survey import Question, Survey
 from glassformer.language import Language, as_language, in_language, speaking
@@ -107,7 +107,7 @@ def heads(
     if len(empty) == len(made):
         raise UserError(Joined(" ", survey.gaps))
     found = {str(name): each for name, each in made.items() if each.values}
-    notes = [_fill(wording(lang)["notes"][key], **facts) for key, facts in survey.notes()]
+    notes = [fill(wording(lang)["notes"][key], **facts) for key, facts in survey.notes()]
     again = partial(
         explain,
         model,

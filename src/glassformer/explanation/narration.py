@@ -70,7 +70,7 @@ def narrate(trace: Trace, language: Language, brief: bool = False) -> Story:
 
     def say(pieces: list[str], facts: Mapping[str, Any]) -> str:
         parts = (part.strip() for piece in pieces for part in piece.split("¶")[:kept])
-        return _fill(words["labels"]["separator"].join(filter(None, parts)), **facts)
+        return fill(words["labels"]["separator"].join(filter(None, parts)), **facts)
 
     def listed(items: Sequence[str]) -> str:
         named = words["labels"]["comma"].join(items[:MAX_NAMED])
@@ -135,7 +135,7 @@ class _Filler(Formatter):
         return own(value) if own else format(value, format_spec)
 
 
-_fill = _Filler().format
+fill = _Filler().format
 
 
 def _asides(trace: Trace, step: Step) -> Iterator[str]:

@@ -29,6 +29,7 @@ from glassformer.model.rope_scaling import speeds_change
 from glassformer.step.batch import Batch
 
 N_GUESSES = 5
+LENS_ROWS = 256
 MAX_BEAM, MAX_BEAM_STEPS = 8, 32  # so that the tree can be read, and is quick to grow
 
 
@@ -50,15 +51,19 @@ def logit_lens(model: Transformer, calls: Calls) -> Guesses | None:
     None for a model in which even the last layer's vectors do not give its logits that way.
     """
     finish, device = model.stack.finish, next(model.parameters()).device
-    layers = []
+    finished, layers = [], []
     for path in stream_paths(model, model.config.main_stack):
         once = calls.get(path, [])
         if len(once) != 1 or (x := first_tensor(once[0].output.value)) is None:
             return None
-        early = model.head(finish(x.to(device, copy=True)))
-        layers.append(likeliest(early[0].softmax(dim=-1)))
+        finished.append(finish(x.to(device, copy=True)))
+    # Reading the head's matrix takes longer than a few rows do, so layers go through it together.
+    for batch in torch.cat(finished).split(max(1, LENS_ROWS // finished[0].shape[1])):
+        early = model.head(batch)
+        layers.append(likeliest(early.softmax(dim=-1)))
     logits = calls[""][0].output.value
-    return Guesses(*map(np.stack, zip(*layers, strict=True))) if _agree(logits, early) else None
+    guesses = Guesses(*map(np.concatenate, zip(*layers, strict=True)))
+    return guesses if _agree(logits, early[-1:]) else None
 
 
 @torch.no_grad()

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
-from itertools import accumulate, groupby, pairwise
+from itertools import accumulate, count, groupby, pairwise
 from math import inf
 from typing import Any, Literal
 
@@ -252,8 +252,7 @@ def _model_of(backend: tokenizers.Tokenizer, size: int) -> dict[str, Any]:
     if model["type"] == "Unigram":
         unknown = None if model["unk_id"] is None else vocabulary[model["unk_id"]][0]
         return _with_scores(model | {"unk_token": unknown}, dict(vocabulary))
-    pairs = (pair.split(" ") if isinstance(pair, str) else pair for pair in merges)
-    return model | {"ranks": {(left, right): rank for rank, (left, right) in enumerate(pairs)}}
+    return model | {"ranks": dict(zip(map(tuple, merges), count()))}
 
 
 def _with_scores(model: dict[str, Any], scores: dict[str, float]) -> dict[str, Any]:

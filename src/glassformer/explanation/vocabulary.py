@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from glassformer.errors import UserError
+from glassformer.phrases import Phrase
 from glassformer.text.tokenizer import Tokenizer
 
 PAD, END, START = range(3)
@@ -22,7 +23,11 @@ class Words:
 
     def __init__(self, size: int) -> None:
         if size <= len(_RESERVED):
-            raise UserError(f"A vocabulary of {size} leaves no ids for words. Raise vocab_size.")
+            raise UserError(
+                Phrase(
+                    "A vocabulary of {size} leaves no ids for words. Raise vocab_size.", size=size
+                )
+            )
         self.size = size
         self.ids = {name: index for index, name in _RESERVED.items()}
 

@@ -31,9 +31,21 @@ def heading(title: str) -> None:
     line((f"── {title} ", "bold cyan"), ("─" * (width() - cell_len(title) - 4), "cyan"))
 
 
+def subheading(title: str) -> None:
+    line((f"── {title}", "cyan"))
+
+
 def paragraph(text: str, style: str = "", indent: int = 0) -> None:
     for row in wrap(text, width() - indent):
         line(" " * indent, (row, style))
+
+
+def code(lines: str) -> None:
+    """Behind a bar, with its indentation. A long line goes on below, further in."""
+    for text in lines.splitlines():
+        margin = " " * (len(text) - len(text.lstrip()))
+        for index, row in enumerate(wrap(text.lstrip(), width() - len(margin) - 8)):
+            line(("  │ ", "dim"), margin + "    " * bool(index), (row, "blue"))
 
 
 def caption(items: Sequence[str], indent: int = 2) -> None:

@@ -1,18 +1,23 @@
 """One step of the forward pass in the terminal: in brief, or with all of its numbers."""
 
 from collections.abc import Sequence
+from typing import Literal
 
 import numpy as np
 from rich.cells import cell_len
 
 from glassformer.explanation.narration import Story
-from glassformer.explanation.records import Step, Trace, Verdict
+from glassformer.explanation.records import Array, Step, Trace, Verdict
 from glassformer.render.explain import screen
 from glassformer.render.explain.panels import group_size, panels_of
 from glassformer.render.terminal import printable
 
 BRIEF_TOKENS, FULL_CHANNELS = 8, 16
+HEAD_AXES = ("H", "G", "Hk", "Hv")
 _MARKS = {"passed": ("✓", "green"), "failed": ("✗", "red"), "not_checked": ("?", "yellow")}
+
+# Each has more than the one before: the costs as arithmetic, the code, and every token's numbers.
+Detail = Literal["brief", "sums", "full", "every_token"]
 
 
 def show_verdict(verdict: Verdict, text: str, style: str = "", indent: int = 0) -> None:
@@ -21,7 +26,12 @@ def show_verdict(verdict: Verdict, text: str, style: str = "", indent: int = 0) 
 
 
 def show_step(
-    trace: Trace, story: Story, step: Step, heads: Sequence[int], max_tokens: int = BRIEF_TOKENS
+    trace: Trace,
+    story: Story,
+    step: Step,
+    heads: Sequence[int],
+    detail: Detail,
+    of_one_head: bool = False,
 ) -> None:
     """Its values are a heat map for each of `heads`, or with none, a few numbers."""
     title, text = story.steps[step.name]
@@ -35,17 +45,20 @@ def show_step(
     screen.line(("▸ " + title, "bold"), (formula, "yellow"), gap, (shape, "dim"))
     for row in [] if formula else step.formula.splitlines():
         screen.paragraph(row, "yellow", indent=2)
+    if detail in ("full", "every_token"):
+        screen.code(step.code)
     screen.paragraph(text, indent=2)
     if step.name in story.verdicts and (verdict := trace.check.verdict_on(step.name)):
         show_verdict(verdict, story.verdicts[step.name], indent=2)
-    costs = _costs(story, step)
+    costs = _costs(story, step, detail != "brief", of_one_head)
     if len(step.axes) == 2:  # token ids
         pairs = zip(trace.tokens_along(step.axes[1]), trace[step.name][0], strict=True)
         screen.paragraph("  ".join(f"{name}={token}" for name, token in pairs), "green", indent=2)
     elif not heads:
         screen.caption([_sample(trace, step), *costs])
+    max_tokens = max(step.shape) if detail == "every_token" else BRIEF_TOKENS
     for index, head in enumerate(heads):
-        _show_values(trace, story, step, head, max_tokens, [] if index else costs)
+        show_values(trace, story, step, head, max_tokens, [] if index else costs)
 
 
 def show_in_full(trace: Trace, story: Story, step: Step, head: int | None) -> None:
@@ -55,13 +68,20 @@ def show_in_full(trace: Trace, story: Story, step: Step, head: int | None) -> No
     screen.caption([f"{symbol} ← {name}" for symbol, name in step.inputs.items()])
     every = head is None and (step.topic.endswith("_weights") or step.operation == "experts")
     heads = range(len(panels_of(trace, step).values)) if every else [head or 0]
-    show_step(trace, story, step, heads, max_tokens=max(step.shape))
+    show_step(trace, story, step, heads, "every_token", of_one_head=head is not None)
 
 
-def _show_values(
-    trace: Trace, story: Story, step: Step, head: int, max_tokens: int, costs: list[str]
+def show_values(
+    trace: Trace,
+    story: Story,
+    step: Step,
+    head: int,
+    max_tokens: int,
+    costs: list[str],
+    values: Array | None = None,
 ) -> None:
-    (axes, matrix, caption), labels, captions = panels_of(trace, step), story.labels, []
+    """The step's own, or other `values` of the same shape."""
+    (axes, matrix, caption), labels, captions = panels_of(trace, step, values), story.labels, []
     if caption:
         head //= group_size(trace, step)
         matrix, captions = matrix[head], [labels[caption].format(n=head)]
@@ -82,7 +102,7 @@ def _show_values(
     if step.topic == "choice":
         screen.table([[name, "→", *map(str, row)] for name, row in zip(rows, shown, strict=True)])
     else:
-        screen.heat_map(shown, rows, columns, share=step.operation == "softmax")
+        screen.heat_map(shown, rows, columns, share=step.operation == "softmax" and values is None)
 
 
 def _sample(trace: Trace, step: Step) -> str:
@@ -96,10 +116,26 @@ def _sample(trace: Trace, step: Step) -> str:
     return f"{whose}[{' '.join(numbers)}{' …' if len(row) > 3 else ''}]"
 
 
-def _costs(story: Story, step: Step) -> list[str]:
-    costs = {
-        "parameter_count": step.parameters,
-        "flops": step.flops,
-        "saved_short": step.saved_bytes,
-    }
-    return [f"{cost:,} {story.labels[key]}" for key, cost in costs.items() if cost]
+def _costs(story: Story, step: Step, as_sums: bool, of_one_head: bool) -> list[str]:
+    """Where a step has heads, it says whether a figure is one head's or that of them all."""
+    labels = story.labels
+
+    def counted(count: int, arithmetic: str, unit: str) -> list[str]:
+        return [f"{(as_sums and arithmetic) or f'{count:,}'} {labels[unit]}"] if count else []
+
+    parameters = counted(step.parameters, step.parameter_sum, "parameter_count")
+    unit = "flops" if step.flop_sum else "measured_flops"
+    flops, kept = (
+        counted(step.flops, step.flop_sum, unit),
+        counted(step.saved_bytes, "", "saved_short"),
+    )
+    own = []
+    if of_one_head and step.head_flop_sum:
+        own, flops = (
+            [labels["this_head"] + labels["colon"] + f"{step.head_flop_sum} {labels[unit]}"],
+            [],
+        )
+    costs = parameters + flops + kept
+    if costs and step.axes[1] in HEAD_AXES and step.shape[1] > 1:
+        costs[0] = labels["all_heads"].format(n=step.shape[1]) + labels["colon"] + costs[0]
+    return own + costs

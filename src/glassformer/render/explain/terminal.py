@@ -1,7 +1,7 @@
 """The story of a trace, chapter by chapter."""
 
 import re
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable, Iterator
 from itertools import groupby
 
 import numpy as np
@@ -10,16 +10,21 @@ from glassformer.errors import UserError
 from glassformer.explanation.narration import Story, figure, narrate, percent
 from glassformer.explanation.records import Guesses, LessonNote, Step, Trace, Training
 from glassformer.language import Language
+from glassformer.phrases import Phrase
 from glassformer.render.explain import screen
+from glassformer.render.explain.backward import show_backward, show_backward_steps
+from glassformer.render.explain.choosing import show_choosing
 from glassformer.render.explain.growth import show_growth
 from glassformer.render.explain.intervention import show_intervention
 from glassformer.render.explain.lines import adam_lines, verdict_label
-from glassformer.render.explain.panels import group_size, panels_of
-from glassformer.render.explain.steps import show_in_full, show_step, show_verdict
+from glassformer.render.explain.panels import cross_rows, group_size, panels_of
+from glassformer.render.explain.steps import Detail, show_in_full, show_step, show_verdict
+from glassformer.render.explain.tokenizing import show_tokenizing
 
 MAX_ROWS = 8  # of a table with one for each token
 MAX_EXPERTS = 4  # of a token's, or of the busiest, in one row
 MAX_QUOTED = 300  # characters of the user's text
+WORKED = ("tokens", "query", "scores", "up")  # the short story shows the sums of these steps alone
 
 
 def show_story(trace: Trace, language: Language, full: bool = False) -> None:
@@ -30,9 +35,11 @@ def show_story(trace: Trace, language: Language, full: bool = False) -> None:
     """
     story, has_encoder = narrate(trace, language, brief=not full), trace.config.has_encoder
     _introduce(trace, story)
+    show_tokenizing(trace, story, full)
     _forward(trace, story, full)
     _prediction(trace, story, MAX_ROWS if full else MAX_ROWS // 2)
     show_intervention(trace, story)
+    show_choosing(trace, story, full)
     if trace.layers_with("cross_weights") and (
         full or LessonNote("random_weights") not in trace.notes
     ):
@@ -44,12 +51,16 @@ def show_story(trace: Trace, language: Language, full: bool = False) -> None:
             _lens(trace, trace.lens, story)
         if trace.decoding:
             _chapter(story, "decoding")
-    _chapter(story, "check")
-    show_verdict(trace.check.verdict, story.labels[verdict_label(trace)], "bold")
+    if "check" in story.passages:
+        _chapter(story, "check")
+        show_verdict(trace.check.verdict, story.labels[verdict_label(trace)], "bold")
+    show_backward(trace, story, full)
     if trace.training:
         _training(trace, trace.training, story)
     show_growth(trace, story, full)
     _chapter(story, "parameters")
+    if full:
+        screen.paragraph(story.passages["sums"])
     counts = trace.parameters_by_component()
     screen.bars([(_place(trace, story, *key), n, f"{n:,}") for key, n in counts.items()])
     screen.line()
@@ -67,13 +78,35 @@ def show_layer(trace: Trace, language: Language, layer: int, head: int | None) -
     _introduce(trace, story)
     for stack, group in groupby(steps, lambda step: step.stack):
         screen.heading(_place(trace, story, stack, layer))
-        for step in group:
-            show_in_full(trace, story, step, head)
+        for sublayer in _sublayers(story, group):
+            for step in sublayer:
+                show_in_full(trace, story, step, head)
+    show_backward_steps(trace, story, steps, head)
+
+
+def _sublayers(story: Story, steps: Iterable[Step]) -> Iterator[list[Step]]:
+    """A layer's steps in runs, each of which is given its heading as it is taken."""
+
+    def sublayer_of(step: Step) -> str | None:
+        found = re.search(r"blocks\.\d+\.(attention|cross|ffn)", step.name)
+        return found[1] if found else None
+
+    for name, run in groupby(steps, sublayer_of):
+        if name:
+            screen.subheading(story.labels[name])
+        yield list(run)
 
 
 def _require_within(name: str, chosen: int, limit: int) -> None:
     if not 0 <= chosen < limit:
-        raise UserError(f"There is no {name} {chosen}: --{name} runs from 0 to {limit - 1}.")
+        raise UserError(
+            Phrase(
+                "--{name} runs from 0 to {last}, so it cannot be {n}.",
+                name=name,
+                last=limit - 1,
+                n=chosen,
+            )
+        )
 
 
 def _count_heads(trace: Trace, step: Step) -> int:
@@ -113,7 +146,7 @@ def _attended(trace: Trace, story: Story) -> None:
     has_all = len(trace.layers_with("cross_weights")) == trace.depths["decoder"]
     screen.caption([story.labels["mean_of_all" if has_all else "mean_of_shown"]])
     rows = []
-    for name, weights in zip(trace.example.labels.names, trace.alignment(), strict=True):
+    for name, weights in zip(cross_rows(trace.example), trace.alignment(), strict=True):
         strongest = np.argsort(-weights, kind="stable")[:3]
         rows.append([name, "←", *(f"{weights[i]:4.0%} {sources[i]}" for i in strongest)])
     screen.table(rows)
@@ -176,7 +209,12 @@ def _forward(trace: Trace, story: Story, full: bool) -> None:
             abridged.add(stack)
             continue
         screen.heading(_place(trace, story, stack, place))
-        for is_new, run in groupby(steps, lambda step: kind_of(step) not in told):
+        runs = (
+            run
+            for sublayer in _sublayers(story, steps)
+            for run in groupby(sublayer, lambda step: kind_of(step) not in told)
+        )
+        for is_new, run in runs:
             if not is_new:
                 _as_before(trace, story, list(run), full)
                 continue
@@ -185,7 +223,8 @@ def _forward(trace: Trace, story: Story, full: bool) -> None:
                 if is_notable(step):
                     screen.paragraph(step.name, "cyan")
                 is_drawn = step.topic.endswith("_weights") or (full and step.topic == "masked")
-                show_step(trace, story, step, heads=[0] if is_drawn else [])
+                detail: Detail = "full" if full else "sums" if step.topic in WORKED else "brief"
+                show_step(trace, story, step, [0] if is_drawn else [], detail)
 
 
 def _are_alike(trace: Trace) -> bool:

@@ -4,10 +4,12 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from glassformer.explanation.records import Trace
+from glassformer.render.explain.choosing import beam_data, choosing_data
 from glassformer.render.explain.growth import growth_data
 from glassformer.render.explain.heads import heads_data
 from glassformer.render.explain.intervention import intervention_data
 from glassformer.render.explain.packing import Packer
+from glassformer.render.explain.tokenizing import tokenizing_data
 
 
 class View(NamedTuple):
@@ -17,6 +19,7 @@ class View(NamedTuple):
 
 # A script names its chapter. Within a chapter, the tabs stand in this order.
 VIEWS = (
+    View("tokenizing", tokenizing_data),
     View("forward"),
     View("experts"),
     View("attention"),
@@ -25,6 +28,8 @@ VIEWS = (
     View("intervention", intervention_data),
     View("lens"),
     View("decoding"),
+    View("choosing", choosing_data),
+    View("beam", beam_data),
     View("training"),
     View("growth", growth_data),
     View("check"),
