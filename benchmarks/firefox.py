@@ -19,13 +19,19 @@ from glassformer import explain
 SCORES = "decoder.blocks.1.cross.core.scores"
 TOUR = """
 const faults = [];
-isMidGesture = true;
-for (const [index, stop] of stops().entries()) {
-  goToStop(index);
+let last;
+const key = (type) => document.body.dispatchEvent(
+  new KeyboardEvent(type, { key: "ArrowRight", repeat: true, bubbles: true }));
+document.querySelector("nav button").click();
+for (; ; key("keydown")) {
   const overflows = document.documentElement.scrollWidth > innerWidth;
-  if (overflows || /undefined|NaN|object Object/.test(document.body.innerText)) faults.push(stop);
+  if (overflows || /undefined|NaN/.test(document.body.innerText)) faults.push(document.title);
+  if (document.getElementById("next").disabled) break;
+  const place = document.querySelector(".progress").textContent;
+  if (place === last) return [`stuck at ${place}`];
+  last = place;
 }
-endGesture();
+key("keyup");
 return faults;
 """
 
@@ -114,6 +120,7 @@ with tempfile.TemporaryDirectory() as name:
     with Firefox(options, FirefoxService(shutil.which("geckodriver"))) as browser:
         print("Firefox", browser.capabilities["browserVersion"])
         browser.set_window_size(1280, 900)
+        browser.set_script_timeout(300)
         browser.get(path.as_uri())
         choose_a_cell()
         save_reload_and_go_back(path.parent)

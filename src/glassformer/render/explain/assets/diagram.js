@@ -1,6 +1,15 @@
 // The model as boxes and wires. It is drawn from the steps, so it follows the model.
 
 const COLUMN = { width: 150, gutter: 26, box: 112, branch: 134 };
+const ARROW = {
+  id: "arrow",
+  markerUnits: "userSpaceOnUse",
+  markerWidth: 5,
+  markerHeight: 6,
+  refX: 5,
+  refY: 3,
+  orient: "auto-start-reverse",
+};
 
 /** Each run of steps that belongs to one part, in the layer on show. */
 function boxesOf(stack, layer) {
@@ -9,7 +18,8 @@ function boxesOf(stack, layer) {
     const inStack = step.stack === stack || (stack === mainStack && step.stack === "output");
     if (!inStack || (step.layer !== null && step.layer !== layer)) continue;
     const inLayer = step.layer !== null;
-    if (boxes.at(-1)?.part !== step.part || boxes.at(-1).inLayer !== inLayer) boxes.push({ part: step.part, inLayer, steps: [] });
+    const goesOn = boxes.at(-1)?.part === step.part && boxes.at(-1).inLayer === inLayer;
+    if (!goesOn) boxes.push({ part: step.part, inLayer, steps: [] });
     boxes.at(-1).steps.push(step);
   }
   return boxes;
@@ -29,9 +39,11 @@ function partName(stack, part) {
   return say(stack === "decoder" && part === "attention" ? "masked_attention" : part);
 }
 
+const isSum = (item) => item.steps[0].topic === "residual";
+
 /** In a parallel block, the last sublayer's boxes. They stand beside the others. */
 function branchOf(boxes) {
-  const [first, last] = boxes.flatMap((item, index) => (item.steps[0].topic === "residual" ? index : [])).slice(-2);
+  const [first, last] = boxes.flatMap((item, index) => (isSum(item) ? index : [])).slice(-2);
   const isParallel = last > first + 1 && boxes[last].steps[0].variant === "parallel";
   return isParallel ? boxes.slice(first + 1, last) : [];
 }
@@ -65,7 +77,8 @@ function layOutStack(stack, layer, left) {
 }
 
 const wire = (path, kind = "") => shape("path", { class: `wire ${kind}`, d: path });
-const wiresDown = (boxes) => boxes.slice(1).map((item, index) => wire(`M${item.x} ${boxes[index].bottom}V${item.top}`));
+const wiresDown = (boxes) =>
+  boxes.slice(1).map((item, index) => wire(`M${item.x} ${boxes[index].bottom}V${item.top}`));
 
 /** From the start of the layer, through the branch, to its sum. */
 function branchWires(branch, sum) {
@@ -89,6 +102,7 @@ function bypass(boxes, index) {
 
 function drawBox(stack, item, current, route) {
   const { x, width, top, middle, bottom, part, steps } = item;
+  const rounding = part === "add" ? 9 : 6;
   const first = route.find((step) => steps.includes(step));
   const open = () => first && walkTo(first);
   const attributes = {
@@ -107,7 +121,7 @@ function drawBox(stack, item, current, route) {
     },
   };
   return shape("g", attributes,
-    shape("rect", { x: x - width / 2, y: top, width, height: bottom - top, rx: part === "add" ? 9 : 6 }),
+    shape("rect", { x: x - width / 2, y: top, width, height: bottom - top, rx: rounding }),
     shape("text", { x, y: middle - 0.5 }, part === "add" ? "+" : partName(stack, part)));
 }
 
@@ -115,12 +129,14 @@ function drawBox(stack, item, current, route) {
 function drawFrame({ stack, layer, left, width }, inside) {
   const { x } = inside[0];
   const depth = data.layers[stack];
-  const areAlike = new Set(range(depth).map((each) => boxesOf(stack, each).map((item) => item.part).join())).size === 1;
+  const partsOf = (each) => boxesOf(stack, each).map((item) => item.part).join();
+  const areAlike = new Set(range(depth).map(partsOf)).size === 1;
+  const times = areAlike ? `× ${depth}` : say("of_layers", { n: depth });
   const [top, bottom] = [inside[0].top - 26, inside.at(-1).bottom + 9];
   return [
     shape("rect", { class: "frame", x: left, y: top, width, height: bottom - top, rx: 10 }),
     shape("text", { class: "small", x: x - 8, y: top + 11 }, say("layer_n", { n: layer })),
-    shape("text", { class: "small", x: left + width - 8, y: top + 8 }, areAlike ? `× ${depth}` : say("of_layers", { n: depth })),
+    shape("text", { class: "small", x: left + width - 8, y: top + 8 }, times),
   ];
 }
 
@@ -133,14 +149,15 @@ function drawStack(layout, current, route) {
     inside.length > 0 && drawFrame(layout, inside),
     wiresDown(boxes),
     sum && branchWires(branch, sum),
-    boxes.map((item, index) => item.steps[0].topic === "residual" && item !== sum && bypass(boxes, index)),
+    boxes.map((item, index) => isSum(item) && item !== sum && bypass(boxes, index)),
     [...boxes, ...branch].map((item) => drawBox(stack, item, current, route)),
   ];
 }
 
 /** The encoder's output, on its way to the decoder's cross-attention. */
 function drawMemory(encoder, decoder) {
-  const [from, to] = [encoder.boxes.at(-1), decoder.boxes.find((item) => item.steps.some((step) => step.inputs.M))];
+  const from = encoder.boxes.at(-1);
+  const to = decoder.boxes.find((item) => item.steps.some((step) => step.inputs.M));
   if (!to) return [];
   const [turn, gutter] = [from.bottom + 26, decoder.left - COLUMN.gutter / 2];
   return [
@@ -158,11 +175,17 @@ function diagram(current, route) {
     return layout;
   });
   const width = left - COLUMN.gutter + 2;
-  const height = Math.max(...stacks.map(({ stack, boxes }) => boxes.at(-1).bottom + (stack === mainStack ? 3 : 42)));
-  const arrow = { id: "arrow", markerUnits: "userSpaceOnUse", markerWidth: 5, markerHeight: 6, refX: 5, refY: 3, orient: "auto-start-reverse" };
-  const size = `width: ${width / (width > 2 * COLUMN.box ? 15 : 12.5)}rem`;
-  return shape("svg", { class: route[0].index > route.at(-1).index ? "diagram reversed" : "diagram", viewBox: `-1 0 ${width} ${height}`, style: size, "aria-label": say("diagram") },
-    shape("marker", arrow, shape("path", { d: "M0 0L5 3L0 6Z" })),
+  const height = Math.max(...stacks.map(({ stack, boxes }) =>
+    boxes.at(-1).bottom + (stack === mainStack ? 3 : 42)));
+  const attributes = {
+    class: route[0].index > route.at(-1).index ? "diagram reversed" : "diagram",
+    viewBox: `-1 0 ${width} ${height}`,
+    style: `width: ${width / (width > 2 * COLUMN.box ? 15 : 12.5)}rem`,
+    role: "group",
+    "aria-label": say("diagram"),
+  };
+  return shape("svg", attributes,
+    shape("marker", ARROW, shape("path", { d: "M0 0L5 3L0 6Z" })),
     stacks.map((stack) => drawStack(stack, current, route)),
     hasSource && drawMemory(...stacks));
 }
