@@ -3,7 +3,7 @@
 from functools import cache
 
 import pytest
-from explain.test_page import browser, show  # noqa: F401
+from explain.conftest import playwright, show, tab  # noqa: F401
 
 from glassformer.api.cost import cost
 

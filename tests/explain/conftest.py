@@ -24,6 +24,7 @@ OFFLINE = [
     "--disable-sync",
 ]
 START_AFRESH = """() => {
+    if (!window.takeData) return; // a page with no script has nothing to forget
     takeData(JSON.parse(document.getElementById("data").textContent));
     [state.wishes, cursor, drawn.place] = [{}, null, null];
     document.activeElement.blur();
