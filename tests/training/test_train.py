@@ -46,7 +46,7 @@ def test_the_command_leaves_a_whole_folder_and_one_json_object(cli, book, tmp_pa
         for line in (out / "metrics.jsonl").read_text(encoding="utf-8").splitlines()
     ]
     assert metrics[-1]["validation_loss"] < 0.6 * metrics[0]["loss"]
-    assert len(ElementTree.parse(out / "loss.svg").findall("{*}polyline")) == 2
+    assert len(ElementTree.parse(out / "loss.svg").findall(".//{*}polyline")) == 2
     assert (
         load_file(out / "model.safetensors").keys()
         == dict(load(out).model.named_parameters()).keys()

@@ -1,28 +1,26 @@
 """Train a model on a user's files, or go on with a run that was stopped."""
 
-import os
 import time
-import traceback
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing, contextmanager, nullcontext
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from glassformer.api.trained import Trained, conclude, recall
+from glassformer.api.running import beginning, check_paths, leads, named_changes, run_in
+from glassformer.api.trained import Trained, recall
 from glassformer.config.model import ModelConfig
 from glassformer.errors import UserError
 from glassformer.language import in_language
 from glassformer.phrases import Phrase
-from glassformer.render.training import ProgressDisplay
 from glassformer.store.files import require_utf8_name
-from glassformer.training.events import Event, Listener
+from glassformer.training.events import Listener
 from glassformer.training.folder import RunFolder
-from glassformer.training.interrupts import Interrupted, Signals
-from glassformer.training.logs import TensorBoardLog
+from glassformer.training.grid import Values
 from glassformer.training.request import Data, File, Files, Held, Request
 
 if TYPE_CHECKING:
+    from glassformer.api.vary import Varied
     from glassformer.edits.apply import Edit
     from glassformer.model.transformer import Transformer
     from glassformer.store.bundle import Bundle
@@ -73,11 +71,9 @@ def train(
     Under torchrun, only the first process gets a result.
     """
     started = time.monotonic()
-    named: dict[str, Any] = {"batch": batch, "seq": seq, "seed": seed, "quantize": quantize}
-    named |= {"lora_rank": lora, "lora_alpha": lora_alpha, "lora_targets": lora_targets}
-    named |= {"recompute": recompute or None}
-    named = {key: value for key, value in named.items() if value is not None}
-    changes = {**named, **(changes or {})}
+    changes = named_changes(
+        changes, batch, seq, seed, quantize, lora, lora_alpha, lora_targets, recompute
+    )
     data = Data.of(files, pairs, source, target, columns, field, encoding)
     request = Request.of(
         data, validation, minutes, steps, epochs, model, base, edit, recipe, changes, device
@@ -86,20 +82,11 @@ def train(
         request, checkpoint_seconds=checkpoint_seconds, snapshots=snapshots, tensorboard=tensorboard
     )
     folder, held = RunFolder(Path(out).expanduser()), Held.of(edit, model, base)
-    _check_paths(request, folder.path)
-    if not _leads():
-        return _run(request, held, folder, started, progress=False)
-    with folder.locked():
-        folder.begin(request, overwrite)
-        try:
-            return _run(request, held, folder, started, progress)
-        except (UserError, OSError, Interrupted) as error:
-            if folder.is_beside_old_run:
-                _say_that_the_old_run_stays(error, folder)
-            elif not (folder.plan_file.exists() or isinstance(error, Interrupted)):
-                # There is nothing to resume.
-                folder.clear_state()
-            raise
+    check_paths(request, folder.path)
+    if not leads():
+        return run_in(request, held, folder, started, progress=False)
+    with beginning(request, folder, overwrite):
+        return run_in(request, held, folder, started, progress)
 
 
 @in_language
@@ -109,17 +96,23 @@ def resume(
     model: "ModelConfig | Transformer | Bundle | None" = None,
     base: "Bundle | None" = None,
     edit: "Edit | File | None" = None,
+    vary: Values | None = None,
     device: str | None = None,
     progress: bool | Listener = True,
     lang: str | None = None,
-) -> Trained | None:
-    """Go on with the run in `out`, as if it had never stopped. A finished run is left as it is.
+) -> "Trained | Varied | None":
+    """Go on with the run or the set in `out`, as if it had never stopped. A finished one stays.
 
-    A folder holds no code, so give the edit and the model object again, if the run had them.
+    A folder holds no code, so give the edit and the model object again, if the run had them, and
+    the edits that a set varies as `vary={"edit": [...]}`.
     """
+    from glassformer.api.vary import go_on, report, stored_grid  # which a new run need not wait for
+
     started, folder = time.monotonic(), RunFolder(Path(out).expanduser())
     if folder.is_finished:
-        return recall(folder, edit) if _leads() else None
+        return recall(folder, edit) if leads() else None
+    if folder.is_finished_set:
+        return replace(report(folder, started), was_finished=True)
     require_utf8_name(folder.path)
     request, held = folder.read_request(), Held.of(edit, model, base)
     given = base if model is None else model
@@ -127,8 +120,11 @@ def resume(
     if not is_model_right or (edit is None) != (request.edit_in_words is None):
         raise _other_arguments(request, folder)
     request = replace(request.with_edit(edit), device=device or request.device)
-    with folder.locked() if _leads() else nullcontext():
-        return _run(request, held, folder, started, progress if _leads() else False)
+    grid = stored_grid(request, vary, folder)
+    with folder.locked() if leads() else nullcontext():
+        if request.vary:
+            return go_on(request, held, grid, folder, started, progress)
+        return run_in(request, held, folder, started, progress if leads() else False)
 
 
 def _other_arguments(request: Request, folder: RunFolder) -> UserError:
@@ -142,79 +138,3 @@ def _other_arguments(request: Request, folder: RunFolder) -> UserError:
         model=model,
         command=folder.stored_resume_command,
     )
-
-
-def _say_that_the_old_run_stays(error: BaseException, folder: RunFolder) -> None:
-    cause = Phrase("Stopped.") if isinstance(error, Interrupted) else str(error)
-    error.args = (
-        Phrase(
-            "{cause} The new run had not begun, so the old one is untouched: `{command}` goes on "
-            "with that.",
-            cause=cause,
-            command=folder.stored_resume_command,
-        ),
-    )
-
-
-def _check_paths(request: Request, out: Path) -> None:
-    """Before anything in `out` is touched, so that a slip of the finger destroys nothing."""
-    require_utf8_name(out)
-    if request.base and Path(request.base).resolve() == out.resolve():
-        raise UserError("--from and --out are the same folder. Fine-tune into a new one.")
-    for data in filter(None, (request.data, request.validation)):
-        for path in map(Path, filter(None, (*data.files, data.pairs, data.source, data.target))):
-            if not os.path.exists(path):  # noqa: PTH110 - unlike pathlib, this takes any name
-                raise UserError("There is no file or folder {path}.", path=path)
-            if path.resolve() == out.resolve():
-                raise UserError("{out} is the data. Give the model a folder of its own.", out=out)
-
-
-def _run(
-    request: Request, held: Held, folder: RunFolder, started: float, progress: bool | Listener
-) -> Trained | None:
-    folder.request = request
-    signals = Signals(folder.resume_command)
-    with signals.installed(), _closing_files():
-        # The request is safe on disk before these import torch.
-        from glassformer.training.origin import Origin
-        from glassformer.training.run import run
-
-        with _listening(request, folder, progress) as listen:
-            outcome = run(Origin(request, held), folder, started, signals, listen)
-        return conclude(outcome, folder, started, request.seconds) if outcome else None
-
-
-@contextmanager
-def _closing_files() -> Iterator[None]:
-    """A traceback's variables would keep the run's files open, and Windows cannot remove those."""
-    try:
-        yield
-    except (UserError, OSError, KeyboardInterrupt) as error:
-        link: BaseException | None = error
-        while link:
-            traceback.clear_frames(link.__traceback__)
-            link = link.__context__
-        raise
-
-
-@contextmanager
-def _listening(
-    request: Request, folder: RunFolder, progress: bool | Listener
-) -> Iterator[Listener]:
-    with ExitStack() as stack:
-        listeners: list[Listener] = [progress] if callable(progress) else []
-        if progress is True:
-            listeners.append(stack.enter_context(ProgressDisplay()))
-        if request.tensorboard and _leads():
-            log = TensorBoardLog(folder.path / "tensorboard")
-            listeners.append(stack.enter_context(closing(log)))
-
-        def listen(event: Event) -> None:
-            for listener in listeners:
-                listener(event)
-
-        yield listen
-
-
-def _leads() -> bool:
-    return os.environ.get("RANK", "0") == "0" or os.environ.get("WORLD_SIZE", "1") == "1"

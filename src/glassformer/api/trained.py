@@ -1,15 +1,17 @@
 """The end of a run: its score, a sample of what it writes, and the records that it leaves."""
 
+import json
 import re
 import time
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field, fields, replace
 from functools import cached_property, partial
+from hashlib import sha256
 from html import escape
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from glassformer.config.fields import convert
 from glassformer.errors import UserError
 from glassformer.language import speaking
 from glassformer.phrases import LANGUAGE, Joined, Language, Phrase, localize, recalled
@@ -20,34 +22,14 @@ from glassformer.training.folder import RunFolder, read_settings, write_record
 from glassformer.training.logs import metrics_lines
 from glassformer.training.recipe import Recipe
 from glassformer.training.shown import Sample
+from glassformer.training.summary import Summary
 
 if TYPE_CHECKING:
     from glassformer.edits.apply import Edit
+    from glassformer.step.batch import Batch
     from glassformer.store.bundle import Bundle
+    from glassformer.text.tokenizer import Tokenizer
     from glassformer.training.run import Outcome
-
-
-@dataclass(frozen=True)
-class Summary:
-    steps: int
-    parameters: int
-    seconds: float
-    validation_loss: float  # of the weights that were kept, in nats a token
-    nats_per_byte: float
-    best_step: int
-    sample: str
-    starting_loss: float | None = None  # of the model that was fine-tuned
-    ended_early: str | None = None  # the reason
-    samples: tuple[Sample, ...] = ()  # what `sample` shows
-    # On preference records, where the loss is DPO's and the bytes are the chosen answers':
-    win_rate: float | None = None  # the share whose chosen answer is the likelier
-    starting_win_rate: float | None = None
-    reward_accuracy: float | None = None  # the share whose chosen answer has gained more
-    expert_loads: dict[str, list[float]] | None = None  # in the steps that led to these weights
-    starting_nats_per_byte: float | None = None
-
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "samples", convert("samples", self.samples, tuple[Sample, ...]))
 
 
 @dataclass(frozen=True)
@@ -198,6 +180,8 @@ def conclude(
         progress.best.reward_accuracy,
         progress.best.expert_loads,
         first.nats_per_byte if first.step == 0 else None,
+        outcome.data_digest,
+        _digest_of_scored(outcome.held_out, outcome.bundle.tokenizer),
     )
     title = (
         Phrase("Loss, in nats a token")
@@ -215,6 +199,16 @@ def conclude(
     folder.clear_state()
     itself = outcome.plain_bundle
     return Trained(**asdict(summary), folder=folder.path, recipe=outcome.recipe, _open=itself)
+
+
+def _digest_of_scored(held_out: "Sequence[Batch]", tokenizer: "Tokenizer") -> str:
+    """Of how often each character is scored or translated, in whatever tokens and order."""
+    from glassformer.step.batch import IGNORE
+
+    ids = [batch.labels[batch.labels != IGNORE] for batch in held_out]
+    ids += [batch.source[batch.source_real] for batch in held_out if batch.source is not None]
+    counts = Counter("".join(tokenizer.decode(each.tolist()) for each in ids))
+    return sha256(json.dumps(sorted(counts.items())).encode()).hexdigest()[:8]
 
 
 def recall(folder: RunFolder, edit: "Edit | str | Path | None" = None) -> Trained:

@@ -1,14 +1,18 @@
 """glassformer train"""
 
+import re
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
+import glassformer
 from glassformer.cli import options
 from glassformer.errors import UserError
 
-_WITH_RESUME = ("resume", "edit", "device", "lang", "json")
+_WITH_RESUME = ("resume", "edit", "vary", "device", "lang", "json")
 
 
 def command(
@@ -64,6 +68,13 @@ def command(
     ] = False,
     seed: Annotated[int | None, typer.Option(help="Of the weights, order and noise.")] = None,
     changes: options.Changes = None,
+    vary: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="KEY=A,B",
+            help="Train once for each value of a setting, seed or edit. Twice gives a grid.",
+        ),
+    ] = None,
     validation: Annotated[
         list[Path] | None,
         typer.Option(
@@ -75,7 +86,7 @@ def command(
     field: options.Field = None,
     encoding: options.Encoding = None,
     recipe: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Repeat a run from its recipe.json.")
+        Path | None, typer.Option(metavar="FILE", help="Repeat a run, but for what --set names.")
     ] = None,
     resume: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Go on with a run that was stopped.")
@@ -127,6 +138,7 @@ def command(
         "encoding": encoding,
         "device": device,
     }
+    values = _parse_values(vary or [])
     try:
         if resume:
             for option in context.command.params:
@@ -135,7 +147,9 @@ def command(
                         "--resume takes every setting from the run, so leave out {option}.",
                         option=option.opts[0],
                     )
-            result = api.resume(resume, edit=edit, device=device)
+            result = api.resume(resume, edit=edit, vary=values, device=device)
+        elif preview and vary:
+            raise UserError("--preview shows the data of one run. Leave out --vary.")
         elif preview:
             shown = preview_data(files or (), **reading)
             if json:
@@ -146,7 +160,8 @@ def command(
         elif out is None:
             raise UserError("Say where the model should go, with --out DIR.")
         else:
-            result = api.train(
+            begin: Callable[..., Any] = partial(glassformer.vary, values) if values else api.train
+            result = begin(
                 files or (),
                 out=out,
                 **reading,
@@ -170,3 +185,40 @@ def command(
         options.print_json(result.to_dict())
     elif result:
         print(printable(result.report()))
+
+
+def _parse_values(given: list[str]) -> dict[tuple[str, ...], list[Any]]:
+    """["seed=0,1", "d_model:d_ff=32:64,64:128"] -> the values that `vary` takes."""
+    from glassformer.training.grid import varied_twice
+
+    values: dict[tuple[str, ...], list[Any]] = {}
+    for each in given:
+        names, equals, listed = each.partition("=")
+        rows = [_split(row, ":", names.count(":")) for row in _split(listed, ",", len(listed))]
+        if not equals or not all(text.strip() for row in rows for text in row):
+            raise UserError(
+                "--vary takes KEY=A,B, as in --vary norm_placement=pre,post, not {given!r}.",
+                given=each,
+            )
+        if (keys := tuple(names.split(":"))) in values:
+            raise varied_twice(names)
+        parsed = [[*map(_parse_value, keys, row)] for row in rows]
+        values[keys] = parsed if len(keys) > 1 else [value for (value,) in parsed]
+    return values
+
+
+def _split(text: str, mark: str, most: int) -> list[str]:
+    """At each mark that is outside brackets, so that a value may be a list or an object."""
+    depth, cuts = 0, [-1]
+    for found in re.finditer(rf"[][{{}}{mark}]", text):
+        depth += (found[0] in "[{") - (found[0] in "]}")
+        if found[0] == mark and not depth and len(cuts) <= most:
+            cuts.append(found.start())
+    return [text[start + 1 : end] for start, end in zip(cuts, [*cuts[1:], None], strict=True)]
+
+
+def _parse_value(key: str, text: str) -> Any:
+    if key.strip().lower() == "edit":
+        return text.strip()
+    value = options.parse_changes([f"value={text}"])["value"]
+    return value.strip("[]") if isinstance(value, str) else value  # as in lora_targets=[q,v],[k]

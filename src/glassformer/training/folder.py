@@ -5,6 +5,7 @@ A run that replaces a stopped one gets ready beside it, and moves in once it has
 
 import json
 import os
+import re
 import shlex
 import shutil
 import zlib
@@ -17,7 +18,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from glassformer.config.fields import Settings, build
+from glassformer.config.fields import Settings, build, convert
 from glassformer.errors import UserError
 from glassformer.phrases import Phrase
 from glassformer.store.files import (
@@ -28,9 +29,12 @@ from glassformer.store.files import (
     replacing,
     to_json,
 )
+from glassformer.training.grid import Grid, is_function
+from glassformer.training.recipe import spell
 from glassformer.training.request import Request
 
-_REQUEST = "request.json"
+_REQUEST, _MEMBERS = "request.json", "runs.json"
+_MEMBER_NAME = re.compile(r"\w[\w.+=,-]*")
 
 # What a finished run leaves at the top of its folder.
 _RESULTS = (
@@ -40,17 +44,20 @@ _RESULTS = (
     "recipe.json",
     "metrics.jsonl",
     "loss.svg",
+    _MEMBERS,
 )
 
 
 class RunFolder:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, parent: "RunFolder | None" = None) -> None:
+        self.parent = parent  # of the set of runs that this process trains it in
         self.path, self._home, self._beside = path, path / "checkpoint", path / ".checkpoint.new"
         self._discarded = path / ".checkpoint.discarded"
         self.state = self._home
         self.request: Request | None = None  # of the run that this process is training
         self.recipe_file, self.metrics_file = path / "recipe.json", path / "metrics.jsonl"
         self.curve_file = path / "loss.svg"
+        self.members_file, self.page_file = path / _MEMBERS, path / "compare.html"  # of a set
 
     @property
     def request_file(self) -> Path:
@@ -71,7 +78,7 @@ class RunFolder:
     @property
     def resume_command(self) -> str:
         """Of the run that this process is training."""
-        return self._command_for(self.request)
+        return self.parent.resume_command if self.parent else self._command_for(self.request)
 
     @property
     def stored_resume_command(self) -> str:
@@ -82,16 +89,22 @@ class RunFolder:
             return self._command_for(None)
 
     def _command_for(self, request: Request | None) -> str:
-        if request and (request.holds or request.edit_function):
+        grid = Grid.from_json(request.vary if request else None)
+        if request and (request.holds or request.edit_function or grid.has_functions):
             arguments = [repr(str(self.path))]
             if request.holds:
                 arguments.append(f"{request.holds}=...")
             if request.edit_in_words:
                 arguments.append(f"edit={request.edit_function or repr(request.edit_file)}")
+            if edits := grid.values_of("edit"):
+                names = (x.strip("<>") if is_function(x) else repr(x) for x in edits)
+                arguments.append(f"vary={{'edit': [{', '.join(names)}]}}")
             return f"glassformer.resume({', '.join(arguments)})"
         words = ["glassformer", "train", "--resume", str(self.path)]
         if request and request.edit_file:
             words += ["--edit", request.edit_file]
+        if edits := grid.values_of("edit"):
+            words += ["--vary", f"edit={','.join(map(spell, edits))}"]
         if processes := os.environ.get("LOCAL_WORLD_SIZE"):
             words = ["torchrun", "--nproc-per-node", processes, "-m", *words]
         # Windows' cmd takes single quotes as part of a name.
@@ -100,6 +113,10 @@ class RunFolder:
     @property
     def is_finished(self) -> bool:
         return self._stored_request is None and self.recipe_file.exists()
+
+    @property
+    def is_finished_set(self) -> bool:
+        return self._stored_request is None and self.members_file.exists()
 
     @property
     def _stored_request(self) -> Path | None:
@@ -149,7 +166,8 @@ class RunFolder:
 
     def begin(self, request: Request, overwrite: bool) -> None:
         """Start a new run. A model or a run that is overwritten stays until this one is ready."""
-        if self.checkpoints and not overwrite:
+        is_stopped_set = self.members_file.exists() and self.request_file.exists()
+        if (self.checkpoints or is_stopped_set) and not overwrite:
             raise UserError(
                 "{path} holds a run that has not finished. Go on with `{command}`, or start "
                 "afresh with --overwrite.",
@@ -173,6 +191,9 @@ class RunFolder:
         else:
             self.clear_state()
         self.state.mkdir()
+        self.write_request(request)
+
+    def write_request(self, request: Request) -> None:
         write_record(self.request_file, {"request": asdict(request)})
 
     def replace_old_run(self, leads: bool) -> None:
@@ -188,6 +209,27 @@ class RunFolder:
         if self._stored_request is None:
             raise UserError("{path} holds no run to resume. Start one with --out.", path=self.path)
         return read_settings(Request, self._stored_request, "request")
+
+    def member(self, name: str) -> "RunFolder":
+        return RunFolder(self.path / name, self)
+
+    def read_members(self) -> dict[str, int | None]:
+        """The runs of the set that is here, each with the step at which it diverged, if it did."""
+        found = read_record(self.members_file, "runs") if self.members_file.exists() else {}
+        if not all(map(_MEMBER_NAME.fullmatch, found)):  # they may come to be removed
+            raise UserError(
+                "{path} is damaged, or was edited. Restore it from a copy.", path=self.members_file
+            )
+        return {name: convert("step", step, int | None) for name, step in found.items()}
+
+    def write_members(self, members: dict[str, int | None]) -> None:
+        write_record(self.members_file, {"runs": members})
+
+    def clear(self) -> None:
+        """Remove the run's own files, and leave any others."""
+        self.clear_state()
+        for name in reversed(_RESULTS):
+            (self.path / name).unlink(missing_ok=True)
 
     def clear_state(self) -> None:
         self._discard(self.state)

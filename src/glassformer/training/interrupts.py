@@ -1,10 +1,11 @@
-"""Ctrl-C and SIGTERM end a run with the command that resumes it."""
+"""What stops a run. Ctrl-C and SIGTERM end it with the command that resumes it."""
 
 import signal
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from glassformer.errors import UserError
 from glassformer.phrases import Joined, Phrase
 
 
@@ -19,6 +20,14 @@ class Interrupted(KeyboardInterrupt):
             Joined(" ", [stopped, Phrase("To go on: {command}", command=resume_command)])
         )
         self.exit_status = 128 + number
+
+
+class Diverged(UserError):
+    """The numbers have become NaN or infinite, so the run cannot be resumed either."""
+
+    def __init__(self, message: str, step: int) -> None:
+        super().__init__(message)
+        self.step = step
 
 
 class Signals:

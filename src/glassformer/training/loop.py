@@ -7,14 +7,13 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any, NamedTuple
 
 from glassformer.config.fields import build
-from glassformer.errors import UserError
 from glassformer.phrases import Phrase
 from glassformer.store.bundle import Bundle
 from glassformer.training.checkpoint import find_checkpoint, load_checkpoint, save_checkpoint
 from glassformer.training.clock import Clock
 from glassformer.training.events import Listener, Note, Stepped, Validated
 from glassformer.training.folder import RunFolder
-from glassformer.training.interrupts import Interrupted, Signals
+from glassformer.training.interrupts import Diverged, Interrupted, Signals
 from glassformer.training.schedule import Schedule
 from glassformer.training.snapshots import Snapshots
 from glassformer.training.token_store import TokenStore
@@ -61,6 +60,7 @@ class Limits(NamedTuple):
     closing_seconds: float  # to write the model and its sample
     checkpoint_seconds: float | None
     share_of_peak: float | None  # of one second of the devices' peak FLOPs, for each token
+    may_overfit: bool  # and go on, since its steps must equal those of other runs
 
 
 class Loop:
@@ -109,7 +109,7 @@ class Loop:
         self.clock.tick()
         if not self.folder.is_beside_old_run:
             signals.defer()
-        while progress.step < progress.schedule.steps and not progress.is_overfitting:
+        while progress.step < progress.schedule.steps and not self._gives_up:
             event = self._step()
             if self.folder.is_beside_old_run:  # a step has shown that this run can go on
                 signals.defer()
@@ -129,13 +129,17 @@ class Loop:
                 if caught:
                     raise Interrupted(caught, self.folder.resume_command, progress.step)
 
+    @property
+    def _gives_up(self) -> bool:
+        return self.progress.is_overfitting and not self.limits.may_overfit
+
     def _tell(self, event: Stepped | Validated) -> None:
         with event.reaching(self._copy_model) as live:
             self.listen(live)
 
     def _take_snapshot(self) -> None:
         progress, started = self.progress, time.monotonic()
-        last = progress.step if progress.is_overfitting else progress.schedule.steps
+        last = progress.step if self._gives_up else progress.schedule.steps
         if self._snapshots and self._snapshots.is_due(progress.step, last):
             self._snapshots.take(progress.step, self.trainer.weights())
             self.clock.skip(time.monotonic() - started)
@@ -249,7 +253,7 @@ class Loop:
         asked = self.limits.checkpoint_seconds
         self._next_save = time.monotonic() + (max(60, 50 * took) if asked is None else asked)
 
-    def _diverged(self) -> UserError:
+    def _diverged(self) -> Diverged:
         newest = self.folder.checkpoints[:1]
         kept = Phrase(" The checkpoint {path} is whole.", path=newest[0]) if newest else ""
         recipe = self.trainer.recipe
@@ -259,7 +263,7 @@ class Loop:
         wider = (
             Phrase(" Some models overflow in fp16: try --set precision=fp32.") if is_fp16 else ""
         )
-        return UserError(
+        message = Phrase(
             "The loss or the weights became NaN or infinite at step {step:,}.{kept} Train again "
             "with lower rates, such as {lower} --overwrite.{wider}",
             step=self.progress.step,
@@ -267,3 +271,4 @@ class Loop:
             lower=lower,
             wider=wider,
         )
+        return Diverged(message, self.progress.step)

@@ -23,6 +23,36 @@ _MOMENT = 5e10  # FLOPs: a third of a second, on a laptop
 _SECONDS_WORTH_COMPILING = 240
 
 
+def require_settable(
+    overrides: Overrides, task: Task, is_fine_tuning: bool, is_built: bool
+) -> None:
+    """Refuse what this data or this model leaves no choice in."""
+    noises = "dropout", "attention_dropout", "input_noise", "token_splitting"
+    for name in noises if task.has_reference else ("dpo_beta",):
+        if overrides.value_of(name):
+            raise UserError(f"Training on {task.kind} has no {name}. Leave it out.")
+    changes = overrides.of(ModelConfig)
+    if is_built and changes:
+        raise UserError(
+            "The model that was passed in has its own {name}. Leave it out.", name=min(changes)
+        )
+    if is_fine_tuning and (fixed := sorted(changes.keys() - {"dropout", "attention_dropout"})):
+        raise UserError("The weights of --from decide {name}, so it cannot be set.", name=fixed[0])
+    if "lora_rank" in overrides and not is_fine_tuning:
+        raise UserError("--lora adapts a trained model. Name one with --from.")
+    if convert("vocab_size", changes.get("vocab_size", MIN_VOCAB_SIZE), int) < MIN_VOCAB_SIZE:
+        raise UserError(
+            "vocab_size must be at least {limit}, to hold every byte.", limit=MIN_VOCAB_SIZE
+        )
+    depth = convert("n_encoder_layers", changes.get("n_encoder_layers"), int | None)
+    if depth is not None and bool(depth) != task.has_encoder:
+        raise _other_stacks()
+
+
+def _other_stacks() -> UserError:
+    return UserError("Pairs need n_encoder_layers of 1 or more, and plain text needs 0.")
+
+
 @dataclass(frozen=True)
 class Planner:
     task: Task
@@ -37,20 +67,10 @@ class Planner:
 
     def shape(self) -> ModelConfig:
         """The model, as far as it can be known before the data is tokenized."""
-        self._refuse_idle_settings()
+        require_settable(self.overrides, self.task, self.is_fine_tuning, self.is_built)
         changes = self.overrides.of(ModelConfig)
-        if self.is_built and changes:
-            raise UserError(
-                "The model that was passed in has its own {name}. Leave it out.", name=min(changes)
-            )
         if self.given and self.is_fine_tuning:
-            if fixed := sorted(changes.keys() - {"dropout", "attention_dropout"}):
-                raise UserError(
-                    "The weights of --from decide {name}, so it cannot be set.", name=fixed[0]
-                )
             return self.given.replace(**changes)
-        if "lora_rank" in self.overrides:
-            raise UserError("--lora adapts a trained model. Name one with --from.")
         if self.given and self.is_built:
             return self.given
         vocab_size = self.task.rules.vocabulary(self.scale)
@@ -67,19 +87,12 @@ class Planner:
         if "seq" in self.overrides:
             changes = {"context": self.overrides.of(Feed)["seq"]} | changes
         config = config.replace(**changes)
-        if config.vocab_size < MIN_VOCAB_SIZE and "vocab_size" in self.overrides:
-            raise UserError(
-                "vocab_size must be at least {limit}, to hold every byte.", limit=MIN_VOCAB_SIZE
-            )
         if config.has_encoder != self.task.has_encoder:
-            raise UserError("Pairs need n_encoder_layers of 1 or more, and plain text needs 0.")
+            raise _other_stacks()
         return config
 
-    def _refuse_idle_settings(self) -> None:
-        noises = "dropout", "attention_dropout", "input_noise", "token_splitting"
-        for name in noises if self.task.has_reference else ("dpo_beta",):
-            if self.overrides.value_of(name):
-                raise UserError(f"Training on {self.task.kind} has no {name}. Leave it out.")
+    def with_flops_times(self, factor: float) -> "Planner":
+        return replace(self, scale=replace(self.scale, flops=factor * self.scale.flops))
 
     def data_share(self, config: ModelConfig) -> float:
         """Tokenizing more than the run can read would only use up its time."""
@@ -205,7 +218,7 @@ class Planner:
         self, config: ModelConfig, token_store: TokenStore
     ) -> tuple[ModelConfig, Extent]:
         """The context follows the data, unless the weights or the user have fixed it."""
-        asked = self.overrides.applied_to(Feed(1, 1)).seq if "seq" in self.overrides else None
+        asked = self.overrides.seq
         if asked and asked > config.context:
             raise UserError(
                 "--seq is {asked}, but the model's context is {context}.",

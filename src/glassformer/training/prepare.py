@@ -7,7 +7,7 @@ from collections import Counter
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import tokenizers
 import torch
@@ -32,7 +32,7 @@ from glassformer.training.fitting import fit_step
 from glassformer.training.folder import RunFolder, read_settings, write_record
 from glassformer.training.machine import measure_machine
 from glassformer.training.origin import Origin
-from glassformer.training.planning import Planner
+from glassformer.training.planning import Planner, require_settable
 from glassformer.training.processes import Processes
 from glassformer.training.recipe import Recipe
 from glassformer.training.request import Request
@@ -49,8 +49,10 @@ class RunPlan:
     recipe: Recipe
     most_steps: int
     data_digest: str
-    shelf_checksums: str  # of the token store's files; saved plans spell it so
+    shelf_checksums: str = ""  # of the token store's files; saved plans spell it so
     reading: int = 1  # the version of the rules by which the files were read for the digest
+    # What may end the run. One of a set keeps to the clock or to its steps, even if it overfits.
+    ending: Literal["any", "clock", "steps"] = "any"
 
     def __post_init__(self) -> None:
         normalize(self)
@@ -69,7 +71,7 @@ def prepare(
             Note(Phrase("--model takes the shape alone. To fine-tune those weights, use --from."))
         )
     if recipe:
-        recipe = _with_same_model(origin, recipe, folder if stored else None)
+        recipe = with_same_model(origin, recipe, folder if stored else None)
     has_encoder, token_store = given.has_encoder if given else None, TokenStore(folder.data)
     is_intact = stored and stored.shelf_checksums == json.dumps(checksums(folder.data))
     if stored and is_intact and stored.reading < _READING:
@@ -88,28 +90,56 @@ def prepare(
         return
     if recipe:
         require_task(recipe, dataset.task)
-        _tokenize(
+        recipe = recipe if stored else with_changes(origin, recipe)
+        tokenize(
             origin, dataset, tokenizer, recipe.model, recipe.feed.data_share, token_store, listen
         )
         most_steps = stored.most_steps if stored else recipe.schedule.steps
     else:
         planner = make_planner(origin, dataset, given, processes.device, processes.size, clock)
-        config = planner.shape()
-        share = planner.data_share(config)
-        if share < 1:
-            listen(Note(describe_share(share)))
-        config = _tokenize(origin, dataset, tokenizer, config, share, token_store, listen)
-        recipe, most_steps = planner.recipe(config, token_store, share)
-        recipe = _fitted(origin, recipe, planner, processes.device, listen)
-    base = "MODEL" if origin.bundle else request.base  # an object has no name
-    recipe, stored_sums = replace(recipe, base=base), json.dumps(checksums(folder.data))
-    write_record(
-        folder.plan_file,
-        {"plan": asdict(RunPlan(recipe, most_steps, digest, stored_sums, _READING))},
-    )
+        recipe, most_steps = choose_recipe(origin, dataset, tokenizer, planner, token_store, listen)
+        recipe = fitted(origin, recipe, planner, processes.device, listen)
+    plan = RunPlan(recipe, most_steps, digest, ending=stored.ending if stored else "any")
+    write_plan(origin, plan, folder)
 
 
-def _fitted(
+def write_plan(origin: Origin, plan: RunPlan, folder: RunFolder) -> None:
+    """Once the tokens are in the folder."""
+    base = "MODEL" if origin.bundle else origin.request.base  # an object has no name
+    recipe, sums = replace(plan.recipe, base=base), json.dumps(checksums(folder.data))
+    plan = replace(plan, recipe=recipe, shelf_checksums=sums, reading=_READING)
+    write_record(folder.plan_file, {"plan": asdict(plan)})
+
+
+def choose_recipe(
+    origin: Origin,
+    dataset: Dataset,
+    tokenizer: Tokenizer | None,
+    planner: Planner,
+    token_store: TokenStore,
+    listen: Listener,
+) -> tuple[Recipe, int]:
+    """As `Planner.recipe`, with the tokenizing that this needs."""
+    config = planner.shape()
+    share = planner.data_share(config)
+    if share < 1:
+        listen(Note(describe_share(share)))
+    config = tokenize(origin, dataset, tokenizer, config, share, token_store, listen)
+    return planner.recipe(config, token_store, share)
+
+
+def with_changes(origin: Origin, recipe: Recipe) -> Recipe:
+    """A given recipe, with exactly the settings that the user has named beside it."""
+    request, task, is_built = origin.request, task_of(recipe.kind), origin.model is not None
+    require_settable(request.overrides, task, request.is_fine_tuning, is_built)
+    if (new := recipe.changed(request.overrides, request.steps)) == recipe:
+        return recipe
+    require_decoder(new.model)
+    changed.refuse_sharding(origin, new.parallelism)
+    return with_same_model(origin, replace(new, change=None), None)
+
+
+def fitted(
     origin: Origin, recipe: Recipe, planner: Planner, device: torch.device, listen: Listener
 ) -> Recipe:
     """With a way to run its step that suits the model and fits the machine."""
@@ -130,7 +160,7 @@ def _fitted(
     return replace(recipe, workload=workload, parallelism=parallelism)
 
 
-def _with_same_model(origin: Origin, recipe: Recipe, resumed: RunFolder | None) -> Recipe:
+def with_same_model(origin: Origin, recipe: Recipe, resumed: RunFolder | None) -> Recipe:
     """A stock model's recipe may be tried on a changed model. Nothing else may differ."""
     run = Phrase("The run in {path}", path=resumed.path) if resumed else Phrase("The recipe")
     if origin.model is not None and origin.model.config != recipe.model:
@@ -280,7 +310,7 @@ def new_tokenizer(dataset: Dataset, config: ModelConfig, share: float, is_built:
     return train_tokenizer(sample, size, end_sources=dataset.task.has_encoder)
 
 
-def _tokenize(
+def tokenize(
     origin: Origin,
     dataset: Dataset,
     base_tokenizer: Tokenizer | None,

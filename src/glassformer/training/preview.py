@@ -60,6 +60,7 @@ class _TokensInMemory(TokenStore):
 def survey(origin: Origin, clock: Clock, listen: Listener) -> Survey:
     request, account = origin.request, Account()
     recipe = read_recipe(request.recipe)
+    recipe = recipe and recipe.changed(request.overrides)
     if origin.edit:
         account.note(
             Phrase("The edit changes nothing here. It is first applied when training starts.")

@@ -1,7 +1,9 @@
 """Every choice behind a run. The same data and the same recipe give the same model."""
 
+import json
+import math
 from collections.abc import Mapping
-from dataclasses import dataclass, fields, replace
+from dataclasses import asdict, dataclass, fields, replace
 from typing import Annotated, Any
 
 from glassformer.config.fields import Range, Share, Size, convert, normalize
@@ -68,6 +70,58 @@ class Recipe:
                 "FSDP cannot shard NF4 weights or 8-bit moments. Use --set parallelism=ddp."
             )
 
+    def settings(self) -> dict[str, Any]:
+        """By the names that --set takes, and the run's length."""
+        found: dict[str, Any] = {}
+        for part in self.model, self.feed, self.workload, self.tuning, self.schedule, self:
+            found |= {k: x for k, x in asdict(part).items() if k in _OWNERS[type(part)]}
+        return _flattened(found) | {"steps": self.schedule.steps, "ends": self.schedule.ends}
+
+    def changed(self, overrides: "Overrides", steps: int | None = None) -> "Recipe":
+        """Exactly these settings change, but a `seq` that filled the context still fills it."""
+        config = self.model.replace(**overrides.of(ModelConfig))
+        feed = overrides.applied_to(self.feed)
+        if "seq" not in overrides:
+            fills = feed.seq == self.model.context
+            feed = replace(feed, seq=config.context if fills else min(feed.seq, config.context))
+        if feed.seq > config.context:
+            raise UserError(
+                "seq is {seq}, and the context only {context}. Set context too.",
+                seq=feed.seq,
+                context=config.context,
+            )
+        workload = overrides.applied_to(self.workload)
+        rows = self.workload.batch * self.workload.accumulation * feed.batch / self.feed.batch
+        schedule = replace(self.schedule, ends=((0, steps),)) if steps else self.schedule
+        return replace(
+            self,
+            model=config,
+            feed=feed,
+            workload=replace(workload, batch=math.ceil(rows / workload.accumulation), seq=feed.seq),
+            tuning=overrides.applied_to(self.tuning),
+            schedule=overrides.applied_to(schedule),
+            **overrides.of(Recipe),
+        )
+
+
+def spell(value: Any) -> str:
+    """As --set takes it."""
+    if value is None or isinstance(value, str):
+        return value or "none"
+    return json.dumps(value, separators=(",", ":"), ensure_ascii=False)
+
+
+def spell_settings(settings: Mapping[str, Any]) -> str:
+    return " ".join(f"{key}={spell(value)}" for key, value in settings.items())
+
+
+def _flattened(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """A record's fields go by names such as "experts.count"."""
+    flat: dict[str, Any] = {}
+    for key, x in values.items():
+        flat |= _flattened(x, f"{prefix}{key}.") if isinstance(x, dict) else {prefix + key: x}
+    return flat
+
 
 def _names(kind: Any, *hidden: str) -> set[str]:
     return {field.name for field in fields(kind)} - set(hidden)
@@ -122,6 +176,10 @@ class Overrides:
     @property
     def parallelism(self) -> Parallelism | None:
         return convert("parallelism", self._changes.get("parallelism"), Parallelism | None)
+
+    @property
+    def seq(self) -> int | None:
+        return convert("seq", self._changes.get("seq"), Size | None)
 
     def value_of(self, key: str) -> Any:
         return self._changes.get(key)

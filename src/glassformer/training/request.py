@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 DEFAULT_MINUTES = 2.0
 
+Steps = Annotated[int, Range(1, 10**9)]
 File = str | Path
 Files = File | Sequence[File]
 
@@ -117,7 +118,7 @@ class Request:
     data: Data
     validation: Data | None = None  # unset, some of the data is held out
     minutes: Annotated[float, Range(0.001, 1e7)] | None = None
-    steps: Annotated[int, Range(1, 10**9)] | None = None
+    steps: Steps | None = None
     shape: str | None = None  # a MODEL to train from scratch
     base: str | None = None  # a MODEL to go on from
     recipe: str | None = None  # the file of a run to repeat
@@ -132,16 +133,17 @@ class Request:
     edit_function: str | None = None
     epochs: Annotated[float, Range(0.001, 1e6)] | None = None
     snapshots: Annotated[int, Range(2, 100)] | None = None
+    vary: str | None = None  # the grid of a set of runs, as JSON
 
     def __post_init__(self) -> None:
         normalize(self)
-        lengths = self.minutes, self.steps, self.epochs, self.recipe
+        lengths = self.minutes, self.steps or self.recipe, self.epochs
         if sum(given is not None for given in lengths) > 1:
             raise UserError(
                 "Give one of --minutes, --steps, --epochs and --recipe: each sets the length."
             )
-        if self.recipe and (self.shape or self.config or self.changes != "{}"):
-            raise UserError("A recipe holds every choice. Edit its file to change one.")
+        if self.recipe and (self.shape or self.config):
+            raise UserError("A recipe holds its model's shape. Change that with --set.")
 
     @classmethod
     def of(

@@ -52,6 +52,7 @@ class Outcome:
     ended_early: str | None  # the reason
     earlier_seconds: float  # spent before the run was resumed
     before: list[Sample]  # of the model that was fine-tuned
+    data_digest: str
 
     def plain_bundle(self) -> Bundle:
         """As `load` gives it on the CPU."""
@@ -59,7 +60,12 @@ class Outcome:
 
 
 def run(
-    origin: Origin, folder: RunFolder, started: float, signals: Signals, listen: Listener
+    origin: Origin,
+    folder: RunFolder,
+    started: float,
+    signals: Signals,
+    listen: Listener,
+    is_prepared: bool = False,
 ) -> Outcome | None:
     """Train, and save the model. Only the leading process has an outcome."""
     request = origin.request
@@ -70,10 +76,12 @@ def run(
         limited_threads(),
         ExitStack() as modes,
     ):
-        if processes.leads:
+        if processes.leads and not is_prepared:
             prepare(origin, folder, processes, clock, listen)
         folder.state = folder.path / processes.follow(folder.state.name)  # the others wait here
         plan = read_plan(folder)
+        if plan.ending == "steps":
+            clock.seconds = None
         if plan.recipe.workload.quantize and processes.device.type == "cpu":
             modes.enter_context(returning_large_tensors())
         loop, before = _set_up(origin, plan, folder, processes, clock, listen)
@@ -100,7 +108,8 @@ def run(
     if recipe.workload.quantize:
         bundle.model.to(processes.device)
     reason = _why_early(request, plan, progress, clock)
-    return Outcome(bundle, recipe, progress, held_out, reason, started - clock.started, before)
+    earlier, digest = started - clock.started, plan.data_digest[:8]
+    return Outcome(bundle, recipe, progress, held_out, reason, earlier, before, digest)
 
 
 def _set_up(
@@ -142,7 +151,7 @@ def _set_up(
         if nf4_tensors(start.model):  # they are on the device already
             start.model.to(processes.device)
         base = Bundle(start.model, tokenizer, generation)
-        before = samples_before(base, recipe, token_store, clock.seconds)
+        before = samples_before(base, recipe, token_store, origin.request.seconds)
     make_trainer = PreferenceTrainer if task.has_reference else Trainer
     trainer = make_trainer(start, tokenizer, recipe, token_store, processes)
     for text in _notes_on_changes(trainer.learner):
@@ -243,10 +252,13 @@ def _limits(
         # The end loads the model and asks it again, as the opening did: slowly, on a busy machine.
         measured = min(opening, 0.25 * request.seconds)
         closing = max(closing + seconds_for_samples(request.seconds), measured)
-    return Limits(plan.most_steps, closing, request.checkpoint_seconds, share_of_peak)
+    may_overfit = plan.ending != "any"
+    return Limits(plan.most_steps, closing, request.checkpoint_seconds, share_of_peak, may_overfit)
 
 
 def _why_early(request: Request, plan: RunPlan, progress: Progress, clock: Clock) -> str | None:
+    if plan.ending != "any":
+        return None
     if progress.is_overfitting:
         return Phrase(
             "the validation loss had begun to rise, as the model learned the data by heart"

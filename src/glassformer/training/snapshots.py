@@ -40,7 +40,7 @@ class Snapshots:
                 )
             )
         return Phrase(
-            "Keeping up to {n} snapshots of {each:,.2f} MB each, {total:,.1f} MB in all.",
+            "Keeping up to {n} snapshots of {each:,.3f} MB each, {total:,.2f} MB in all.",
             n=self._count,
             each=each / 1e6,
             total=self._count * each / 1e6,

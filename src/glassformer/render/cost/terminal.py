@@ -57,12 +57,12 @@ def _text(
         for before, block in zip([None, *section.blocks], section.blocks, strict=False):
             if isinstance(before, list | Line):
                 text.append("\n")
-            text += _block(block, working)
+            text += block_text(block, working)
     text.rstrip()
     return text
 
 
-def _block(block: Block, working: bool) -> Text:
+def block_text(block: Block, working: bool = False) -> Text:
     if not isinstance(block, Line):
         return _paragraph(block) if isinstance(block, str) else _table(block, working)
     if block.tone == "command":  # in one line, however long, so that it can be pasted

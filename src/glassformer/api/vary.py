@@ -1,0 +1,271 @@
+"""Train a set of runs that differ only in what is named, and compare them."""
+
+import os
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from rich.text import Text
+
+from glassformer.api.compare import Comparison, compare
+from glassformer.api.pages import page_path
+from glassformer.api.running import beginning, check_paths, closing_files, named_changes, run_in
+from glassformer.config.fields import convert
+from glassformer.config.model import ModelConfig
+from glassformer.errors import UserError
+from glassformer.language import in_language, speaking
+from glassformer.phrases import Phrase, localize, say
+from glassformer.render.compare.page import SIGNATURE
+from glassformer.render.cost.terminal import block_text
+from glassformer.render.training import ProgressDisplay
+from glassformer.store.files import is_unused
+from glassformer.training.clock import Clock
+from glassformer.training.events import Event, Listener, Note, Planned, Stepped
+from glassformer.training.folder import RunFolder, read_record
+from glassformer.training.grid import Grid, Values, describe, varied_twice
+from glassformer.training.interrupts import Diverged, Interrupted, Signals
+from glassformer.training.request import Data, File, Files, Held, Request, Steps
+
+if TYPE_CHECKING:
+    from glassformer.edits.apply import Edit
+    from glassformer.model.transformer import Transformer
+    from glassformer.store.bundle import Bundle
+
+_OUT_OF_TIME = -1  # stands for a signal
+_STOPPING_SECONDS = 2  # to save a checkpoint and the page
+
+
+@dataclass(frozen=True, repr=False, kw_only=True)
+class Varied(Comparison):
+    folder: Path
+    seconds: float  # of this call
+    resume_command: str | None = None  # if the time ran out first
+    was_finished: bool = False  # before the call to `resume`
+
+    def to_dict(self) -> dict[str, Any]:
+        first = self.runs[0].summary
+        own = {"steps": first.steps, "parameters": first.parameters, "seconds": self.seconds}
+        return own | {"folder": str(self.folder)} | super().to_dict()
+
+    def text(self) -> Text:
+        with speaking(self.lang):
+            lines = [say("These runs had already finished.")] if self.was_finished else []
+            lines.append(say("The plots are in {page}.", page=RunFolder(self.folder).page_file))
+            if self.resume_command:
+                lines.append(localize(_out_of_time(self.resume_command)))
+        return super().text() + "\n\n" + block_text(" ".join(lines))[:-1]
+
+
+@in_language
+def vary(
+    values: Values,
+    files: Files = (),
+    *,
+    out: File,
+    pairs: File | None = None,
+    source: File | None = None,
+    target: File | None = None,
+    validation: Files = (),
+    minutes: float | None = None,
+    steps: int | None = None,
+    epochs: float | None = None,
+    model: "File | ModelConfig | Transformer | Bundle | None" = None,
+    base: "File | Bundle | None" = None,
+    edit: "Edit | File | None" = None,
+    recipe: File | None = None,
+    lora: int | None = None,
+    lora_alpha: float | None = None,
+    lora_targets: str | Sequence[str] | None = None,
+    quantize: str | None = None,
+    batch: int | None = None,
+    seq: int | None = None,
+    recompute: bool = False,
+    seed: int | None = None,
+    changes: Mapping[str, Any] | None = None,
+    columns: str | None = None,
+    field: str | None = None,
+    encoding: str | None = None,
+    device: str | None = None,
+    overwrite: bool = False,
+    checkpoint_seconds: float | None = None,
+    snapshots: int | None = None,
+    tensorboard: bool = False,
+    progress: bool | Listener = True,
+    lang: str | None = None,
+) -> Varied:
+    """Train one run under `out` for each combination of `values`, such as {"seed": [0, 1]}.
+
+    The recipe is chosen once, for the first values. A key is a setting, "steps" or "edit", or a
+    tuple of those that change together. `minutes` is for the set. The rest is as for `train`.
+    """
+    started, grid = time.monotonic(), Grid.of(values)
+    changes = named_changes(
+        changes, batch, seq, seed, quantize, lora, lora_alpha, lora_targets, recompute
+    )
+    if lengths := [convert("steps", x, Steps) for x in grid.values_of("steps")]:
+        if minutes or steps or epochs:
+            raise UserError("The steps are varied, so leave out --minutes, --steps and --epochs.")
+        steps = max(lengths)
+    data = Data.of(files, pairs, source, target, columns, field, encoding)
+    request = Request.of(
+        data, validation, minutes, steps, epochs, model, base, edit, recipe, changes, device
+    )
+    request = replace(request, checkpoint_seconds=checkpoint_seconds, snapshots=snapshots)
+    request = replace(request, tensorboard=tensorboard, vary=grid.to_json())
+    for key in grid.keys:
+        if key in request.overrides or (key == "edit" and edit is not None):
+            raise varied_twice(key)
+    folder = RunFolder(Path(out).expanduser())
+    check_paths(request, folder.path)
+    _check_room(request, grid, folder, overwrite)
+    with beginning(request, folder, overwrite):
+        return go_on(request, Held.of(edit, model, base), grid, folder, started, progress)
+
+
+def _check_room(request: Request, grid: Grid, folder: RunFolder, overwrite: bool) -> None:
+    if os.environ.get("WORLD_SIZE", "1") != "1":
+        raise UserError("A set of runs is trained by one process. Start it without torchrun.")
+    if folder.recipe_file.exists() or folder.checkpoints:
+        raise UserError("{path} holds a single run. Give the set another --out.", path=folder.path)
+    page_path(folder.page_file, SIGNATURE)
+    earlier = folder.read_members()
+    for name in [*earlier, *(combination.name for combination in grid.combinations())]:
+        path = folder.path / name
+        if request.base and Path(request.base).resolve() == path.resolve():
+            raise UserError("--from and --out are the same folder. Fine-tune into a new one.")
+        is_taken = path.exists() and not (path.is_dir() and is_unused(path))
+        if path.is_symlink() or path.is_file() or (is_taken and not (overwrite or earlier)):
+            raise UserError("{path} is in the way. Use another --out.", path=path)
+
+
+def stored_grid(request: Request, given: Values | None, folder: RunFolder) -> Grid:
+    """Of a set that is resumed. Its edits come from the user, and never from the folder."""
+    grid = Grid.from_json(request.vary)
+    again = Grid.of(given) if given else Grid([])
+    edits = again.values_of("edit")
+    others = [x for x in Grid.from_json(again.to_json()).axes if "edit" not in x.keys]
+    if len(edits) != len(grid.values_of("edit")) or any(x not in grid.axes for x in others):
+        raise UserError(
+            "A folder holds all settings and no code, so --vary gives only a set's edits again: "
+            "`{command}`.",
+            command=folder.stored_resume_command,
+        )
+    return grid.with_edits(edits)
+
+
+def go_on(
+    request: Request,
+    held: Held,
+    grid: Grid,
+    folder: RunFolder,
+    started: float,
+    progress: bool | Listener,
+) -> Varied:
+    """Plan the set unless that is done, and train the runs that have not finished."""
+    folder.request, clock, said = request, Clock(started, request.seconds), set[object]()
+    with Signals(folder.resume_command).installed(), closing_files():
+        # The request is safe on disk before these import torch.
+        from glassformer.training.pace import set_length
+        from glassformer.training.sweep import plan_sweep, remove_run
+
+        if is_new := not folder.plan_file.exists():
+            with _listening(progress, said) as listen:
+                plan_sweep(request, held, grid, folder, clock, listen)
+        every, diverged = grid.combinations(), folder.read_members()
+        members, stopped = [folder.member(name) for name in diverged], None
+        for index, (combination, member) in enumerate(zip(every, members, strict=True)):
+            if member.is_finished or diverged[member.path.name] is not None:
+                continue
+            if clock.seconds and not member.checkpoints:
+                set_length(member, index, clock, next((x for x in members if x.is_finished), None))
+            own = held._replace(edit=combination.settings.get("edit", held.edit))
+            own_request = replace(member.read_request().with_edit(own.edit), device=request.device)
+            signals = Signals(folder.resume_command)
+            # A resumed set has no deadline, since by then its runs' length is settled.
+            watch = _watching(clock, folder, index, signals) if is_new and clock.seconds else None
+            try:
+                with member.locked(), _listening(progress, said, watch) as listen:
+                    what = describe(combination.settings)
+                    listen(
+                        Note(Phrase("Run {i} of {n}: {what}", i=index + 1, n=len(every), what=what))
+                    )
+                    run_in(own_request, own, member, time.monotonic(), listen, signals, is_new)
+            except Diverged as error:
+                folder.write_members(diverged := diverged | {member.path.name: error.step})
+                remove_run(member)
+            except Interrupted:
+                if signals.caught != _OUT_OF_TIME:
+                    raise
+                stopped = folder.resume_command
+                break
+            if (
+                signals.caught > 0 and member is not members[-1]
+            ):  # it came too late to stop that run
+                raise Interrupted(signals.caught, folder.resume_command)
+        if not stopped:
+            folder.clear_state()
+        result = report(folder, started, stopped)
+        result.save_html(folder.page_file)
+        return result
+
+
+def report(folder: RunFolder, started: float, resume_command: str | None = None) -> Varied:
+    if not any(folder.member(name).is_finished for name in folder.read_members()):
+        if resume_command:
+            raise UserError(_out_of_time(resume_command))
+        raise UserError("Every run diverged. Train again with lower rates, and --overwrite.")
+    found = compare(folder.path)
+    seconds = round(time.monotonic() - started, 2)
+    return Varied(
+        found.runs,
+        found.missing,
+        found.lang,
+        folder=folder.path,
+        seconds=seconds,
+        resume_command=resume_command,
+    )
+
+
+def _out_of_time(command: str) -> str:
+    return Phrase(
+        "The time ran out before the last run, and all need the same steps. To finish: {command}",
+        command=command,
+    )
+
+
+def _watching(clock: Clock, folder: RunFolder, index: int, signals: Signals) -> Listener:
+    """Stops a set that the machine has slowed, unless finishing is as quick as stopping."""
+    step_seconds = read_record(folder.plan_file, "pace")["step_seconds"]
+    deadline, later = (clock.seconds or 0) - _STOPPING_SECONDS, sum(step_seconds[index + 1 :])
+    is_settled = any(folder.member(name).is_finished for name in folder.read_members())
+
+    def watch(event: Event) -> None:
+        if is_settled and isinstance(event, Stepped) and not signals.caught:
+            left = event.seconds_left + event.steps * later
+            if clock.elapsed > deadline and left > _STOPPING_SECONDS:
+                signals.caught = _OUT_OF_TIME
+
+    return watch
+
+
+@contextmanager
+def _listening(
+    progress: bool | Listener, said: set[object], watch: Listener | None = None
+) -> Iterator[Listener]:
+    """The runs have most of their plan and their notes in common, so each is shown once."""
+    with ProgressDisplay() as display:
+
+        def listen(event: Event) -> None:
+            topic = event if isinstance(event, Note) else isinstance(event, Planned) and Planned
+            if callable(progress):
+                progress(event)
+            elif progress and not (topic and topic in said):
+                display(event)
+            said.add(topic)
+            if watch:
+                watch(event)
+
+        yield listen
