@@ -56,7 +56,8 @@ class Packer:
         axes, values, caption = panels_of(self._trace, step)
         limits = [crop.tokens if axis in ("S", "T") else crop.channels for axis in axes]
         if caption:
-            limits[0] = len(values) if step.topic.endswith("_weights") else crop.heads
+            is_ablated = f"{step.name.removesuffix('.replaced')}.replaced" in self._trace.values
+            limits[0] = len(values) if step.topic.endswith("_weights") or is_ablated else crop.heads
         return list(map(min, values.shape, limits))
 
 

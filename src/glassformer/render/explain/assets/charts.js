@@ -1,13 +1,13 @@
 // Bars, and lines between tokens.
 
 /** Each bar is { label, value, text, part, pick }. A `part` of the model lends its colour. */
-const bars = (items) => (canvas, width) => {
+const bars = (items, reach = 0) => (canvas, width) => {
   const { rem } = look;
   const [size, gap] = [0.85 * rem, 0.5 * rem];
   const pitch = (items.length > 16 ? 1.2 : 1.75) * rem;
   const left = Math.min(widest(items.map((item) => item.label), size), 0.45 * width) + 0.6 * rem;
   const room = width - left - widest(items.map((item) => item.text), size) - 0.6 * rem;
-  const largest = Math.max(...items.map((item) => item.value).filter(Number.isFinite)) || 1;
+  const largest = Math.max(reach, ...items.map((item) => item.value).filter(Number.isFinite)) || 1;
   const pen = penFor(canvas, width, items.length * pitch);
   items.forEach(({ label, value, text, part }, index) => {
     const y = (index + 0.5) * pitch;

@@ -79,7 +79,7 @@ const ownHead = (step, head) => Math.floor(head / (step.groupSize ?? 1));
 /** The heads that the reader can choose among at a step, how many are drawn, and the chosen one. */
 function headsAt(step) {
   const whole = step.value.whole[0] * step.groupSize;
-  const shown = Math.min(whole, data.shownHeads);
+  const shown = step.topic === "replace" ? whole : Math.min(whole, data.shownHeads);
   return { whole, shown, chosen: Math.min(state.own.head, shown - 1) };
 }
 

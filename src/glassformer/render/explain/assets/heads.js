@@ -2,7 +2,15 @@
 
 const MEAN = -1; // in place of a layer or a head
 
-const attentionSteps = (topic) => data.steps.filter((step) => step.topic === topic);
+/** With the weights that the model went on with, if an ablation replaced them. */
+const attentionSteps = (topic) => data.steps.filter((step) => step.topic === topic)
+  .map((step) => ({ ...step, value: (stepsByName.get(`${step.name}.replaced`) ?? step).value }));
+
+function isAblated({ topic, layer, head }) {
+  const [stack, part] = topic === "cross_weights" ? ["decoder", "cross"] : [topic.split("_")[0], "attention"];
+  const core = `${stack}.blocks.${layer}.${part}.core`;
+  return data.intervention?.replaced.some(({ step, heads }) => step === core && (heads ?? [head]).includes(head));
+}
 
 /** Why some layers have no weights to show. */
 const absentWeights = () => ["linear_layers", "no_weights"]
@@ -60,7 +68,8 @@ function headGrid(title, detail, { topic, layers, heads, chosen, choose, ...map 
     columnLabels: range(heads).map(String),
     axes: [say("layer_axis"), say("axis_H")],
     mark: row >= 0 && chosen.head >= 0 && cellMark([row, chosen.head]),
-    crossed: (...cell) => offered.some(({ isMarked }) => isMarked(headAt(...cell))),
+    crossed: (...cell) =>
+      isAblated(headAt(...cell)) || offered.some(({ isMarked }) => isMarked(headAt(...cell))),
     pick: act && ((...cell) => act(headAt(...cell))),
     ...map,
   };

@@ -2,6 +2,7 @@
 //
 // A view is { name, chapter, draw(own) }. Its name is the key of its tab's label. It may have:
 //   isShown()   unset, it is shown unless data[name] is null
+//   opensPage() whether it is the one that the page was made for
 //   fields      { key: (own) => field }: what the reader can choose. Each sees those before it
 //   steps()     the steps that it walks through, in order. See walk.js
 //   layerBy(n)  what the keys [ and ] do
@@ -23,7 +24,8 @@ const addControls = (part) => controls.push(part);
 const viewsOf = (chapter) => allViews.filter((view) => view.chapter === chapter && view.isShown());
 const shownViews = () => CHAPTERS.flatMap(viewsOf);
 const viewNamed = (name) => shownViews().find((view) => view.name === name);
-const currentView = () => viewNamed(state.view) ?? shownViews()[0];
+const currentView = () =>
+  viewNamed(state.view) ?? shownViews().find((view) => view.opensPage?.()) ?? shownViews()[0];
 
 // A field is { initial, read(text) }. `read` gives undefined for a value that it cannot take, so
 // an old address, or a choice that new data has outdated, falls back to the initial one.
