@@ -1,5 +1,6 @@
 """The model that a user means, as often as a trace needs a copy of it, with data or without."""
 
+from contextlib import nullcontext
 from pathlib import Path
 
 import torch
@@ -65,7 +66,8 @@ class ChangedModel:
         self._start, self._location = start, location
         self._edit = edit and noting_added(edit, self.new)
         self._unused: tuple[Transformer, WithoutData] | None = None
-        with undisturbed():
+        is_built = isinstance(start, Transformer) and not edit
+        with nullcontext() if is_built else undisturbed():  # whose imports take seconds
             self.example = self._example()  # to look at, before anything is traced
             self.departures = departures(self.example)
         self.config = self.example.config
