@@ -10,6 +10,7 @@ from glassformer.forks import guard_forks as _guard_forks
 
 if TYPE_CHECKING:
     from glassformer.api.chat import chat as chat
+    from glassformer.api.compare import compare as compare
     from glassformer.api.cost import cost as cost
     from glassformer.api.evaluate import evaluate as evaluate
     from glassformer.api.explain import explain as explain
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
     from glassformer.api.train import resume as resume
     from glassformer.api.train import train as train
     from glassformer.api.translate import translate as translate
+    from glassformer.api.vary import vary as vary
     from glassformer.config.model import ModelConfig as ModelConfig
     from glassformer.config.workload import Workload as Workload
     from glassformer.errors import UserError as UserError
@@ -29,6 +31,7 @@ if TYPE_CHECKING:
     from glassformer.model.transformer import Transformer as Transformer
     from glassformer.server.serve import serve as serve
     from glassformer.store.load import load as load
+    from glassformer.store.snapshots import snapshots as snapshots
 
 __version__ = "0.1.0"
 
@@ -41,6 +44,7 @@ _HOMES = {
     "UserError": "errors",
     "Workload": "config.workload",
     "chat": "api.chat",
+    "compare": "api.compare",
     "cost": "api.cost",
     "evaluate": "api.evaluate",
     "explain": "api.explain",
@@ -52,9 +56,11 @@ _HOMES = {
     "resume": "api.train",
     "save": "api.save",
     "serve": "server.serve",
+    "snapshots": "store.snapshots",
     "stream": "api.generate",
     "train": "api.train",
     "translate": "api.translate",
+    "vary": "api.vary",
 }
 __all__ = list(_HOMES)
 

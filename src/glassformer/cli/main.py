@@ -21,6 +21,7 @@ COMMANDS = (
     "heads",
     "cost",
     "train",
+    "compare",
     "eval",
     "generate",
     "translate",
