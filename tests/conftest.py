@@ -1,4 +1,5 @@
 import gc
+import os
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
@@ -26,6 +27,7 @@ settings.register_profile(
 settings.register_profile("shrinking", settings.get_profile("seeded"), phases=list(Phase))
 settings.load_profile("seeded")
 torch.backends.mps.is_available = lambda: False  # on a Mac too, they compare tensors on the CPU
+os.fsync = lambda file: None  # no test cuts the power, and waiting for the disk is slow
 torch.set_num_threads(1)  # the models are tiny, and the tests run in parallel
 
 

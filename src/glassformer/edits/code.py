@@ -32,7 +32,7 @@ def patched_method(kind: type) -> str | None:
 def while_code_is_unchanged(function: Callable[..., Result]) -> Callable[..., Result]:
     """Remembers results, but only for as long as every function of the blocks is the same one."""
 
-    @lru_cache(maxsize=32)
+    @lru_cache(maxsize=128)
     def remembered(code: _Code, *arguments: Any) -> Result:
         return function(*arguments)
 

@@ -52,9 +52,15 @@ def probe(config: ModelConfig) -> Findings:
     twins = [(tiny(config), 1.0), (tiny(config, 1), LARGE_GAIN)]
     if config.context > LENGTH:
         twins.append((_long(config), 1.0))
+    found = (_probed(*twin) for twin in twins)
+    return next((findings for findings in found if findings != Findings()), Findings())
+
+
+@while_code_is_unchanged
+def _probed(twin: ModelConfig, gain: float) -> Findings:
+    """Models that differ only in size have the same twins."""
     with apart():
-        found = (_findings(*twin) for twin in twins)
-        return next((findings for findings in found if findings != Findings()), Findings())
+        return _findings(twin, gain)
 
 
 def _findings(config: ModelConfig, gain: float) -> Findings:
