@@ -42,10 +42,18 @@ def dot_tile(
     n_bytes = stored.bitwidth // 8
     step = 2 * LANES if exact else LANES
 
+    # A product of integers needs a register of its own, and with only 16 the sums would spill.
+    at_once = ROWS // 2 if exact and not HAS_32_REGISTERS else ROWS
+
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         _, out, stride, x, w, depth, ahead = arguments
-        v = Vectors(builder)
-        xs, ws = v.rows(x, depth, rows.literal_value), cgutils.unpack_tuple(builder, w)
+        v, ws = Vectors(builder), cgutils.unpack_tuple(builder, w)
+        outs, xs = (v.rows(*each, rows.literal_value) for each in ((out, stride), (x, depth)))
+        for i in range(0, len(xs), at_once):
+            tile(v, outs[i : i + at_once], xs[i : i + at_once], ws, depth, ahead)
+
+    def tile(v: Vectors, outs: Any, xs: Any, ws: Any, depth: Any, ahead: Any) -> None:
+        builder = v.builder
         sums = [[v.variable(INTS if exact else FLOATS) for _ in ws] for _ in xs]
 
         def accumulate(k: Any, mask: Any = None) -> None:
@@ -69,7 +77,7 @@ def dot_tile(
             with builder.if_then(builder.icmp_signed("<", whole, depth), likely=False):
                 accumulate(whole, v.first_lanes(builder.sub(depth, whole)))
         totals = v.sum_each([builder.load(total) for row in sums for total in row])
-        for i, row in enumerate(v.rows(out, stride, len(xs))):
+        for i, row in enumerate(outs):
             v.store(row, I64(0), v.pick(totals, range(i * len(ws), (i + 1) * len(ws))))
 
     return types.void(rows, out, types.int64, x, w, types.int64, types.int64), emit

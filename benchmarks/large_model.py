@@ -1,0 +1,105 @@
+"""A model of the size that people chat with, beside another checkout and builds of llama.cpp.
+
+    python benchmarks/large_model.py TEXT_FILE [MODEL] [--other OTHER/src] [--peer NAME=BIN]...
+
+MODEL defaults to Llama 3.2 1B's blocks with random bf16 weights. BIN is a folder with llama-bench and
+llama-quantize. Every figure is of a whole process, the median of three, taken in turns. Guessing is
+off, since random weights repeat themselves.
+"""
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import tempfile
+import time
+from pathlib import Path
+
+from decoding import with_random_weights
+from harness import GLASSFORMER, row, table, timed
+
+import glassformer
+
+N_READ, N_WRITTEN = 512, 64
+
+
+def ours(model, prompt, source, *flags):
+    """Tokens a second written and read, seconds to the first token, and the most resident GB."""
+    env = os.environ | {"GLASSFORMER_NO_GUESSING": "1", "PYTHONPATH": str(source)}
+
+    def run(text, n):
+        line = [*GLASSFORMER, "generate", model, text, "--max-tokens", n, "--device", "cpu"]
+        line += ["--temperature", 0, "--ignore-eos", "--json", *flags]
+        started = time.perf_counter()
+        process = subprocess.Popen(list(map(str, line)), stdout=subprocess.PIPE, env=env)
+        record, (_, _, usage) = json.load(process.stdout), os.wait4(process.pid, 0)
+        return record, time.perf_counter() - started, usage.ru_maxrss / 1e6
+
+    def measure():
+        (written, _, peak), (read, *_) = run("Hello", N_WRITTEN), run(prompt, 1)
+        speeds = written["decode_tokens_per_second"], read["prompt_tokens_per_second"]
+        return *speeds, run("Hello", 1)[1], peak
+
+    timed([*GLASSFORMER[:2], "glassformer.decode.fast.kernels"], env=env)
+    return measure, run("Hello", 1)[1]
+
+
+def theirs(programs, whole, kind, flags):
+    file = whole.with_name(f"{kind}.gguf")
+    if not file.exists():
+        timed([programs / "llama-quantize", whole, file, kind])
+
+    def measure():
+        line = [
+            programs / "llama-bench",
+            "-m",
+            file,
+            "-p",
+            N_READ,
+            "-n",
+            N_WRITTEN,
+            "-r",
+            1,
+            *flags,
+        ]
+        read, written = json.loads(timed([*line, "-t", os.cpu_count(), "-o", "json"])[1])
+        return written["avg_ts"], read["avg_ts"]
+
+    return measure, None
+
+
+def main(options, folder):
+    model = options.model or with_random_weights("random-1b", folder / "hf")
+    tokenizer = glassformer.load(model, "cpu").tokenizer
+    prompt = tokenizer.decode(tokenizer.encode(options.text.read_text("utf-8-sig"))[:N_READ])
+    here = Path(__file__).parents[1] / "src"
+    programs = {"glassformer": ours(model, prompt, here)}
+    for name in ("int8", "int4"):
+        programs[f"glassformer {name}"] = ours(model, prompt, here, "--quantize", name)
+    if options.other:
+        programs["the other checkout"] = ours(model, prompt, options.other)
+    for name, _, place in (peer.partition("=") for peer in options.peer):
+        if not (whole := folder / "f16.gguf").exists():
+            glassformer.export(model, "gguf", whole, "f16")
+        flags = ["-rtr", 1] if name.startswith("ik") else []  # it then repacks the weights
+        for kind in ("Q8_0", "Q4_0"):
+            programs[f"{name} {kind}"] = theirs(Path(place), whole, kind, flags)
+    turns = [[measure() for measure, _ in programs.values()] for _ in range(options.rounds)]
+    table("Program", "Decode", "Prompt", "First token, s", "Resident GB", "On a first start, s")
+    for (name, (_, first)), *runs in zip(programs.items(), *turns, strict=True):
+        figures = [*map(statistics.median, zip(*runs, strict=True)), *([first] if first else [])]
+        row(name, *(f"{x:.3g}" for x in figures), *[""] * (5 - len(figures)))
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("text", type=Path)
+    parser.add_argument("model", nargs="?")
+    parser.add_argument("--other", type=Path)
+    parser.add_argument("--peer", action="append", default=[], metavar="NAME=BIN")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--exports", type=Path, help="a folder that keeps them for the next run")
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as temporary:
+        main(options, options.exports or Path(temporary))
