@@ -5,6 +5,7 @@ import re
 import runpy
 import sys
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
@@ -50,7 +51,7 @@ def loaded(folder):
     tree = ast.parse((folder / "model.py").read_text("utf-8"))
     imports = (x for x in ast.walk(tree) if isinstance(x, ast.Import | ast.ImportFrom))
     assert {getattr(x, "module", x.names[0].name).split(".")[0] for x in imports} <= ALLOWED
-    return runpy.run_path(folder / "model.py")["load"]()
+    return runpy.run_path(f"{folder}/model.py")["load"]()
 
 
 def assert_same_logits(program, model):
@@ -61,7 +62,7 @@ def assert_same_logits(program, model):
 
 def run_script(folder, monkeypatch, capsys, *words):
     monkeypatch.setattr(sys, "argv", ["model.py", *words])
-    runpy.run_path(folder / "model.py", run_name="__main__")
+    runpy.run_path(f"{folder}/model.py", run_name="__main__")
     shapes, text, outcome = re.fullmatch(
         r"(?s)(.*?)\n\n(.*)\n\n(.*)\n", capsys.readouterr().out
     ).groups()
@@ -112,7 +113,7 @@ def test_a_setting_by_layer_has_each_layers_value():
 
 
 def test_both_languages_have_the_same_remarks():
-    folder = listing.Path(listing.__file__).with_name("wording")
+    folder = Path(listing.__file__).with_name("wording")
     en, zh = ({k: [*x] for k, x in read_wording(folder, lang).items()} for lang in ("en", "zh"))
     assert en == zh
 
@@ -157,7 +158,7 @@ def test_weights_in_16_bits_are_stored_so_and_computed_in_32(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "task", ['"""\nimport os #', '\\" + str(print(1)) + "', "$load {x} 猫\u2028"]
+    "task", ['"""\nimport os #', '\\" + str(print(1)) + "', "$load {x} Tk 猫\u2028"]
 )
 def test_a_task_from_the_models_files_stays_text(task):
     vocabulary = Vocabulary(TOKENIZER, task=task)

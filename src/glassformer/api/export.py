@@ -55,7 +55,7 @@ _DTYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
 class Exported:
     path: Path
     to: Target
-    family: str  # the architecture that the other program sees
+    family: str  # the architecture that the other program sees, or "model.py"
     precision: str
     bytes: int
     note: str | None = None

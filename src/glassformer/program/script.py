@@ -12,6 +12,7 @@ from glassformer.program.names import Constants
 from glassformer.text.tokenizer import Tokenizer
 
 _MASKS = ("[MASK]", "<mask>")
+_MAX_TASK = 200  # characters
 
 
 class Vocabulary(NamedTuple):
@@ -80,7 +81,7 @@ def _sample(
     def length(text: str) -> int:
         return len(tokenizer.encode_prompt(text))
 
-    text = vocabulary.task + min(words["samples"][kind_of(config)], key=length)
+    text = vocabulary.task[:_MAX_TASK] + min(words["samples"][kind_of(config)], key=length)
     text = text.replace("[MASK]", mask or "Paris")
     while len(text) > 1 and length(text) >= config.context:
         text = text[:-1]

@@ -5,8 +5,9 @@ from itertools import groupby
 
 from glassformer.config.model import ModelConfig
 from glassformer.graph.node import Node
+from glassformer.program.blocks import block
 from glassformer.program.names import Constants, embedding_table, passed
-from glassformer.program.parts import Line, Part, Scribe, block
+from glassformer.program.parts import Line, Part, Scribe
 
 
 def transformer(config: ModelConfig, nodes: Sequence[Node], constants: Constants) -> Part:
