@@ -16,12 +16,14 @@ from strategies import configs, random_inputs, random_model
 from glassformer import UserError, export
 from glassformer.config.presets import PRESETS
 from glassformer.language import read_wording
+from glassformer.model.lora import add_lora
 from glassformer.program import listing
 from glassformer.program.definitions import _by_layer
 from glassformer.program.listing import write_program
 from glassformer.program.script import Vocabulary
 from glassformer.store.bundle import Bundle
 from glassformer.text.bpe import train_tokenizer
+from glassformer.text.sentence_pieces import SentencePieces, Splitter
 
 ALLOWED = {"torch", "safetensors", "tokenizers", *sys.stdlib_module_names}
 TOKENIZER = train_tokenizer(["the cat sat on the mat"] * 2, 270, end_sources=True)
@@ -148,6 +150,24 @@ def test_a_bare_encoder_fills_a_gap_among_ids(tmp_path, monkeypatch, capsys):
     assert "token ids" in export(model, "python", tmp_path).note
     _, text = run_script(tmp_path, monkeypatch, capsys, "5 6 7")
     assert text == str([5, int(model(torch.tensor([[5, 0, 7]]))[0, 1].argmax()), 7])
+
+
+def test_an_adapter_is_merged_in(tmp_path):
+    model = small("tiny-llama")
+    add_lora(model, rank=2)
+    for tensor in (x for x in model.parameters() if x.requires_grad):
+        torch.nn.init.normal_(tensor, std=0.1)
+    export(model, "python", tmp_path)
+    assert_same_logits(loaded(tmp_path), model)
+
+
+def test_sentence_pieces_are_handed_over_and_the_script_reads_ids(tmp_path):
+    splitter = Splitter(b"a model", {"<unk>": 0})
+    tokenizer = replace(TOKENIZER, sentence_pieces=SentencePieces(splitter, splitter))
+    model = small("small-bart", d_model=16)
+    assert "token ids" in export(Bundle(model, tokenizer), "python", tmp_path).note
+    assert (tmp_path / "source.spm").read_bytes() == b"a model"
+    assert "tokenizer" not in (tmp_path / "model.py").read_text("utf-8")
 
 
 def test_weights_in_16_bits_are_stored_so_and_computed_in_32(tmp_path):
