@@ -69,7 +69,7 @@ def _attention(nodes: Sequence[Node], prefix: str, constants: Constants) -> Part
     if is_shared:
         scribe.part.forward.append(Line("M = X if M is None else M", remark="variables.M"))
     for node in nodes if name == "LatentAttention" else _like_with_like(nodes):
-        scribe.add(node, "M" * (is_shared and node.topic in ("key", "value")))
+        scribe.add(node, "M" if is_shared and node.topic in ("key", "value") else "")
     return scribe.part
 
 

@@ -67,7 +67,8 @@ class _Definition:
         self.inputs = _in_order([x for use in uses for x in use.arguments])
         init = self._body(_aligned({use: use.init for use in uses}), "")
         is_class = name[0].isupper()
-        forward = self._body(_aligned({use: use.forward for use in uses}), "self." * is_class)
+        owner = "self." if is_class else ""
+        forward = self._body(_aligned({use: use.forward for use in uses}), owner)
         forward = _returning(forward, uses[0].result)
         needed = list(takewhile(lambda x: all(x in use.arguments for use in uses), self.inputs))
         inputs = [x if x in needed else f"{x}=None" for x in self.inputs]
@@ -116,7 +117,7 @@ class _Definition:
         line = next(iter(column.values()))
         if line.when in self.inputs:
             is_given = line.when in next(iter(column)).arguments
-            return f"{line.when} is {'not ' * is_given}None"
+            return f"{line.when} is not None" if is_given else f"{line.when} is None"
         if line.when in line.slots:  # a window is its own switch
             values = {use: each.slots[line.when] for use, each in column.items()}
             return self._parameter(line.when, dict.fromkeys(self.uses, "None") | values, owner)

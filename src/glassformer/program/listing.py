@@ -50,10 +50,10 @@ def write_program(config: ModelConfig, vocabulary: Vocabulary, language: Languag
     words = read_wording(Path(__file__).with_name("wording"), language)
     script = script_for(vocabulary, constants, words)
     body = "\n\n\n".join([*(laid_out(rows, words) for rows in (*makers, *definitions)), script])
-    unused = ("math",) * ("math" not in used) + ("Tokenizer",) * (not vocabulary.reads_text)
-    imports = [line for line in _IMPORTS.splitlines() if not line.endswith(unused)]
+    is_needed = {"math": "math" in used, "Tokenizer": vocabulary.reads_text}
+    imports = [x for x in _IMPORTS.splitlines() if is_needed.get(x.rpartition(" ")[2], True)]
     about = words["about"]
-    usage = about["usage"].replace("$source", about["source"] * config.has_encoder)
+    usage = about["usage"].replace("$source", about["source"] if config.has_encoder else "")
     docstring = f'"""{about[kind_of(config)]}\n\n{usage}"""'
     head = [docstring, "\n".join(imports), _constants(constants, body, words)]
     return Program("\n\n".join(head) + f"\n\n\n{body}", whole.tensors)

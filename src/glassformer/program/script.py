@@ -4,7 +4,6 @@ import json
 from collections.abc import Mapping
 from pathlib import Path
 from string import Template
-from textwrap import indent
 from typing import Any, NamedTuple
 
 from glassformer.config.model import ModelConfig
@@ -46,22 +45,22 @@ def script_for(vocabulary: Vocabulary, constants: Constants, words: Mapping[str,
     if vocabulary.reads_text:
         reading = [
             'tokenizer = Tokenizer.from_file(str(Path(__file__).with_name("tokenizer.json")))',
-            *["tokenizer.encode_special_tokens = True  # $plain_text"] * config.has_encoder,
             f"{given} = torch.tensor([tokenizer.encode(text).ids])",
         ]
+        if config.has_encoder:
+            reading.insert(1, "tokenizer.encode_special_tokens = True  # $plain_text")
         sample, written = _sample(vocabulary, config, mask, words), "tokenizer.decode({})"
     else:
         reading = [f"{given} = torch.tensor([[int(word) for word in text.split()]])  # $as_ids"]
         ids = range(min(4, config.smallest_vocab_size, config.context - 1))
         sample, written = " ".join(map(str, ids)), "{}"
     task, trying = _template(kind_of(config)).split("\n\n\n")
-    pieces = {"task": task, "reading": "\n".join(reading), "trying": trying}
-    text = _template("common")
-    for name, piece in pieces.items():
-        text = text.replace(f"${name}\n", indent(piece, " " * 4 * (name != "task")).strip() + "\n")
+    text = _template("common").replace("$task", task)
+    text = text.replace("$reading", "\n    ".join(reading))
+    text = text.replace("$trying", "\n    ".join(trying.splitlines()))
     facts = {
         "given": given,
-        "strip": ".strip()" * config.has_encoder,
+        "strip": ".strip()" if config.has_encoder else "",
         "written": written.format("ids[0].tolist()"),
     }
     return Template(text).substitute(words["script"] | facts, sample=_quoted(sample))

@@ -24,7 +24,7 @@ def transformer(config: ModelConfig, nodes: Sequence[Node], constants: Constants
             _blocks(scribe, run, stream)
         else:
             for node in run:
-                scribe.add(node, ids * node.reads_positions)
+                scribe.add(node, ids if node.reads_positions else "")
     if config.has_encoder and not config.source_vocab_size:
         del scribe.part.tensors["encoder_embedding.W_tokens"]
         text = f"self.encoder_embedding.W_tokens = {embedding_table(config)}"
