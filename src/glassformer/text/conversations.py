@@ -14,6 +14,7 @@ from glassformer.text.fields import (
     is_empty,
     is_off,
     is_on,
+    name_field,
     without_nulls,
 )
 from glassformer.text.messages import Conversation, Preference, Record, sides_of
@@ -121,9 +122,7 @@ class _Reader:
             said = [message["content"] for side in sides_of(found) for message in side.messages]
             rest = fields.rest.items()
             unread += [
-                (Phrase("the field {name!r}", name=name), value)
-                for name, value in rest
-                if value not in said
+                (name_field(name, "records"), value) for name, value in rest if value not in said
             ]
         # Only the kind of each value is kept, since an unread field may be large.
         unread[:] = [(name, _stand_in(value)) for name, value in unread]

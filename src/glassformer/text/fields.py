@@ -5,6 +5,7 @@ import json
 import re
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import lru_cache
 from math import isnan
 from typing import Any
 
@@ -51,6 +52,17 @@ class Fields:
             return self.rest.pop(names[0], None)
         name = self.find(names)
         return self.rest.pop(name) if name else None
+
+
+@lru_cache(maxsize=1024)  # most records of a file have the same fields
+def name_field(name: str, owner: str) -> str:
+    """An unread field, as an account names it."""
+    return {
+        "records": Phrase("the field {name!r}", name=name),
+        "messages": Phrase("the field {name!r} of messages", name=name),
+        "content": Phrase("the field {name!r} of content", name=name),
+        "tool calls": Phrase("the field {name!r} of tool calls", name=name),
+    }[owner]
 
 
 def is_empty(value: Any) -> bool:

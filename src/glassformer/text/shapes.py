@@ -19,6 +19,7 @@ from glassformer.text.fields import (
     is_empty,
     is_off,
     is_on,
+    name_field,
 )
 from glassformer.text.messages import (
     SPELLED_END,
@@ -270,10 +271,7 @@ def _exchange(fields: Fields, unread: Unread, is_alone: bool) -> list[Turn]:
     """XTuner's {"system": ..., "input": ..., "output": ...}."""
     asked = _with_system(fields, _prompt(fields, unread))
     answered, is_learned = _answer(fields, unread), is_learned_by(fields)
-    unread += [
-        (Phrase("the field {name!r} of messages", name=name), value)
-        for name, value in fields.rest.items()
-    ]
+    unread += [(name_field(name, "messages"), value) for name, value in fields.rest.items()]
     if is_alone and is_learned and not any(turn.message["content"] for turn in asked):
         return [plain_turn("pretrain", turn.message["content"]) for turn in answered]
     return asked + [Turn(turn.message, turn.is_learned and is_learned) for turn in answered]

@@ -15,6 +15,7 @@ from glassformer.text.fields import (
     is_empty,
     is_off,
     is_on,
+    name_field,
     without_nulls,
 )
 from glassformer.text.messages import Message
@@ -78,10 +79,7 @@ def read_turn(fields: Fields, unread: Unread) -> Turn:
     if message["role"] == "assistant":
         _add_thought_and_calls(message, fields, unread)
     is_learned = is_learned_by(fields)
-    unread += [
-        (Phrase("the field {name!r} of messages", name=name), value)
-        for name, value in fields.rest.items()
-    ]
+    unread += [(name_field(name, "messages"), value) for name, value in fields.rest.items()]
     return Turn(message, is_learned)
 
 
@@ -147,10 +145,7 @@ def _joined(parts: list[Any], unread: Unread) -> Message:
             raise Malformed(
                 Phrase("has content of the unknown type {kind!r:.40}. Give it as 'text'", kind=kind)
             )
-        unread += [
-            (Phrase("the field {name!r} of content", name=name), value)
-            for name, value in fields.rest.items()
-        ]
+        unread += [(name_field(name, "content"), value) for name, value in fields.rest.items()]
     more = {"reasoning_content": "\n".join(thoughts), "tool_calls": calls}
     return {"content": "\n".join(texts)} | {name: value for name, value in more.items() if value}
 
@@ -194,8 +189,5 @@ def _call(given: Any, unread: Unread) -> dict[str, Any]:
     call = {"id": call_id} if (call_id := as_text(outer.take("id"))) else {}
     outer.take("type")
     rest = outer.rest | inner.rest
-    unread += [
-        (Phrase("the field {name!r} of tool calls", name=name), value)
-        for name, value in rest.items()
-    ]
+    unread += [(name_field(name, "tool calls"), value) for name, value in rest.items()]
     return call | {"type": "function", "function": {"name": name, "arguments": arguments}}
