@@ -1,14 +1,14 @@
 """The backward pass through the very forward pass that was traced."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from glassformer.explanation.capture import Captured
-from glassformer.explanation.gradient_check import GradientChecker, gradient_of
+from glassformer.explanation.gradient_check import GradientChecker
 from glassformer.explanation.gradients import Backward, BackwardStep, Rule, WeightGradient
 from glassformer.explanation.outline import Outline, depths_of
 from glassformer.explanation.prediction import stream_paths
@@ -16,6 +16,7 @@ from glassformer.explanation.recording import first_tensor
 from glassformer.explanation.records import Array, Check
 from glassformer.explanation.tape import Place, place_of, run_backward, with_place
 from glassformer.explanation.update import mean_loss, norm_of
+from glassformer.explanation.weight_check import gradient_of
 from glassformer.graph.experts import ChosenExperts
 from glassformer.model import Transformer
 from glassformer.step.batch import Batch
@@ -69,11 +70,12 @@ class BackwardPass:
         scored = dict.fromkeys(self.labels[self.labels >= 0].tolist())
         columns = list(dict.fromkeys([*list(scored)[:MAX_LABELS], *likeliest]))
         writer = _StepWriter(checker, columns)
-        names = [name for name in reversed(self.captured) if name in self.tape.gradients]
+        names = [name for name in reversed([*self.captured]) if name in self.tape.gradients]
         return Backward(
             {name: writer.step(name) for name in names},
             {name: self.tape.gradients[name].numpy() for name in names},
             columns,
+            writer.head_rows(),
             check,
         )
 
@@ -101,18 +103,38 @@ class _StepWriter:
         self.n_uses = Counter(x for used in self.tape.weights.values() for x in used)
 
     def step(self, name: str) -> BackwardStep:
-        readers = frozenset().union(*self.tape.shares[name])
-        sources = self.tape.sources[name]
-        if name in self.checker.formulas:  # it may hand one of its inputs nothing at all
-            sources = sources | {*self.captured[name].step.inputs.values()} & {*self.tape.gradients}
+        readers, sources = frozenset().union(*self.tape.shares[name]), self.tape.sources[name]
+        if name in self.checker.formulas:  # autograd may hand one of its inputs nothing at all
+            sources = (
+                sources | self.tape.gradients.keys() & self.captured[name].step.inputs.values()
+            )
+        factors = self.checker.factors.get(name, {})
         return BackwardStep(
             name,
+            self._symbol(name),
             tuple(self._rules(name)),
-            {source: self._share(name, source) for source in sorted(sources, key=self.order.get)},  # type: ignore[arg-type]
-            tuple(sorted(readers, key=self.order.get)),  # type: ignore[arg-type]
+            {source: self._share(name, source) for source in self._in_order(sources)},
+            tuple(self._in_order(readers)),
             {key: self._weight(name, tensor) for key, tensor in self._tensors(name).items()},
+            {key: factor.float().numpy() for key, factor in factors.items()},
             self.tape.functions.get(name, ""),
         )
+
+    def head_rows(self) -> Array | None:
+        if "head" not in self.captured or not (weights := self.captured["head"].step.weights):
+            return None
+        matrix = self.checker.tensors[next(iter(weights.values()))]
+        return matrix.detach()[self.columns, :MAX_DRAWN].cpu().numpy()
+
+    def _in_order(self, names: Iterable[str]) -> list[str]:
+        return sorted(names, key=self.order.__getitem__)
+
+    def _symbol(self, name: str) -> str:
+        if formula := self.checker.formulas.get(name):
+            return formula.nodes[-1].symbol
+        if (step := self.captured[name].step).origin:
+            return step.formula.partition(" ")[0]
+        return self.checker.outline.nodes[name].symbol
 
     def _rules(self, name: str) -> Iterator[Rule]:
         formula = self.checker.formulas.get(name)
@@ -134,37 +156,35 @@ class _StepWriter:
         return expected.float().numpy()
 
     def _tensors(self, name: str) -> dict[str, Tensor]:
-        """By their symbols, or else by their names within the step."""
-        each, names = self.captured[name], self.checker.names
-        if each.step.operation == "experts":  # the one that the last token visits first
-            n = int(self.captured[each.step.inputs["e"]].value[0, -1, 0])
-            named = {
-                x.format(n).removeprefix(f"{name}."): x.format(n)
-                for x in each.step.weights.values()
-            }
+        """Those that are trained: by their symbols, or else by their names within the step."""
+        step, names, held = self.captured[name].step, self.checker.names, self.checker.tensors
+        if step.operation == "experts":  # only those of the busiest
+            n = int(self.captured[step.inputs["e"]].value.flatten().bincount().argmax())
+            by_symbol, others = {}, {held[x.format(n)] for x in step.weights.values()}
         else:
-            named = dict(each.step.weights)
-        tensors = {
-            key: self.checker.tensors[x] for key, x in named.items() if x in self.checker.tensors
-        }
-        if each.step.operation != "experts":
-            others = {*self.tape.weights.get(name, ())} - {*tensors.values()}
-            tensors |= {x.removeprefix(f"{name}."): w for w, x in names.items() if w in others}
+            by_symbol = {symbol: held[x] for symbol, x in step.weights.items()}
+            others = {*self.tape.weights.get(name, ())} - {*by_symbol.values()}
+        by_name = {names[x].removeprefix(f"{name}."): x for x in others if x in names}
+        tensors = by_symbol | dict(sorted(by_name.items()))
         return {key: x for key, x in tensors.items() if x.requires_grad and x in names}
 
     def _weight(self, name: str, tensor: Tensor) -> WeightGradient:
-        gradient, step = gradient_of(tensor), self.captured[name].step
-        table = gradient.flatten(1) if gradient.squeeze().ndim > 1 else gradient.reshape(1, -1)
-        rows, columns = list(range(min(MAX_DRAWN, len(table)))), slice(MAX_DRAWN)
-        if step.operation == "lookup" and len(table) > 1:
+        gradient, tokens = gradient_of(tensor), self._tokens_of(name, tensor)
+        part = gradient[tokens] if tokens else gradient
+        corner = _as_table(part)[:MAX_DRAWN, :MAX_DRAWN].cpu().numpy().copy()
+        shape, own = tuple(_as_table(gradient).shape), self.checker.names[tensor]
+        return WeightGradient(own, shape, norm_of(gradient), corner, tokens, self.n_uses[tensor])
+
+    def _tokens_of(self, name: str, tensor: Tensor) -> list[int] | None:
+        """For a weight that has a row for each token, those that matter here."""
+        step = self.captured[name].step
+        if not any(self.checker.tensors.get(x) is tensor for x in step.weights.values()):
+            return None
+        if step.operation == "lookup":
             ids = self.captured[step.inputs["ids"]].value.flatten().tolist()
-            rows = [*dict.fromkeys(x for x in ids if x < len(table))][:MAX_DRAWN]
-        elif step.topic == "logits" and len(table) == step.shape[-1]:
-            rows = self.columns
-        elif step.topic == "logits" and table.shape == (1, step.shape[-1]):
-            columns = self.columns  # type: ignore[assignment]
-        corners = (
-            x[rows][:, columns].cpu().numpy() for x in (table, tensor.detach().reshape(table.shape))
-        )
-        name, n_uses = self.checker.names[tensor], self.n_uses[tensor]
-        return WeightGradient(name, tuple(table.shape), norm_of(table), rows, *corners, n_uses)
+            return [x for x in dict.fromkeys(ids) if x < len(tensor)]
+        return self.columns if step.topic == "logits" else None
+
+
+def _as_table(x: Tensor) -> Tensor:
+    return x.flatten(1) if x.ndim == 2 or x.squeeze().ndim > 1 else x.reshape(1, -1)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import torch
@@ -19,6 +19,8 @@ from glassformer.graph.replace import Replace
 KeepRows = Callable[[str, slice, Tensor], None]
 
 _ALL = slice(None)
+# The variables of the code that a whole row shares. With them, one number can be worked by hand.
+_FACTORS = ("mean", "sigma", "g_mean", "along", "m", "length", "total", "cos", "sin")
 
 
 @dataclass
@@ -27,6 +29,7 @@ class ChainRule:
     keep: KeepRows
     length: int  # of the stack's ids
     labels: Tensor | None = None
+    factors: dict[str, Tensor] = field(default_factory=dict)  # of the latest node
 
     def through(
         self, nodes: Sequence[Node], given: Mapping[str, Tensor], gradients: Mapping[str, Tensor]
@@ -49,18 +52,15 @@ class ChainRule:
         if isinstance(node, ChosenExperts):
             found = self._of_experts(node, inputs, dY)
         elif isinstance(node, Linear):
-            slices = (self._run(node, inputs, dY[..., rows], rows) for rows in self._slices(node))
-            found = {X: sum(each[X] for each in slices) for X in map(gradient_variable, inputs)}  # type: ignore[misc]
+            found = self._of_linear(node, inputs, dY)
         elif isinstance(node, Lookup):
-            for rows in self._slices(node):
-                reads = (rows.start <= (ids := inputs["ids"])) & (ids < rows.stop)
-                self._run(node, {"ids": ids[reads][None] - rows.start}, dY[reads][None], rows)
-            return
+            found = self._of_lookup(node, inputs["ids"], dY)
         else:
             others = {"t": torch.arange(self.length)[None], "labels": self.labels}
             if isinstance(node, Replace):
                 others["keep"] = node.is_kept
             found = self._run(node, {node.symbol: widen(values[node.name])} | inputs | others, dY)
+        self.factors = {name: found[name] for name in _FACTORS if name in found}
         for symbol, name in node.inputs.items():
             if inputs[symbol].is_floating_point():
                 yield name, found[gradient_variable(symbol)]
@@ -74,6 +74,23 @@ class ChainRule:
         for symbol, weight in node.weights.items():
             self.keep(weight.name, rows, found[gradient_variable(symbol)])
         return found
+
+    def _of_linear(
+        self, node: Linear, inputs: Mapping[str, Tensor], dY: Tensor
+    ) -> dict[str, Tensor]:
+        ((symbol, X),) = inputs.items()
+        name, dX = gradient_variable(symbol), torch.zeros_like(X)
+        for rows in self._slices(node):
+            dX += self._run(node, inputs, dY[..., rows], rows)[name]
+        return {name: dX}
+
+    def _of_lookup(self, node: Lookup, ids: Tensor, dY: Tensor) -> dict[str, Tensor]:
+        for rows in self._slices(node):
+            if (reads := (rows.start <= ids) & (ids < rows.stop)).any():
+                self._run(node, {"ids": ids[reads][None] - rows.start}, dY[reads][None], rows)
+            else:
+                self.keep(node.weights["W"].name, rows, dY.new_zeros(()))
+        return {}
 
     def _slices(self, node: Node) -> list[slice]:
         matrix = self.weights[next(iter(node.weights.values())).name]

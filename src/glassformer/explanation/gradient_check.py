@@ -4,38 +4,25 @@ A step is given the recorded values that it read and the recorded gradient of it
 wrong one fails alone.
 """
 
-from collections import Counter, defaultdict
+import math
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from glassformer.edits.formulas import size_of, widen
+from glassformer.edits.formulas import size_of
 from glassformer.edits.watching import in_graph_order
 from glassformer.explanation.capture import Captured
-from glassformer.explanation.chain_rule import ChainRule, KeepRows, largest, relative_gap
+from glassformer.explanation.chain_rule import ChainRule, largest, relative_gap
 from glassformer.explanation.gradients import Difference, GradientCheck, GradientFinding
-from glassformer.explanation.marking import Fit, differs_backward
+from glassformer.explanation.marking import differs_backward
 from glassformer.explanation.outline import Outline
 from glassformer.explanation.recording import first_tensor
 from glassformer.explanation.records import STEP_TOLERANCE, Check
-from glassformer.explanation.tape import Readers, Tape, place_of
+from glassformer.explanation.tape import Tape, place_of
+from glassformer.explanation.weight_check import Formula, WeightCheck
 from glassformer.graph.node import Node
-
-
-class Formula(NamedTuple):
-    """The nodes that a step's forward pass was found to compute."""
-
-    nodes: list[Node]
-    tensors: Mapping[str, Tensor]  # the model's, by the names of the nodes' weights
-    fit: Fit | None = None  # for a module of the user's
-
-    def laid_out(self, values: Mapping[Tensor, Tensor]) -> Mapping[str, Tensor]:
-        """`values` in place of the model's tensors, as the nodes take them."""
-        if self.fit:
-            return self.fit.weights(values)
-        return {name: values.get(x, x).detach() for name, x in self.tensors.items()}
 
 
 class GradientChecker:
@@ -46,24 +33,26 @@ class GradientChecker:
     ) -> None:
         self.outline, self.captured, self.tape = outline, captured, tape
         self.tensors = model.state_dict(keep_vars=True)
-        self.names = {tensor: name for name, tensor in model.named_parameters()}
+        self.names: dict[Tensor, str] = {tensor: name for name, tensor in model.named_parameters()}
         self.formulas: dict[str, Formula] = {}
         self.expected: dict[str, dict[str, Tensor]] = defaultdict(dict)  # by value, then by reader
+        self.factors: dict[str, Mapping[str, Tensor]] = {}  # by step
         self.noise: dict[str, float] = {}  # for each step, the size that its rounding goes by
         self.differences: dict[str, Difference] = {}
         self.findings: dict[str, GradientFinding] = {}
 
     def check(self, forward: Check, labels: Tensor) -> GradientCheck:
-        order = [name for name in reversed(self.captured) if self.captured[name].owner is None]
+        order = [name for name in reversed([*self.captured]) if self.captured[name].owner is None]
         for name in order:
             self._find_formula(name, forward.verdict_on(name) == "passed")
-        weights = _WeightCheck(self.formulas, self._tensors_without_formula())
+        weights = WeightCheck(self.formulas, self._tensors_without_formula())
         for name in self.formulas:
             self._go_through(name, weights, labels)
         for tensor, (users, gap, size) in weights.results():
             self._mark(users, gap, size, self.names[tensor])
         for name in self.captured:
             if name in self.tape.shares and name != "probabilities":  # which only the loss reads
+                self._check_sum(name)
                 self._check_shares(name)
         noted = self.differences.keys() | self.findings.keys()
         names = [name for name in order if name in noted] + sorted(noted - {*order})
@@ -120,7 +109,7 @@ class GradientChecker:
             found |= used
         return found
 
-    def _go_through(self, name: str, weights: "_WeightCheck", labels: Tensor) -> None:
+    def _go_through(self, name: str, weights: WeightCheck, labels: Tensor) -> None:
         each, formula = self.captured[name], self.formulas[name]
         inputs = {node: self.captured[step].value for node, step in each.reads.items()}
         last = formula.nodes[-1]
@@ -135,31 +124,37 @@ class GradientChecker:
         for node, share in rule.through(formula.nodes, values, gradients).items():
             shares = self.expected[each.reads[node]]
             shares[name] = shares.get(name, 0) + share
+        self.factors[name] = {} if each.step.origin else rule.factors
         if not weights.covers(name):
             self.findings[name] = "partly"
         if each.call and each.fit and differs_backward(self.outline, each.call, inputs, each.fit):
             self.findings[name] = "random"
 
+    def _check_sum(self, name: str) -> None:
+        """A value's gradient is the sum of its readers' shares."""
+        total, shares = self.tape.gradients[name], self.tape.shares[name].values()
+        if (size := max(map(largest, [total, *shares]))) < math.inf:
+            gap = largest(sum(shares, -total.double()))
+            if relative_gap(gap, size) > STEP_TOLERANCE:
+                self.findings[self.captured[name].owner or name] = "hooked"
+
     def _check_shares(self, name: str) -> None:
-        """Each reader's share of a value's gradient, and then the gradient as their sum."""
-        total, expected = self.tape.gradients[name], self.expected[name]
-        found: dict[Readers, Tensor] = defaultdict(lambda: torch.zeros_like(total).double())
-        for readers, share in self.tape.shares[name].items():
-            found[frozenset(self.captured[x].owner or x for x in readers)] += share
-        size = max(map(size_of, [total, *found.values()]))
-        gap = largest(sum(found.values()) - total) if total.isfinite().all() else 0.0
-        if relative_gap(gap, size) > STEP_TOLERANCE:
-            self.findings[self.captured[name].owner or name] = "hooked"
-        found.pop(frozenset({self.captured[name].owner or ""}), None)
-        everyone = frozenset(expected).union(*found)
-        is_apart = all(len(readers) == 1 for readers in found)
+        """Each reader's share alone, or all together if autograd added some of them unseen."""
+        expected, zeros = self.expected[name], torch.zeros_like(self.tape.gradients[name])
+        found = [
+            (frozenset(self.captured[x].owner or x for x in readers), share)
+            for readers, share in self.tape.shares[name].items()
+        ]
+        found = [(readers, x) for readers, x in found if readers != {self.captured[name].owner}]
+        everyone = frozenset(expected).union(*(readers for readers, _ in found))
+        is_apart = all(len(readers) == 1 for readers, _ in found)
         for group in [frozenset({x}) for x in everyone] if is_apart else [everyone]:
-            if not group <= self.formulas.keys():
-                self._leave_unchecked(group)
-                continue
-            wanted = sum((expected.get(x, 0) for x in group), torch.zeros_like(total))
-            given = sum(share for readers, share in found.items() if readers <= group)
-            self._mark(group, largest(wanted - given), size_of(wanted), name)
+            if group <= self.formulas.keys():
+                wanted = sum((expected[x] for x in group if x in expected), zeros)
+                given = sum((share for readers, share in found if readers <= group), zeros)
+                self._mark(group, largest(wanted - given), largest(wanted), name)
+            else:
+                self._leave_unchecked(group & self.formulas.keys())
 
     def _mark(self, steps: Collection[str], gap: float, size: float, of: str) -> None:
         difference = Difference(relative_gap(gap, size, max(self.noise[x] for x in steps)), of)
@@ -193,60 +188,6 @@ class GradientChecker:
         if not self.captured[name].step.origin:
             return [name]
         return [part for part, each in self.captured.items() if name in (part, each.owner)]
-
-
-class _Result(NamedTuple):
-    users: frozenset[str] = frozenset()
-    gap: float = 0.0
-    size: float = 0.0
-
-
-class _WeightCheck:
-    """A shared weight's gradient is a sum. Each use takes its share off, to leave nothing."""
-
-    def __init__(self, formulas: Mapping[str, Formula], unknown: set[Tensor]) -> None:
-        self.formulas, self.unknown = formulas, unknown
-        tensors = (x for formula in formulas.values() for x in formula.tensors.values())
-        n_uses = Counter(x for x in tensors if x.requires_grad and x not in unknown)
-        self.shared = {tensor for tensor, n in n_uses.items() if n > 1}
-        self.rests = {
-            x: gradient_of(x).clone() if x in self.shared else gradient_of(x) for x in n_uses
-        }
-        self.found = dict.fromkeys(n_uses, _Result())
-
-    def covers(self, step: str) -> bool:
-        tensors = self.formulas[step].tensors.values()
-        return not any(x.requires_grad and x in self.unknown for x in tensors)
-
-    def taker(self, step: str) -> KeepRows:
-        formula = self.formulas[step]
-        rests = formula.laid_out(self.rests)
-
-        def take(name: str, rows: slice, share: Tensor) -> None:
-            if (tensor := formula.tensors[name]) not in self.rests:
-                return
-            (users, gap, size), rest = self.found[tensor], rests[name][rows]
-            if tensor in self.shared:
-                rest -= share.to(rest)
-            else:
-                gap = max(gap, largest(widen(rest) - share))
-            self.found[tensor] = _Result(users | {step}, gap, max(size, largest(share)))
-
-        return take
-
-    def results(self) -> Iterator[tuple[Tensor, _Result]]:
-        for tensor, result in self.found.items():
-            if result.users:
-                is_shared = tensor in self.shared
-                yield (
-                    tensor,
-                    result._replace(gap=largest(self.rests[tensor])) if is_shared else result,
-                )
-
-
-def gradient_of(weight: Tensor) -> Tensor:
-    """Autograd has None for a gradient of zero."""
-    return torch.zeros_like(weight) if weight.grad is None else weight.grad.to_dense()
 
 
 def _noise(

@@ -44,9 +44,8 @@ class WeightGradient(NamedTuple):
     name: str
     shape: tuple[int, ...]
     norm: float
-    rows: list[int]  # those that are kept: the first, or the tokens that matter
-    corner: Array  # of the gradient, in those rows and the first columns
-    weight: Array  # the same part of the weight
+    corner: Array  # its first rows and columns, or along the vocabulary, those of `tokens`
+    tokens: list[int] | None
     n_uses: int
 
 
@@ -55,12 +54,14 @@ class BackwardStep:
     """The way back through the forward step of the same name."""
 
     name: str
+    symbol: str  # of its result
     rules: tuple[Rule, ...]  # none for a step of the user's, and several for a whole module
     # What it hands to each step that it read. None if that was added to others' shares unseen.
     shares: Mapping[str, Array | None]
     readers: tuple[str, ...]  # the steps whose shares add up to its own gradient
     weights: Mapping[str, WeightGradient]  # those that are trained, by symbol or by name
-    function: str = ""  # the hand-made autograd function on its way, if there is one
+    factors: Mapping[str, Array]  # the variables of its code that a whole row shares
+    function: str  # the hand-made autograd function on its way, if there is one
 
 
 @dataclass(frozen=True)
@@ -118,6 +119,7 @@ class Backward:
     steps: Mapping[str, BackwardStep]  # those that have a gradient, from the loss back
     gradients: Mapping[str, Array]
     columns: list[int]  # the part of the vocabulary that is worth drawing, with the labels first
+    head_rows: Array | None  # the output projection's matrix, for those tokens
     check: GradientCheck
 
     def gradient(self, step: Step) -> Array:
@@ -179,6 +181,8 @@ class Backward:
         if back.rules and step.operation in ("scores", "mix") and config.kv_heads < config.n_heads:
             keys.append("back_grouped")
             facts["group"] = config.n_heads // config.kv_heads
+        if keys == ["back_loss"] and min(trace.example.labels.ids) < 0:
+            keys.append("back_unscored")
         if keys == ["back_relu"]:
             facts["blocked"] = float(np.mean(trace[step.name] <= 0))
         if back.rules and step.weights and not back.weights:
@@ -189,7 +193,8 @@ class Backward:
             keys.append("back_readers")
         if not self.gradients[step.name].any():
             keys.append("back_zero")
-        if any(self._is_dead_end(trace, name) for name in step.inputs.values()):
+        is_seen_whole = self.check.findings.get(step.name) != "partly"
+        if is_seen_whole and any(self._is_dead_end(trace, x) for x in step.inputs.values()):
             keys.append("back_dead_end")
         return keys, facts
 

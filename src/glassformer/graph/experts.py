@@ -105,7 +105,8 @@ class Shares(Routing):
     def backward_lines(self) -> Lines:
         normalized = [
             "total = p.gather(-1, e).sum(-1, keepdim=True) + 1e-20",
-            "g = (g - (w * dw).sum(-1, keepdim=True)) / total",
+            "m = (w * dw).sum(-1, keepdim=True)",
+            "g = (g - m) / total",
         ]
         return [
             "g = dw" if self.mixture.scale == 1 else "g = {share_scale} * dw",

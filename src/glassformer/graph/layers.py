@@ -253,11 +253,13 @@ class LayerNorm(Norm):
     @property
     def backward_lines(self) -> Lines:
         return [
-            "sigma = torch.sqrt(X.var(-1, keepdim=True, correction=0) + {eps})",
-            "X_hat = (X - X.mean(-1, keepdim=True)) / sigma",
+            "mean = X.mean(-1, keepdim=True)",
+            "sigma = torch.sqrt(((X - mean) ** 2).mean(-1, keepdim=True) + {eps})",
+            "X_hat = (X - mean) / sigma",
             f"g = {self.gain.replace('γ', 'gamma')} * dY",
+            "g_mean = g.mean(-1, keepdim=True)",
             "along = (g * X_hat).mean(-1, keepdim=True)",
-            "dX = (g - g.mean(-1, keepdim=True) - X_hat * along) / sigma",
+            "dX = (g - g_mean - X_hat * along) / sigma",
             "d_gamma = (dY * X_hat).flatten(0, -2).sum(0)",
             "d_beta = dY.flatten(0, -2).sum(0)",
         ]
@@ -290,7 +292,8 @@ class RMSNorm(Norm):
             "sigma = torch.sqrt((X**2).mean(-1, keepdim=True) + {eps})",
             "X_hat = X / sigma",
             f"g = {self.gain.replace('γ', 'gamma')} * dY",
-            "dX = (g - X_hat * (g * X_hat).mean(-1, keepdim=True)) / sigma",
+            "along = (g * X_hat).mean(-1, keepdim=True)",
+            "dX = (g - X_hat * along) / sigma",
             "d_gamma = (dY * X_hat).flatten(0, -2).sum(0)",
         ]
 
@@ -492,7 +495,7 @@ class Softmax(Node):
     @property
     def backward_lines(self) -> Lines:
         Z, p = next(iter(self.inputs)), self.symbol
-        return [f"mean = ({p} * d{p}).sum(-1, keepdim=True)", f"d{Z} = {p} * (d{p} - mean)"]
+        return [f"m = ({p} * d{p}).sum(-1, keepdim=True)", f"d{Z} = {p} * (d{p} - m)"]
 
     def walk(self, walk: Walk, Z: Sized) -> Sized:
         return walk.softmax(Z, 4)

@@ -72,7 +72,8 @@ class UnitLength(Node):
     backward_formula = "dX = (dY − Y · Σ (dY ⊙ Y)) / √(Σ X² + ε)"
     backward_lines = (
         "length = torch.sqrt((X**2).sum(-1, keepdim=True) + 1e-6)",
-        "dX = (dY - Y * (dY * Y).sum(-1, keepdim=True)) / length",
+        "along = (dY * Y).sum(-1, keepdim=True)",
+        "dX = (dY - Y * along) / length",
     )
 
     def walk(self, walk: Walk, X: Sized) -> Sized:
