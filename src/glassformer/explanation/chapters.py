@@ -71,7 +71,7 @@ class Chapters:
             self.backward_pass = self._attempt("backward_fails", run)
 
     def backward(self, forward: Check, columns: list[int]) -> Backward | None:
-        return self.backward_pass and self.backward_pass.checked(forward, columns)
+        return self.backward_pass.checked(forward, columns) if self.backward_pass else None
 
     def training(self, free: int, shares_weights: bool) -> Training | None:
         """This changes the model, so it comes last."""
