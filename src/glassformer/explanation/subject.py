@@ -1,11 +1,13 @@
 """MODEL -> a private fp32 model to experiment on, within the memory that there is."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
+from torch import Tensor, nn
 
 from glassformer.config.model import ModelConfig
 from glassformer.config.workload import Workload
@@ -24,6 +26,8 @@ from glassformer.store.bundle import Bundle
 from glassformer.store.load import load
 from glassformer.store.locate import locate
 from glassformer.store.snapshots import Snapshot, snapshots
+
+AnyModule = TypeVar("AnyModule", bound=nn.Module)
 
 # For each parameter: its value, and then its gradient and Adam's two moments, with some to spare.
 FORWARD_BYTES, TRAINING_BYTES = 5, 14
@@ -53,7 +57,7 @@ class LessonModel:
     def twin(self, may_share: bool) -> "LessonModel":
         """One that a lesson may use up. Stock code writes to no weight, so it needs no copies."""
         shares = may_share and not departures(self.model)
-        model = copy_of(self.model, _sharing if shares else None).float()
+        model = (_sharing(self.model, {}) if shares else copy_of(self.model)).float()
         bundle = self.bundle and replace(self.bundle, model=model)
         return replace(self, model=model, bundle=bundle, shares_weights=shares)
 
@@ -69,9 +73,16 @@ class LessonModel:
 AnyModel = str | Path | ModelConfig | Transformer | Bundle | LessonModel
 
 
-def _sharing(tensor: torch.Tensor) -> torch.Tensor:
-    is_learned = isinstance(tensor, torch.nn.Parameter)
-    return torch.nn.Parameter(tensor.detach(), tensor.requires_grad) if is_learned else tensor
+def _sharing(stock: AnyModule, twins: dict[Tensor, nn.Parameter]) -> AnyModule:
+    """New modules and parameters on the same memory, in a tenth of the time of a deep copy."""
+    twin = copy(stock)
+    vars(twin).update({k: copy(x) for k, x in vars(stock).items() if isinstance(x, dict | set)})
+    for name, tensor in stock.named_parameters(recurse=False, remove_duplicate=False):
+        new = nn.Parameter(tensor.detach(), tensor.requires_grad)
+        twin._parameters[name] = twins.setdefault(tensor, new)
+    for name, child in stock._modules.items():
+        twin._modules[name] = None if child is None else _sharing(child, twins)
+    return twin
 
 
 def open_subject(

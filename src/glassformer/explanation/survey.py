@@ -27,7 +27,7 @@ from glassformer.explanation.head_maps import (
 from glassformer.explanation.looking import attention_weights, values_at
 from glassformer.explanation.metric import Metric, metric_of
 from glassformer.explanation.outline import depths_of
-from glassformer.explanation.records import Array, Example, LessonNote, Tokens
+from glassformer.explanation.records import Array, LessonNote, Tokens
 from glassformer.explanation.spots import Spot, Spots, core_paths
 from glassformer.explanation.subject import LessonModel
 from glassformer.explanation.sweep import Staircase, one_by_one
@@ -86,7 +86,7 @@ class Survey:
         return maker()
 
     def _ablation(self) -> HeadMap:
-        logits, own = self._own
+        logits, own = self._readings[0]
         metric = metric_of(self.example, logits, self.rival)
         outputs = {spot: x.mean(dim=2, keepdim=True) for spot, x in own.items()}
         if self.question.mean:
@@ -105,13 +105,13 @@ class Survey:
         return HeadMap("ablation", description, values, self.main, baseline)
 
     def _patching(self) -> HeadMap:
-        example, other, (logits, _) = self.example, self.other, self._own
+        example, other = self.example, self.other
         assert other
         ours, theirs = (x.source or x.inputs for x in (example, other))
         if ours.ids == theirs.ids:
             raise UserError(Phrase("Both texts have the same tokens. Change a word of --other."))
         start = [a == b for a, b in zip(ours.ids, theirs.ids, strict=True)].index(False)
-        their_logits, outputs = self._read(other)
+        (logits, _), (their_logits, outputs) = self._readings
         metric = metric_of(example, logits, self.rival)
         if self.rival is None and len(metric.places) == 1:
             preferred = int(their_logits[0, metric.places[0]].argmax())
@@ -183,16 +183,21 @@ class Survey:
         return {spots.named(path): place for path, place in core_paths(self.model).items()}
 
     @cached_property
-    def _own(self) -> tuple[Tensor, dict[Spot, Tensor]]:
-        return self._read(self.example)
+    def _readings(self) -> list[tuple[Tensor, dict[Spot, Tensor]]]:
+        """The logits and the heads' outputs: on the text, and on the other if there is one."""
+        batches = [as_batch(each) for each in (self.example, self.other) if each]
+        with self.experiment.running():
+            if not self.is_stock:
+                return [values_at(self.model, self._cores, batch) for batch in batches]
+            # So few tokens wait on the memory, and a second row costs next to nothing.
+            both = (x[0] if x[0] is None else torch.cat(x) for x in zip(*batches, strict=True))
+            logits, outputs = values_at(self.model, self._cores, Batch._make(both))
+        rows = (slice(row, row + 1) for row in range(len(batches)))
+        return [(logits[row], {spot: x[row] for spot, x in outputs.items()}) for row in rows]
 
     @cached_property
     def _weights(self) -> ByLayer:
         return self._attend(self.batch)
-
-    def _read(self, example: Example) -> tuple[Tensor, dict[Spot, Tensor]]:
-        with self.experiment.running():
-            return values_at(self.model, self._cores, as_batch(example))
 
     def _attend(self, batch: Batch) -> ByLayer:
         switch_cores(model := self.model, "explicit", self.changed)

@@ -37,7 +37,7 @@ def show_maps(maps: HeadMaps) -> None:
         screen.paragraph(localize(each.description))
         for kind, table in each.values.items():
             screen.caption(
-                [*_caption(each, kind), say("a row for each layer, a column for each head")]
+                [*_caption(each, kind), say("layers down, heads across"), say("a dot is near zero")]
             )
             _show_grid(table, _limit(each), is_signed=each.baseline is not None)
         screen.caption([say("The largest, as LAYER.HEAD")])
@@ -76,6 +76,7 @@ def heads_data(trace: Trace, packer: Packer) -> dict[str, Any] | None:
         maps.setdefault(free.name, free)
     return (
         {
+            "wereAsked": bool(trace.heads),
             "gaps": [_in_each_language(gap) for gap in trace.heads.gaps] if trace.heads else [],
             "maps": [
                 {

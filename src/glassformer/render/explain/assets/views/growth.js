@@ -77,12 +77,13 @@ function growthView(own) {
   });
   const now = stepName(snapshot) + (losses ? ` · ${say("loss")} ${losses[snapshot].toFixed(2)}` : "");
   const labels = labelsMap(own);
+  const peak = Math.max(...probabilities.map((each) => each[position][0])); // so that the bars grow
   return box("stack",
     heading("growth"),
     prose("growth"),
     box("timeline", slider("snapshot", say("snapshot"), { min: 0, max: steps.length - 1 }, snapshot, (snapshot) => change({ snapshot }), now)),
     box("columns top",
-      figure(say("likeliest"), `${say("after", { token: data.tokens.T[position] })} · ${stepName(snapshot)}`, bars(answers, 1)),
+      figure(say("likeliest"), `${say("after", { token: data.tokens.T[position] })} · ${stepName(snapshot)}`, bars(answers, peak)),
       labels && figure(say("right_token"), say("right_token_detail"), heatmap(labels))),
     own.kind && attentionFigures(own));
 }

@@ -37,12 +37,13 @@ function positionsMap(chosen) {
 }
 
 function interventionView({ position }) {
-  const steps = new Set(data.intervention.replaced.map(({ step }) => `${step}.replaced`));
+  const { replaced } = data.intervention;
+  const open = (index) => goTo("forward", { step: `${replaced[index].step}.replaced`, head: replaced[index].heads?.[0] });
   const where = say("after", { token: data.tokens.T[position] });
   return box("stack",
     heading("intervention"),
     prose("intervention"),
-    chips("replaced", "", [...steps].map((step) => [step, step]), null, (step) => goTo("forward", { step })),
+    chips("replaced", say("see_step"), replaced.map(({ name }, index) => [index, name]), null, open),
     box("columns top",
       figure(say("likeliest"), where, heatmap(shiftMap(data.intervention.shifts[position]))),
       figure(say("every_position"), "", heatmap(positionsMap(position)))));

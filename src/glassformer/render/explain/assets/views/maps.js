@@ -25,7 +25,13 @@ function mapsView(own) {
     chosen,
     choose: ({ layer, head }) => change({ head: `${layer}.${head}` }),
   });
-  const largest = ranked.slice(0, N_RANKED).map(({ label, value }) => ({ label, value: Math.abs(value), text: signed(value) }));
+  const largest = ranked.slice(0, N_RANKED).map(({ label, value }) => ({
+    label,
+    value: Math.abs(value),
+    text: signed(value),
+    part: label === own.head ? "attention" : "accent",
+    pick: () => change({ head: label }),
+  }));
   const weights = attentionSteps(topic).some(({ layer }) => layer === chosen.layer) && attentionMap({ topic, ...chosen });
   const place = `${say("layer_n", { n: chosen.layer })} · ${say("head_n", { n: chosen.head })}`;
   const kinds = Object.keys(map.values).map((kind) => [kind, say(`${kind}_weights`)]);
@@ -40,12 +46,13 @@ function mapsView(own) {
       figure(say("attention_view"), place, heatmap({ ...weights, cell: [0.6, 5.5], height: 21 })),
       figure(say("lines"), place, links(weights))),
     data.maps.gaps.map((gap) => muted(gap[state.language])),
-    data.maps.maps.length === 1 && muted(say("more_maps")));
+    !data.maps.wereAsked && muted(say("more_maps")));
 }
 
 addView({
   name: "maps",
   chapter: "attention",
+  opensPage: () => data.maps.wereAsked,
   fields: {
     map: () => oneOf(data.maps.maps.map(({ name }) => name)),
     kind: ({ map }) => oneOf(Object.keys(mapNamed(map).values)),
