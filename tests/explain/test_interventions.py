@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 from homework import EDITS
+from safetensors.torch import save_file
 from strategies import random_model
 from twins import make_twin, save_twin
 
@@ -96,7 +97,8 @@ def test_ablations_equal_the_same_hooks_on_their_model(gpt2):
         assert_close([shift["before"], shift["after"]], shares)
     # The other chapters run the changed model too.
     assert trace.lens.ids[-1, -1, 0] == trace.decoding.token == after[-1].argmax()
-    assert trace.decoding.agrees
+    assert trace.decoding.agrees and trace.backward.check.passed
+    assert not trace.backward.gradients[f"{BLOCK}.attention.core"][0, 1].any()
     loss = torch.nn.functional.cross_entropy(after[:-1], torch.tensor(IDS[1:]))
     assert_close([trace.training.loss_before, trace.intervention.losses[1]], [loss, loss])
 
@@ -150,12 +152,12 @@ def test_a_head_that_was_built_for_induction_is_found():
 def test_the_quick_maps_equal_one_whole_pass_for_each_head(name):
     model = random_model(config := MECHANISMS[name])
     target = None if config.encoder_only else [11, 12]
-    asked = {"other": OTHER, "maps": ["ablation", "patching"], "mean": True}
+    asked = {"other": OTHER, "mean": name in ("grouped", "translator")}  # which adds that map
     quick = heads(model, IDS, target, **asked)
     calls = []
     model.register_forward_hook(lambda *_: calls.append(0))  # now it is a changed model
     slow = heads(model, IDS, target, **asked)
-    assert len(calls) > 2 * len(quick.ranking("patching"))
+    assert len(calls) > len(quick.ranking("patching"))
     for kind in quick.maps["patching"].values:
         for each in quick:
             np.testing.assert_allclose(quick[each, kind], slow[each, kind], atol=1e-5)
@@ -301,18 +303,37 @@ def test_the_commands(capsys):
     assert run(["explain", "--mean"]) == 2
 
 
-def test_each_snapshot_is_shown_as_its_own_trace_would(gpt2, tmp_path):
-    from safetensors.torch import save_file
-
+@pytest.fixture(scope="module")
+def grown(gpt2, tmp_path_factory):
+    """The trace of a folder with two snapshots, and that of its second snapshot alone."""
+    tmp_path = tmp_path_factory.mktemp("snapshots")
     save(gpt2[0], tmp_path / "run")
     for step, scale in [(0, 0.3), (7, 0.7)]:
         (path := Snapshot.at(step, tmp_path / "run").path).parent.mkdir(exist_ok=True)
         save_file({k: scale * x.detach() for k, x in named_tensors(gpt2[0].model).items()}, path)
     trace = explain(tmp_path / "run", IDS, ablate="0.1", device="cpu", chapters=["growth"])
     alone = explain(Snapshot.at(7, tmp_path / "run").load(), IDS, ablate="0.1", chapters=[])
+    return trace, alone
+
+
+def test_each_snapshot_is_shown_as_its_own_trace_would(grown):
+    trace, alone = grown
     growth = trace.growth
     assert growth.steps == [0, 7] == [x["step"] for x in trace.to_dict()["snapshots"]]
     assert_close(growth.attention["decoder"][1][1], alone.attention("decoder_weights")[1])
     assert_close(growth.guesses.probabilities[1], alone.guesses.probabilities)
     assert_close(growth.losses[1], alone.intervention.losses[1])
     assert abs(growth.losses[0] - growth.losses[1]) > 0.01
+
+
+def test_the_slider_moves_through_the_snapshots_under_both_predictions(grown, show):
+    trace, _ = grown
+    page = show(trace.html(), "growth")
+    for index, loss in enumerate(trace.growth.losses):
+        page.locator("#snapshot").fill(str(index))
+        assert f"loss {loss:.2f}" in page.inner_text(".timeline")
+    best = trace.intervention.shifts[-1][0]
+    assert trace.token_names[best.id] in page.inner_text(".shift p >> nth=0")
+    page.click("#view-intervention")
+    page.click("#replaced-0")
+    assert "Y[h = 1] ← 0" in page.inner_text("#view")

@@ -27,6 +27,7 @@ _USES: dict[str, tuple[MapName, ...]] = {
     "key": ("attention",),
     "query": ("attention",),
     "versus": ("ablation", "patching"),
+    "mean": ("ablation",),
 }
 _NEEDS: dict[MapName, str] = {"patching": "other", "attention": "key"}
 
@@ -84,7 +85,7 @@ def heads(
     The rest is as for `explain`.
     """
     lang, ablations = as_language(lang), as_ablations(ablate)
-    question = Question(text, target, versus, other, key, query, mean)
+    question = Question(text, target, versus, other, key, query, mean or None)
     names = _names(maps, question)
     with seeded(seed), torch.no_grad():
         subject = open_subject(model, {}, device, seed, edit)
@@ -126,7 +127,7 @@ def _names(maps: str | Iterable[str] | None, question: Question) -> list[MapName
     given = {name for name, value in question._asdict().items() if value is not None}
     if maps is None:
         maps = [name for name, needed in _NEEDS.items() if needed in given]
-        if maps == ["attention"] and "versus" in given:
+        if maps and ("mean" in given or ("versus" in given and "patching" not in maps)):
             maps.append("ablation")
         maps = maps or [name for name in MAP_NAMES if name not in _NEEDS]
     asked = [str(x).lower().replace("-", "_") for x in ([maps] if isinstance(maps, str) else maps)]

@@ -38,8 +38,10 @@ def command(
     ] = None,
     ids: intervening.Ids = None,
     target_ids: intervening.TargetIds = None,
+    mean: Annotated[
+        bool, typer.Option("--mean", help="In the ablation map, use the mean, and not zeros.")
+    ] = False,
     ablate: intervening.Ablate = None,
-    mean: intervening.Mean = False,
     html: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Write explain's page, with these maps.")
     ] = None,
@@ -68,7 +70,7 @@ def command(
         query=_token(query),
         maps=maps or None,
         mean=mean,
-        ablate=intervening.parse_ablations(ablate, mean) if ablate else [],
+        ablate=intervening.parse_ablations(ablate),
         device=device,
         seed=seed,
         edit=edit,

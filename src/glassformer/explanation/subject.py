@@ -54,9 +54,8 @@ class LessonModel:
     snapshots: Sequence[Snapshot] = ()  # of the run that trained it
     edit: Edit | None = None  # which they need too
 
-    def twin(self, may_share: bool) -> "LessonModel":
-        """One that a lesson may use up. Stock code writes to no weight, so it needs no copies."""
-        shares = may_share and not departures(self.model)
+    def twin(self, shares: bool) -> "LessonModel":
+        """One that a lesson may use up. Only a stock model `shares` its weights."""
         model = (_sharing(self.model, {}) if shares else copy_of(self.model)).float()
         bundle = self.bundle and replace(self.bundle, model=model)
         return replace(self, model=model, bundle=bundle, shares_weights=shares)
@@ -98,9 +97,13 @@ def open_subject(
     elif isinstance(model, Transformer):
         model = LessonModel("Transformer", model)
     if isinstance(model, LessonModel):
-        device = pick_device(device or next(model.model.parameters()).device)
-        _admit_weights("The model", model.model.config, changes, device)
-        own = model.twin(may_share=edit is None)
+        weight = next(model.model.parameters())
+        device = pick_device(device or weight.device)
+        shares = edit is None and not departures(model.model)  # stock code writes to no weight
+        stays = shares and (weight.dtype, weight.device.type) == (torch.float32, device.type)
+        each = FORWARD_BYTES - 4 if stays else FORWARD_BYTES
+        _admit_weights("The model", model.model.config, changes, device, each)
+        own = model.twin(shares)
         own.model.to(device)
         if edit:  # a snapshot takes one edit, and the held model may have had another
             own.snapshots = ()
@@ -115,7 +118,7 @@ def open_subject(
             location = replace(location, values=values)
         name, config = location.name, location.config()
         if location.has_weights:
-            _admit_weights(name, config, changes, device)
+            _admit_weights(name, config, changes, device, FORWARD_BYTES)
             bundle = load(model, device, torch.float32, edit)
             task, kept = task_of(location.values), snapshots(model)
             return LessonModel(name, bundle.model, bundle, task=task, snapshots=kept, edit=edit)
@@ -165,14 +168,15 @@ def free_bytes(device: torch.device) -> int:
 
 
 def _admit_weights(
-    name: str, config: ModelConfig, changes: Mapping[str, Any], device: torch.device
+    name: str, config: ModelConfig, changes: Mapping[str, Any], device: torch.device, each: int
 ) -> None:
+    """`each` is the bytes that a parameter will need, beyond any that it has already."""
     if changes:
         raise UserError(
             f"{name} has weights, which would not fit a changed shape. Leave out --set, or give "
             "its config.json alone to explain the shape with random weights."
         )
-    needed, free = FORWARD_BYTES * count_parameters(config), free_bytes(device)
+    needed, free = each * count_parameters(config), free_bytes(device)
     if needed > free:
         raise UserError(
             f"{name} needs about {needed / 1e9:.1f} GB in fp32, and {device} has {free / 1e9:.1f} "

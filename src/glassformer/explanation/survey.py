@@ -46,7 +46,7 @@ class Question(NamedTuple):
     other: Text | None
     key: str | int | None
     query: str | int | None
-    mean: bool
+    mean: bool | None
 
 
 class Survey:
@@ -276,4 +276,11 @@ class Survey:
 
 
 def _measure(metric: Metric, logits: Tensor) -> float:
-    return float(metric.of_logits(logits[:, metric.places]))
+    if not (found := metric.of_logits(logits[:, metric.places])).isfinite():
+        raise UserError(
+            Phrase(
+                "The answer's logit is not a finite number, so no change in it can be measured. "
+                "Give another --target."
+            )
+        )
+    return float(found)
