@@ -342,3 +342,10 @@ def test_experts_are_not_checked_and_nothing_says_passed(cli, monkeypatch, tmp_p
 def test_an_edit_that_breaks_the_model_names_its_line():
     with pytest.raises(UserError, match=r"does not run.*homework\.py"):
         explained(fresh(GPT), put("ffn", lambda config: homework.SwiGLU(5, 12)))
+
+
+def test_a_hook_on_a_weights_gradient_is_kept():
+    model, seen = fresh(SMALL), []
+    model.decoder.norm.weight.register_hook(seen.append)
+    explain(model, TEXT, chapters=["training"])
+    assert seen

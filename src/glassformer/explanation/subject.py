@@ -99,7 +99,9 @@ def open_subject(
     if isinstance(model, LessonModel):
         weight = next(model.model.parameters())
         device = pick_device(device or weight.device)
-        shares = edit is None and not departures(model.model)  # stock code writes to no weight
+        has_hooks = any(tensor._backward_hooks for tensor in model.model.parameters())
+        # Stock code writes to no weight.
+        shares = not (edit or has_hooks or departures(model.model))
         stays = shares and (weight.dtype, weight.device.type) == (torch.float32, device.type)
         each = FORWARD_BYTES - 4 if stays else FORWARD_BYTES
         _admit_weights("The model", model.model.config, changes, device, each)
