@@ -73,6 +73,8 @@ def test_no_english_is_left_in_a_run(cli, monkeypatch, desk):
         ["train", "--pairs", "句对.tsv", "--out", "译", *TINY, "--edit", "edit.py"],
         ["train", "对话.jsonl", "--from", "写", "--lora", "2", "--out", "聊", "--steps", "2"],
         ["eval", "写", "偏好.jsonl"],
+        ["train", "书", "--out", "组", *TINY, "--vary", "seed=0,1"],
+        ["compare", "组", "写"],
         ["eval", "写", "旧.txt"],
         ["eval", "聊", "对话.jsonl", "--generate", "--max-tokens", "1"],
         ["eval", "译", "--pairs", "句对.tsv", "--edit", "edit.py", "--max-tokens", "1"],
@@ -80,6 +82,7 @@ def test_no_english_is_left_in_a_run(cli, monkeypatch, desk):
         ["translate", "译", "旧.txt", "--edit", "edit.py", "--max-tokens", "1"],
         ["chat", "写", "--max-tokens", "1"],
         ["export", "聊", "--to", "peft", "--out", "出"],
+        ["heads", "写", "--text", "春江"],
         ["cost", "写", "--html", "页.html"],
         ["explain", "写", "--text", "春江"],
     ]

@@ -75,8 +75,8 @@ def fit_changed_step(
     raise UserError(
         "By a trace of the changed model, even one sequence at a time needs {needed:,.2f} GB, and "
         "{free:,.2f} GB is free. Try a shorter --seq, or a smaller model.",
-        needed=(least or 0) / 1000000000.0,
-        free=budget / 1000000000.0,
+        needed=(least or 0) / 1e9,
+        free=budget / 1e9,
     )
 
 
