@@ -12,6 +12,7 @@ from glassformer.api.explain import explain
 from glassformer.decode.sample import Sampling, choose
 from glassformer.decode.translate import Choices, Translator
 from glassformer.explanation.choosing import SETTINGS, Setting
+from glassformer.explanation.narration import narrate
 
 
 @pytest.mark.parametrize("setting", [*SETTINGS, Setting(0.1, 20, 0.8, 0.3)])
@@ -41,6 +42,15 @@ def test_the_tree_ends_in_the_translations_of_translate(reverser):
     assert [x.text for x in tree.translations] == [x.text for x in real]
     assert [x.score for x in tree.translations] == pytest.approx([x.score for x in real], abs=1e-4)
     assert all(tree.branches[x.tokens].fate == "finished" for x in tree.translations)
+
+
+def test_the_tree_follows_the_models_own_settings_and_has_no_impossible_branch(reverser):
+    settings = {"num_beams": 3, "forced_bos_token_id": 70, "min_length": 99, "length_penalty": 2}
+    trace = explain(replace(reverser, generation=settings), "ab", "ba", chapters=["beam"])
+    assert [branch.tokens for branch in trace.beam.steps[0]] == [(70,)]
+    assert [len(x.tokens) for x in trace.beam.translations] == [16] * 3
+    told = narrate(trace, "en").passages["beam"]
+    assert all(words in told for words in ("length^2", "stopped after 16", "generation settings"))
 
 
 def doubled(model):

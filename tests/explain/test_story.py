@@ -1,6 +1,7 @@
 """The words are true of the model shown, and the terminal shows them as they are."""
 
 import json
+import math
 import re
 from dataclasses import replace
 from itertools import product
@@ -225,6 +226,13 @@ def test_a_step_of_the_users_has_its_real_tensors_and_measured_flops(shown):
     assert (step.parameter_sum, step.flop_sum, step.code) == ("3 × 16 + 3 + 16 × 3 = 99", "", "")
     assert "960 FLOPs (measured)" in shown(show_layer, trace, "en", 0, None)
     assert_the_sums_add_up(trace)
+
+
+def test_the_code_that_is_shown_makes_the_value_that_is_shown(walkthrough):
+    step = walkthrough.step("decoder.blocks.1.cross.core.scores")
+    names = {symbol: torch.tensor(walkthrough[name]) for symbol, name in step.inputs.items()}
+    exec(step.code, {"math": math, "torch": torch}, names)
+    assert np.allclose(names["R"], walkthrough[step.name], atol=1e-5)
 
 
 def test_a_head_is_given_its_own_flops(shown, walkthrough):

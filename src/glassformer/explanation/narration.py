@@ -248,7 +248,9 @@ def _passages(trace: Trace) -> Iterator[Passage]:
     config, example, names = trace.config, trace.example, trace.token_names
     for name in ("encoder_weights", "decoder_weights", "cross_weights"):
         yield name, [name, "sinks"] if config.sinks else [name], {}
-    yield from ((name, [name], {}) for name in ("lens", "sums"))
+    yield "lens", ["lens"], {}
+    unusual = [name for name in ("experts", "linear_attention") if getattr(config, name)]
+    yield "sums", ["sums", *(f"sums_{name}" for name in unusual)], {}
     layers = range(trace.depths[config.main_stack])
     if n_linear := sum(map(config.has_linear_attention, layers)):
         yield "linear_layers", ["linear_layers"], {"n": n_linear, "layers": len(layers)}
