@@ -109,6 +109,9 @@ def _sample(trace: Trace, step: Step) -> str:
     """The first numbers of the last token, in the first head. A mask shows on the first token."""
     (axes, values, caption), is_mask = panels_of(trace, step), step.operation == "mask"
     row = np.atleast_2d(values[0] if caption else values)[0 if is_mask else -1]
+    if step.topic == "replace" and step.inputs:  # the numbers that are new
+        new = trace[step.name][trace[step.name] != trace[step.inputs["X"]]]
+        row = new if new.size else row
     if row.dtype.kind == "i":
         return f"[{' '.join(map(str, row[:FULL_CHANNELS]))}{' …' * (len(row) > FULL_CHANNELS)}]"
     numbers = map("{:.2g}".format if step.operation == "softmax" else screen.number, row[:3])
