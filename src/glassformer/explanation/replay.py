@@ -69,7 +69,7 @@ class Replay:
         methods: dict[str, Method] = {"BPE": "bpe", "WordPiece": "word_piece", "Unigram": "unigram"}
         self.method = methods.get(self.model["type"], "words")
         self.cutter = _word_cutter(self.backend)
-        self.is_byte_level = "çĮ«" in "".join(self.cutter.encode("猫").tokens)
+        self.is_byte_level = "çĮ«" in "".join(self.cutter.encode("猫").tokens)  # its three bytes
         self.n_dropped = 0  # bytes or characters that have no token at all
 
     def id_of(self, token: str) -> int | None:
