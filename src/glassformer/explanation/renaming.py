@@ -5,7 +5,7 @@ from dataclasses import replace
 from glassformer.explanation.narration import wording
 from glassformer.explanation.records import LessonNote, Tokens, Trace
 from glassformer.explanation.tokenizing import tokenize_slowly
-from glassformer.language import Language
+from glassformer.language import LANGUAGES, Language
 
 
 def renamed(trace: Trace, language: Language) -> Trace:
@@ -13,7 +13,8 @@ def renamed(trace: Trace, language: Language) -> Trace:
     example, target = trace.example, wording(language)["samples"]["target"]
     if LessonNote("named_ids") not in trace.notes or example.target in (None, target):
         return trace
-    words = dict(zip(str(example.target).split(), target.split(), strict=True))
+    samples = (wording(other)["samples"]["target"].split() for other in LANGUAGES)
+    words = {old: new for olds in samples for old, new in zip(olds, target.split(), strict=True)}
 
     def name(old: str) -> str:
         return words.get(old, old)
@@ -21,6 +22,7 @@ def renamed(trace: Trace, language: Language) -> Trace:
     inputs, labels = (
         Tokens(ids, [*map(name, old)]) for ids, old in (example.inputs, example.labels)
     )
+    target = " ".join(map(name, str(example.target).split()))  # a reader may have written another
     example = replace(example, target=target, inputs=inputs, labels=labels)
     choosing, beam = trace.choosing, trace.beam
     if beam:

@@ -223,7 +223,7 @@ class SentencePieceReplay(Replay):
         code, pieces = self._pieces(text)
         if code:
             yield self._done(code, [code], shortcut="added")
-        ends = accumulate(len(piece.encode()) for piece in pieces[: room - bool(code)])
+        ends = accumulate(len(piece.encode()) for piece in pieces[: room - 1 if code else room])
         pieces = pieces[: sum(end <= MAX_BYTES for end in ends)]
         starts = [place for place, piece in enumerate(pieces) if not place or piece[0] == "▁"]
         for start, end in pairwise([*starts, len(pieces)]):

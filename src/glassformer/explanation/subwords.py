@@ -90,7 +90,7 @@ def likeliest_cuts(
         for start in range(max(0, end - longest), end):
             piece = word[start:end]
             if (score := scores.get(piece, unknown if len(piece) == 1 else None)) is not None:
-                gain = score + _TIE * len(piece) * ((start, end) in tie_winners)
+                gain = score + _TIE * len(piece) if (start, end) in tie_winners else score
                 ways += [
                     (total + gain, Cut([*cut.pieces, piece], [*cut.scores, score]))
                     for total, cut in best[start]

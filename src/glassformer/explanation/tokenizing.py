@@ -143,7 +143,7 @@ def _normalised(replay: Replay, text: str) -> str | None:
     after = replay.normalised(text[:MAX_CHARACTERS]).replace("▁", " ").split()
     if "".join(after) == "".join(text[:MAX_CHARACTERS].split()):
         return None
-    return " ".join(after) + "…" * (len(text) > MAX_CHARACTERS)
+    return " ".join(after) + ("…" if len(text) > MAX_CHARACTERS else "")
 
 
 def _learning(text: str) -> Learning:

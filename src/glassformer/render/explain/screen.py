@@ -45,7 +45,7 @@ def code(lines: str) -> None:
     for text in lines.splitlines():
         margin = " " * (len(text) - len(text.lstrip()))
         for index, row in enumerate(wrap(text.lstrip(), width() - len(margin) - 8)):
-            line(("  │ ", "dim"), margin + "    " * bool(index), (row, "blue"))
+            line(("  │ ", "dim"), margin + "    " if index else margin, (row, "blue"))
 
 
 def caption(items: Sequence[str], indent: int = 2) -> None:

@@ -1,7 +1,7 @@
 """Tokenizing, in the terminal and for the page."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from glassformer.explanation.narration import Story
 from glassformer.explanation.records import Trace
@@ -10,8 +10,16 @@ from glassformer.explanation.tokenizing import Learning
 from glassformer.render.explain import screen
 from glassformer.render.explain.packing import Packer
 
-# In the short story, and in the full one.
-MAX_WORDS, MAX_MOVES, MAX_ROUNDS = (1, 12), (4, 24), (3, 12)
+
+class Amount(NamedTuple):
+    """How much the terminal shows."""
+
+    words: int
+    moves: int  # of each word
+    rounds: int
+
+
+SHORT, FULL = Amount(words=1, moves=4, rounds=3), Amount(words=12, moves=24, rounds=12)
 _BEFORE = 4  # pieces that a row shows before the one that has just been made
 
 
@@ -22,30 +30,30 @@ def tokenizing_data(trace: Trace, packer: Packer) -> dict[str, Any] | None:
 def show_tokenizing(trace: Trace, story: Story, full: bool) -> None:
     if (found := trace.tokenizing) is None:
         return
-    labels = story.labels
+    labels, most = story.labels, FULL if full else SHORT
     screen.heading(labels["tokenizing"])
     screen.paragraph(story.passages["tokenizing"])
     if found.normalised is not None and full:
         screen.paragraph(labels["normalised"] + labels["colon"] + found.normalised, "green", 2)
     if found.method and found.agrees:
         words = list({word.text: word for word in found.words}.values())
-        if len(words) > MAX_WORDS[full]:
-            chosen = sorted(words, key=_interest, reverse=True)[: MAX_WORDS[full]]
+        if len(words) > most.words:
+            chosen = sorted(words, key=_interest, reverse=True)[: most.words]
             words = [word for word in words if word in chosen]
         for word in words:
-            _show_word(word, labels, MAX_MOVES[full])
+            _show_word(word, labels, most.moves)
     if found.method and full:
         screen.caption([labels["tokens_and_ids"]])
         screen.paragraph("  ".join(map(_with_ids, found.words)), "green", indent=2)
     if full or found.method in ("bpe", None):
         screen.paragraph(story.passages["learning"])
-        _show_learning(found.learning, labels, MAX_ROUNDS[full] - (bool(found.method) and not full))
+        _show_learning(found.learning, labels, most.rounds)
 
 
 def _interest(word: Word) -> tuple[bool, int]:
     """Most can be seen in a word with many moves, if they all fit the short story."""
     n_moves = len(word.merges or word.matches) or len(word.cuts) + len(word.ids)
-    return 1 < n_moves <= MAX_MOVES[0] or len(word.cuts) > 1, n_moves
+    return 1 < n_moves <= SHORT.moves or len(word.cuts) > 1, n_moves
 
 
 def _with_ids(word: Word) -> str:
@@ -85,8 +93,9 @@ def _added_up(scores: list[float]) -> str:
 
 def _around(pieces: list[str], place: int) -> str:
     """A long word's row is cut at its end, so it starts near what has changed."""
-    start = max(0, place - _BEFORE) if len(" ".join(pieces)) > 40 else 0
-    return "… " * bool(start) + " ".join(pieces[start:])
+    if len(row := " ".join(pieces)) <= 40 or place <= _BEFORE:
+        return row
+    return " ".join(["…", *pieces[place - _BEFORE :]])
 
 
 def _show_learning(learning: Learning, labels: Mapping[str, str], most: int) -> None:
