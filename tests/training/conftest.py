@@ -42,6 +42,12 @@ def preferences(tmp_path):
 
 
 @pytest.fixture
+def no_samples(monkeypatch):
+    """For tests of many runs that never look at what the models write."""
+    monkeypatch.setattr("glassformer.api.trained._samples", lambda outcome, seconds: ([], ""))
+
+
+@pytest.fixture
 def quick(tmp_path):
     """`train` with a tiny model, into a named folder."""
 

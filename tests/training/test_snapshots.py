@@ -9,6 +9,7 @@ from glassformer.store.snapshots import snapshots
 from glassformer.training.events import Note, Stepped
 from glassformer.training.interrupts import Interrupted
 
+pytestmark = pytest.mark.usefixtures("no_samples")
 IDS = torch.arange(12)[None]
 
 

@@ -28,6 +28,12 @@ from glassformer.training.trainer import Trainer
 NOISY = {"dropout": 0.1, "input_noise": 0.1, "token_splitting": 0.1}
 
 
+@pytest.fixture(autouse=True)
+def samples_only_where_files_are_watched(request):
+    if "windows" not in request.fixturenames:
+        request.getfixturevalue("no_samples")
+
+
 def at_step(step, action):
     return lambda event: action() if isinstance(event, Stepped) and event.step == step else None
 

@@ -120,7 +120,9 @@ def test_one_slow_first_step_does_not_end_a_timed_run(book, tmp_path, monkeypatc
         return step(trainer, number, rate)
 
     monkeypatch.setattr(Trainer, "step", slow_at_first)
-    run = train(book, out=tmp_path / "m", minutes=1, batch=4, progress=False)
+    run = train(
+        book, out=tmp_path / "m", minutes=1, batch=4, seq=8, changes={"d_model": 16}, progress=False
+    )
     assert 30 < run.steps <= 41
     assert 51 < run.seconds <= 60
 
@@ -244,18 +246,19 @@ def test_the_defaults_regularise_data_that_is_seen_often(book, quick):
     assert often.feed.input_noise > 0
 
 
-def test_sgd_learns_about_as_much_as_adamw(book, table, quick):
+def test_sgd_learns_about_as_much_as_adamw(book, table, quick, no_samples):
     for data in ({"pairs": table}, {}):
         files, losses = () if data else (book,), {}
         for name in ("adamw", "sgd"):
-            run = quick(*files, steps=40, changes={"optimizer": name}, overwrite=True, **data)
+            changes = {"optimizer": name, "validate_every": 40}
+            run = quick(*files, steps=40, changes=changes, overwrite=True, **data)
             losses[name] = run.validation_loss
         guessing = math.log(run.recipe.model.vocab_size)
         assert guessing - losses["sgd"] > 0.6 * (guessing - losses["adamw"]) > 0
 
 
 @pytest.mark.parametrize("lora", [None, 4])
-def test_sgd_fine_tunes_about_as_well_as_adamw(lora, book, quick, tmp_path):
+def test_sgd_fine_tunes_about_as_well_as_adamw(lora, book, quick, tmp_path, no_samples):
     options, gains = {"base": quick(book).folder, "lora": lora, "steps": 10, "progress": False}, {}
     for name in ("adamw", "sgd"):
         run = train(book, out=tmp_path / name, changes={"optimizer": name}, device="cpu", **options)
@@ -304,7 +307,7 @@ def test_a_translator_learns_a_small_task(cli, tmp_path, model):
         "".join(f"{s}\t{t}\n" for s, t in pairs), encoding="utf-8"
     )
     changes = {"d_model": 32, "d_ff": 32, "n_layers": 1, "n_encoder_layers": 1, "precision": "fp32"}
-    changes |= {"dropout": 0, "input_noise": 0, "vocab_size": 257}
+    changes |= {"dropout": 0, "input_noise": 0, "vocab_size": 257, "validate_every": 100}
     out = tmp_path / "t"
     train(pairs=table, out=out, model=model, steps=200, batch=16, changes=changes, progress=False)
     assert translate(out, ["c k", "h i"]).texts == ["kc", "ih"]

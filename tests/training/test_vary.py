@@ -8,19 +8,14 @@ import torch
 
 import glassformer
 from glassformer import UserError, resume, train
-from glassformer.api import trained
 from glassformer.training import prepare
 from glassformer.training.events import Note, Stepped
 from glassformer.training.grid import Grid
 from glassformer.training.interrupts import Interrupted
 from glassformer.training.trainer import Trainer
 
-TINY = {"d_model": 16, "n_layers": 1, "precision": "fp32"}
-
-
-@pytest.fixture(autouse=True)
-def no_samples(monkeypatch):
-    monkeypatch.setattr(trained, "_samples", lambda outcome, seconds: ([], ""))
+TINY = {"d_model": 16, "n_layers": 1, "precision": "fp32", "vocab_size": 260}
+pytestmark = pytest.mark.usefixtures("no_samples")
 
 
 @pytest.fixture

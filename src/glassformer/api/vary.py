@@ -177,7 +177,11 @@ def go_on(
         every, diverged = grid.combinations(), folder.read_members()
         members, stopped = [folder.member(name) for name in diverged], None
         for index, (combination, member) in enumerate(zip(every, members, strict=True)):
-            if member.is_finished or diverged[member.path.name] is not None:
+            if diverged[member.path.name] is not None:
+                continue
+            if member.is_finished:
+                with member.locked():  # a kill may have cut its clearing up short
+                    member.clear_state()
                 continue
             if clock.seconds and not member.checkpoints:
                 set_length(member, index, clock, next((x for x in members if x.is_finished), None))
