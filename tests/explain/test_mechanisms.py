@@ -31,7 +31,7 @@ ENCODER = SMALL.replace(encoder_only=True, head_transform=True, context=8)
 
 def test_the_routing_is_what_each_expert_was_really_given():
     model, loads = random_model(MIXTURE), [0] * 6
-    trace = explain(model, TEXT)
+    trace = explain(model, TEXT, chapters=())
     for n, expert in enumerate(model.get_submodule(FFN).experts):
         expert.register_forward_pre_hook(lambda _, x, n=n: loads.__setitem__(n, len(x[0])))
     model(torch.tensor([trace.example.inputs.ids]))
@@ -50,7 +50,7 @@ def test_a_tie_that_rounding_decides_is_no_failure():
     model = random_model(MIXTURE)
     router = model.get_submodule(FFN).router.logits.weight.data
     router[:] = router[0] + 3e-8 * torch.randn_like(router)
-    trace = explain(model, TEXT)
+    trace = explain(model, TEXT, chapters=["check", "lens"])
     exact = (torch.tensor(trace[f"{FFN}_residual.norm"]).double() @ router.double().T).topk(2)
     assert (np.sort(exact.indices) != np.sort(trace[f"{FFN}.router.choice"])).any()
     assert trace.check.passed and trace.lens
@@ -63,7 +63,7 @@ def test_a_cache_may_settle_a_tie_otherwise_but_no_more(error, agrees):
     logits.weight.data.zero_()
     rising = error * torch.arange(6)
     logits.register_forward_hook(lambda _, x, y: y + (rising if y.shape[1] == 1 else -rising))
-    assert explain(model, TEXT).decoding.agrees == agrees
+    assert explain(model, TEXT, chapters=["decoding"]).decoding.agrees == agrees
 
 
 @pytest.mark.parametrize(
@@ -75,7 +75,7 @@ def test_a_cache_may_settle_a_tie_otherwise_but_no_more(error, agrees):
     ],
 )
 def test_a_setting_that_changes_nothing_is_named(config, changes, idle):
-    trace = explain(config, "a b", changes=changes)
+    trace = explain(config, "a b", changes=changes, chapters=())
     assert [note.facts["name"] for note in trace.notes if note.key == "idle_setting"] == idle
 
 
@@ -93,7 +93,7 @@ def test_a_wrong_choice_fails_even_among_close_scores():
     router = model.get_submodule(FFN).router
     router.logits.weight.data *= 0.01
     router.choice.register_forward_hook(lambda _, x, __: x[0].topk(3).indices[..., [0, 2]])
-    assert explain(model, TEXT).check.failures == [f"{FFN}.router.choice"]
+    assert explain(model, TEXT, chapters=["check"]).check.failures == [f"{FFN}.router.choice"]
 
 
 class Router(nn.Module):
@@ -125,8 +125,9 @@ class Router(nn.Module):
 def test_a_changed_mixture_is_marked(edit, failures, shows_routing):
     model = random_model(MIXTURE)
     edit(model.get_submodule(FFN))
-    trace = explain(model, TEXT)
+    trace = explain(model, TEXT, chapters=["backward"])
     assert (trace.check.failures, trace.check.passed) == (failures, not failures)
+    assert not trace.backward.check.failures
     assert trace.parameters == sum(tensor.numel() for tensor in model.parameters())
     assert bool(trace.routing()) == shows_routing
     assert ("no routing to show" in " ".join(narrate(trace, "en").notes)) != shows_routing

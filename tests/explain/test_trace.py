@@ -18,13 +18,15 @@ from glassformer.api.explain import explain
 from glassformer.config.presets import PRESETS
 from glassformer.errors import UserError
 from glassformer.explanation import follow, subject
+from glassformer.explanation.chapters import CHAPTERS
 from glassformer.model import FusedAttention, KVCache, Transformer, attention, layers, positions
 
 TEXT, TARGET = "one two three two four one five", "six seven six eight"
 
 
-def explained(model, text=TEXT):
-    return explain(model, text, TARGET if model.config.has_encoder else None, device="cpu")
+def explained(model, *chapters):
+    target = TARGET if model.config.has_encoder else None
+    return explain(model, TEXT, target, device="cpu", chapters=chapters)
 
 
 def tensors_of(example):
@@ -47,8 +49,9 @@ def test_the_walkthrough_is_the_promised_one(walkthrough):
 @settings(max_examples=10)
 def test_values_are_the_models_own_and_costs_add_up(config):
     model = random_model(config)
-    trace = explained(model)
+    trace = explained(model, "backward")
     assert trace.check.passed
+    assert config.encoder_only or trace.backward.check.passed  # which has no [MASK] to learn from
     ids, source, _ = tensors_of(trace.example)
 
     seen = {}
@@ -75,7 +78,9 @@ def test_values_are_the_models_own_and_costs_add_up(config):
 @given(configs(encoder_only=True))
 @settings(max_examples=10)
 def test_the_steps_flops_and_bytes_add_up_to_costs(config):
-    trace = explain(config, TEXT, "a b c d e f" if config.has_encoder else None, device="cpu")
+    trace = explain(
+        config, TEXT, "a b c d e f" if config.has_encoder else None, device="cpu", chapters=()
+    )
     report = glassformer.cost(config, batch=1, seq=7, attention="explicit").to_dict()
     assert sum(step.flops for step in trace.steps) == report["flops"]["forward"]
     assert trace.parameters == report["parameters"]
@@ -93,7 +98,7 @@ def test_the_check_names_the_step_that_was_tampered_with(config, data):
     others = ("core", "_conv", "choice", "experts", *(["head"] if config.logit_cap else []))
     name = data.draw(st.sampled_from([name for name in names if not name.endswith(others)]))
     modules[name].register_forward_hook(lambda _, __, output: output + 0.01)
-    check = explained(model).check
+    check = explained(model, "check").check
     assert not check.passed
     assert check.failures == [name]
 
@@ -109,19 +114,23 @@ def test_the_check_names_the_step_that_was_tampered_with(config, data):
 )
 def test_the_check_catches_textbook_mistakes(monkeypatch, owner, name, fault, first):
     monkeypatch.setattr(owner, name, fault)
-    assert explain("tiny-llama", TEXT, device="cpu").check.failures[0].endswith(first)
+    assert (
+        explain("tiny-llama", TEXT, device="cpu", chapters=["check"])
+        .check.failures[0]
+        .endswith(first)
+    )
 
 
 def test_the_check_catches_a_change_between_two_steps():
     model = random_model(PRESETS["tiny-gpt"])
     model.decoder.blocks[0].register_forward_hook(lambda _, __, output: output.flip(1))
-    assert explained(model).check.failures == ["decoder.blocks.0.hook"]
+    assert explained(model, "check").check.failures == ["decoder.blocks.0.hook"]
 
 
 def test_a_fault_in_the_fused_kernel_alone_is_found(monkeypatch, cli):
     forward = FusedAttention.forward
     monkeypatch.setattr(FusedAttention, "forward", lambda s, q, k, v, mask: forward(s, q, k, v))
-    check = explain("tiny-gpt", TEXT, device="cpu").check
+    check = explain("tiny-gpt", TEXT, device="cpu", chapters=["check"]).check
     assert check.failures == [f"decoder.blocks.{layer}.attention.core" for layer in (0, 1)]
     assert not check.passed
     result = cli("explain", "tiny-gpt")
@@ -135,7 +144,7 @@ def test_the_training_step_is_torchs_adam_on_the_shifted_labels(config):
     if config.experts:
         config = config.replace(experts=replace(config.experts, balancing_weight=0))
     model = random_model(config)
-    trace = explained(model)
+    trace = explained(model, "training")
     ids, source, labels = tensors_of(trace.example)
     assert labels[:-1].tolist() == ids[0, 1:].tolist()
     training, update = trace.training, trace.training.update
@@ -160,7 +169,7 @@ def test_the_training_step_is_torchs_adam_on_the_shifted_labels(config):
 
 def test_the_flow_is_the_gradient_at_each_layers_output():
     model = random_model(PRESETS["tiny-gpt"])
-    trace, outputs = explained(model), []
+    trace, outputs = explained(model, "training"), []
     ids, _, labels = tensors_of(trace.example)
     model.decoder.blocks[0].register_forward_hook(lambda _, __, output: outputs.append(output))
     (gradient,) = torch.autograd.grad(F.cross_entropy(model(ids)[0], labels), outputs)
@@ -173,7 +182,7 @@ def test_the_flow_is_the_gradient_at_each_layers_output():
 @torch.no_grad()
 def test_the_lens_and_the_cached_step(config):
     model = random_model(config)
-    trace = explained(model)
+    trace = explained(model, "lens", "decoding")
     ids, source, _ = tensors_of(trace.example)
     model.requires_grad_(False).use_attention("explicit")
     memory = None if source is None else model.encode(source)
@@ -200,7 +209,7 @@ def test_explaining_changes_neither_the_model_nor_the_random_state():
     model = Transformer(PRESETS["tiny-gpt"].replace(dropout=0.1)).to(torch.bfloat16).train()
     before, state = copy.deepcopy(model.state_dict()), torch.get_rng_state()
     with torch.inference_mode():
-        assert explained(model).check.passed
+        assert explained(model, *CHAPTERS).check.passed
     explain(device="cpu")
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
     assert torch.equal(torch.get_rng_state(), state)
@@ -221,14 +230,14 @@ def test_tensors_are_reached_by_name(walkthrough):
 @pytest.mark.parametrize("text", [None, "one"])
 def test_extreme_shapes(preset, changes, text):
     trace = explain(preset, text, changes=changes, device="cpu")
-    assert trace.check.passed
+    assert trace.check.passed and trace.backward.check.passed
     assert trace.training.loss_before > 0
     assert trace.html()
 
 
 def test_a_shape_too_large_to_hold_is_cut_down_with_a_label(monkeypatch):
     monkeypatch.setattr(subject, "MAX_RANDOM_PARAMETERS", 1_000_000)
-    trace = explain("llama-3.1-8b", changes={"d_model": 64, "d_ff": 128}, device="cpu")
+    trace = explain("llama-3.1-8b", changes={"d_model": 64, "d_ff": 128}, device="cpu", chapters=())
     assert (trace.config.n_layers, trace.config.vocab_size) == (4, 4096)
     record, seq = trace.to_dict(), len(trace.example.inputs.ids)
     assert "4 of its 32 layers" in record["notes"][0]

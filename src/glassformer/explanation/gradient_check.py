@@ -77,7 +77,7 @@ class GradientChecker:
             self.findings[name] = "not_finite"
         elif formula is None:
             self.findings[name] = "no_formula"
-        elif self._goes_another_way(name):
+        elif self._goes_another_way(name) or self._is_ablated_inside(name):
             self.findings[name] = "partly"
         else:
             self.formulas[name] = formula
@@ -95,6 +95,11 @@ class GradientChecker:
         reads = self.captured[name].reads.values()
         named = {step for step in reads if self.captured[step].value.is_floating_point()}
         return bool(reached - named - {*parts}) and bool(named - reached)
+
+    def _is_ablated_inside(self, name: str) -> bool:
+        """A closed module's formulas know nothing of a value that was replaced within it."""
+        inner = (self.captured[part] for part in self._parts_of(name) if part != name)
+        return any(each.step.topic == "replace" for each in inner)
 
     def _tensors_without_formula(self) -> set[Tensor]:
         """Those that get some of their gradient in a way that no formula gives."""

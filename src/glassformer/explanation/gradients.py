@@ -205,7 +205,9 @@ class Backward:
         function = self.steps[name].function if name in self.steps else ""
         if not self.check.differs_at(name):
             return [f"back_verdict_{self.check.findings[name]}"], {}
-        keys = ["back_verdict_differs", *["back_verdict_function"] * bool(function)]
+        keys = ["back_verdict_differs"]
+        if function:
+            keys.append("back_verdict_function")
         return keys, self.check.differences[name]._asdict() | {"function": function}
 
 

@@ -89,11 +89,11 @@ class Attending(Node):
 
     def for_each_query_head(self, X: str) -> Lines:
         """(B, G, S, E) -> (B, H, S, E): consecutive query heads read one key/value head."""
-        return [f"{X} = {X}.repeat_interleave({{group}}, dim=1)"] * self.is_grouped
+        return [f"{X} = {X}.repeat_interleave({{group}}, dim=1)"] if self.is_grouped else []
 
     def sum_over_query_heads(self, X: str) -> Lines:
         """The way back: a key/value head collects the gradients of all its copies."""
-        return [f"d{X} = d{X}.unflatten(1, (-1, {{group}})).sum(2)"] * self.is_grouped
+        return [f"d{X} = d{X}.unflatten(1, (-1, {{group}})).sum(2)"] if self.is_grouped else []
 
 
 class Scores(Attending):
@@ -174,12 +174,14 @@ class Mask(Attending):
         return f"j > i  ∨  j ≤ i − {self.window}" if self.window else "j > i"
 
     def _filling(self, R: str, value: str) -> Lines:
-        return [
+        lines = [
             "j = torch.arange(R.shape[-1], device=R.device)",
             "i = j[:, None]",
             f"{R} = {R}.masked_fill(j > i, {value})",
-            *[f"{R} = {R}.masked_fill(j <= i - {{window}}, {value})"] * bool(self.window),
         ]
+        if self.window:
+            lines.append(f"{R} = {R}.masked_fill(j <= i - {{window}}, {value})")
+        return lines
 
     def walk(self, walk: Walk, R: Sized, P: Sized | None = None) -> Sized:
         masked = walk.add(R, penalty := walk.penalty(walk.mask(self)))

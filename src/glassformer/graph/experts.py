@@ -88,11 +88,12 @@ class Shares(Routing):
 
     @property
     def lines(self) -> Lines:
-        return [
-            "w = p.gather(-1, e)",
-            *["w = w / (w.sum(-1, keepdim=True) + 1e-20)"] * self.mixture.normalize,
-            *["w = {share_scale} * w"] * (self.mixture.scale != 1),
-        ]
+        lines = ["w = p.gather(-1, e)"]
+        if self.mixture.normalize:
+            lines.append("w = w / (w.sum(-1, keepdim=True) + 1e-20)")
+        if self.mixture.scale != 1:
+            lines.append("w = {share_scale} * w")
+        return lines
 
     @property
     def backward_formula(self) -> str:

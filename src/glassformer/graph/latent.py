@@ -22,12 +22,15 @@ class JoinPosition(Node):
 
     @property
     def lines(self) -> Lines:
-        is_split = self.config.positions == "rotary"  # by a step before RoPE
-        return [
-            "X = X.unflatten(-1, ({H}, -1)).transpose(1, 2)",
-            *["P = P.unflatten(-1, (-1, {Er})).transpose(1, 2)"] * (not is_split),
-            "Y = torch.cat([X, P.expand(-1, {H}, -1, -1)], dim=-1)",
-        ]
+        lines = ["X = X.unflatten(-1, ({H}, -1)).transpose(1, 2)"]
+        if not self._is_split:
+            lines.append("P = P.unflatten(-1, (-1, {Er})).transpose(1, 2)")
+        return [*lines, "Y = torch.cat([X, P.expand(-1, {H}, -1, -1)], dim=-1)"]
+
+    @property
+    def _is_split(self) -> bool:
+        """Whether a step before RoPE has split P into heads."""
+        return self.config.positions == "rotary"
 
     @property
     def constants(self) -> Constants:
@@ -40,11 +43,12 @@ class JoinPosition(Node):
 
     @property
     def backward_lines(self) -> Lines:
-        return [
-            "dX = dY[..., :-{Er}].transpose(1, 2).flatten(2)",
-            "dP = dY[..., -{Er}:]" + ".sum(1, keepdim=True)" * self.is_shared,
-            *["dP = dP.transpose(1, 2).flatten(2)"] * (self.config.positions != "rotary"),
-        ]
+        lines = ["dX = dY[..., :-{Er}].transpose(1, 2).flatten(2)", "dP = dY[..., -{Er}:]"]
+        if self.is_shared:
+            lines.append("dP = dP.sum(1, keepdim=True)")
+        if not self._is_split:
+            lines.append("dP = dP.transpose(1, 2).flatten(2)")
+        return lines
 
     def walk(self, walk: Walk, X: Sized, P: Sized) -> Sized:
         """The gradients are views, which are copied or summed as they come to be used."""

@@ -109,7 +109,8 @@ class Node:
     @property
     def reads(self) -> tuple[str, ...]:
         """The symbols that its code is given, in order."""
-        return (*self.inputs, *self.weights, *("t",) * self.reads_positions)
+        symbols = (*self.inputs, *self.weights)
+        return (*symbols, "t") if self.reads_positions else symbols
 
     def compute(self, torch: ModuleType, *operands: Any) -> Any:
         given = dict(zip(map(variable, self.reads), operands, strict=True))

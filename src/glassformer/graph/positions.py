@@ -88,7 +88,7 @@ class Waves(Node):
             "omega = 10000 ** (-torch.arange(0, {D}, 2).to(t) / {D})",
             "angle = t[..., None] * omega",
             interleaved if is_interleaved else "P = torch.cat([angle.sin(), angle.cos()], dim=-1)",
-            *["P = P[..., :{D}]"] * (self.config.d_model % 2),
+            *(["P = P[..., :{D}]"] if self.config.d_model % 2 else []),
         ]
 
     @property
@@ -150,7 +150,7 @@ class Rotate(Node):
 
     @property
     def angle_lines(self) -> Lines:
-        scaling, gain = self.config.rope_scaling, "{gain} * " * (self.gain != 1)
+        scaling, gain = self.config.rope_scaling, "" if self.gain == 1 else "{gain} * "
         return [
             "t = torch.arange(X.shape[-2]).to(X)",
             f"i = torch.arange({{{self.width}}} // 2).to(X)",
@@ -190,7 +190,7 @@ class Rotate(Node):
         else:
             pairs = f"a, b = {turning}.chunk(2, dim=-1)"
             turn = f"{Y} = torch.cat([{turned}], dim=-1)"
-        rest = [f"{Y} = torch.cat([{Y}, {X}[..., {{Er}}:]], dim=-1)"] * self.is_partial
+        rest = [f"{Y} = torch.cat([{Y}, {X}[..., {{Er}}:]], dim=-1)"] if self.is_partial else []
         return [*self.angle_lines, pairs, turn, *rest]
 
     def walk(self, walk: Walk, X: Sized) -> Sized:

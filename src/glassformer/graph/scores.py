@@ -60,7 +60,7 @@ class DistanceBias(Node):
             "growth = torch.log(distance.clamp(min={near}) / {near}) / math.log({reach} / {near})",
             "far = {near} + (growth * ({buckets} - {near})).long()",
             "bucket = torch.where(distance < {near}, distance, far.clamp(max={buckets} - 1))",
-            *["bucket = bucket + {buckets} * (behind < 0)"] * looks_ahead,
+            *(["bucket = bucket + {buckets} * (behind < 0)"] if looks_ahead else []),
             "P = W[bucket].permute(0, 3, 1, 2)",
         ]
 
