@@ -17,6 +17,7 @@ from glassformer.explanation.head_maps import MAP_NAMES, TITLES, HeadMaps, MapNa
 from glassformer.explanation.narration import fill, wording
 from glassformer.explanation.subject import AnyModel, open_subject
 from glassformer.explanation.survey import Question, Survey
+from glassformer.explanation.vocabulary import name_of_model
 from glassformer.language import Language, as_language, in_language, speaking
 from glassformer.phrases import Joined, Phrase
 from glassformer.render.explain.heads import maps_html, maps_text
@@ -120,7 +121,9 @@ def heads(
         seed=seed,
         edit=edit,
     )
-    return Heads(subject.name, survey.example.text, found, notes, survey.gaps, lang, again)
+    return Heads(
+        name_of_model(subject.name), survey.example.text, found, notes, survey.gaps, lang, again
+    )
 
 
 def _names(maps: str | Iterable[str] | None, question: Question) -> list[MapName]:

@@ -279,7 +279,9 @@ class ExampleMaker:
         mask = (special if tokenizer else self.words.ids).get(name)
         n_masks = marked.count(name) if isinstance(marked, str) else whole.count(mask)  # type: ignore[arg-type]
         if tokenizer and mask is None and n_masks:
-            raise UserError(f"This tokenizer has no mask token. Give a --text without {MASK}.")
+            raise UserError(
+                "This tokenizer has no mask token. Give a --text without {mask}.", mask=MASK
+            )
         ids, frame = self._cut("cut_text", whole, total), {*special.values()} - {mask}
         if whole[-1] in frame:
             ids[-1] = whole[-1]  # a text that was cut still ends as the model expects
@@ -358,7 +360,9 @@ def as_batch(example: Example) -> Batch:
 
 def _require_text(option: str, text: str) -> None:
     if not text.strip():
-        raise UserError(f"{option} is empty. Give it at least one word, or leave it out.")
+        raise UserError(
+            "{option} is empty. Give it at least one word, or leave it out.", option=option
+        )
     try:
         text.encode()
     except UnicodeError as error:

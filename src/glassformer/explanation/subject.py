@@ -22,6 +22,7 @@ from glassformer.families.behaviour import behaviour
 from glassformer.host import free_memory
 from glassformer.model import Transformer
 from glassformer.model.devices import pick_device
+from glassformer.phrases import Phrase
 from glassformer.store.bundle import Bundle
 from glassformer.store.load import load
 from glassformer.store.locate import locate
@@ -104,7 +105,7 @@ def open_subject(
         shares = not (edit or has_hooks or departures(model.model))
         stays = shares and (weight.dtype, weight.device.type) == (torch.float32, device.type)
         each = FORWARD_BYTES - 4 if stays else FORWARD_BYTES
-        _admit_weights("The model", model.model.config, changes, device, each)
+        _admit_weights(Phrase("The model"), model.model.config, changes, device, each)
         own = model.twin(shares)
         own.model.to(device)
         if edit:  # a snapshot takes one edit, and the held model may have had another
@@ -175,14 +176,19 @@ def _admit_weights(
     """`each` is the bytes that a parameter will need, beyond any that it has already."""
     if changes:
         raise UserError(
-            f"{name} has weights, which would not fit a changed shape. Leave out --set, or give "
-            "its config.json alone to explain the shape with random weights."
+            "{name} has weights, which would not fit a changed shape. Leave out --set, or give "
+            "its config.json alone to explain the shape with random weights.",
+            name=name,
         )
     needed, free = each * count_parameters(config), free_bytes(device)
     if needed > free:
         raise UserError(
-            f"{name} needs about {needed / 1e9:.1f} GB in fp32, and {device} has {free / 1e9:.1f} "
-            "GB free. Give its config.json alone to explain its shape with random weights."
+            "{name} needs about {needed:.1f} GB in fp32, and {device} has {free:.1f} GB free. "
+            "Give its config.json alone to explain its shape with random weights.",
+            name=name,
+            needed=needed / 1e9,
+            device=device,
+            free=free / 1e9,
         )
 
 

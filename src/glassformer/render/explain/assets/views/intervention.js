@@ -61,8 +61,10 @@ addControls({
   name: "shift",
   draw() {
     if (!data.intervention || state.view === "intervention") return null;
-    const shifts = data.intervention.shifts[data.intervention.place];
-    return box("shift", SIDES.map(([label, side]) => {
+    const { place } = data.intervention;
+    const shifts = data.intervention.shifts[place];
+    const where = place < data.tokens.T.length - 1 && element("p", {}, muted(say("after", { token: data.tokens.T[place] })));
+    return box("shift", where, SIDES.map(([label, side]) => {
       const first = [...shifts].sort((a, b) => b[side] - a[side]).slice(0, 3);
       return element("p", {}, muted(say(label)), first.map((shift) => element("bdi", {}, guessLine(shift[0], shift[side]))));
     }));
