@@ -3,13 +3,13 @@
 import base64
 import hashlib
 import html
-import json
 from collections.abc import Sequence
 from importlib.resources import files
 from string import Template
 
 from glassformer.explanation.records import Trace
 from glassformer.language import Language
+from glassformer.render.explain.packing import to_json
 from glassformer.render.explain.page_data import page_data
 from glassformer.render.explain.views import VIEWS
 
@@ -40,7 +40,7 @@ def page(trace: Trace, language: Language, live: Sequence[str] = ()) -> str:
         signature=SIGNATURE,
         language=language,
         style="\n".join(map(_asset, sheets)),
-        data=page_json(trace).replace("<", "\\u003c"),  # so that no text can close the element
+        data=page_json(trace),
         script=script,
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
         connect="'self'" if live else "'none'",
@@ -49,7 +49,7 @@ def page(trace: Trace, language: Language, live: Sequence[str] = ()) -> str:
 
 def page_json(trace: Trace) -> str:
     """What the page's `show` takes."""
-    return json.dumps(page_data(trace), ensure_ascii=False, separators=(",", ":"), allow_nan=False)
+    return to_json(page_data(trace))
 
 
 def framed_page(trace: Trace, language: Language) -> str:

@@ -1,6 +1,9 @@
 // Bars, and lines between tokens.
 
-/** Each bar is { label, value, text, part, pick }. A `part` of the model lends its colour. */
+/**
+ * Each bar is { label, value, text, part, pick }. A `part` of the model lends its colour.
+ * The scale goes at least as far as `reach`.
+ */
 const bars = (items, reach = 0) => (canvas, width) => {
   const { rem } = look;
   const [size, gap] = [0.85 * rem, 0.5 * rem];
@@ -71,17 +74,20 @@ const links = (map) => (canvas, width) => {
   function describe(index, side) {
     const weightTo = (other) => (side ? map.at(other, index) : map.at(index, other));
     const others = sides[1 - side].map((label, other) => [label, weightTo(other)]);
-    const strongest = others.sort(([, a], [, b]) => b - a).slice(0, 3).filter(([, weight]) => weight);
-    const told = strongest.map(([label, weight]) => `${label}  ${weight.toFixed(2)}`);
-    return [say(side ? "attended_by" : "attends_to", { token: sides[side][index] }), ...told].join("\n");
+    const strongest = others.filter(([, weight]) => weight).sort(([, a], [, b]) => b - a);
+    const heading = say(side ? "attended_by" : "attends_to", { token: sides[side][index] });
+    const told = strongest.slice(0, 3).map(([label, weight]) => `${label}  ${weight.toFixed(2)}`);
+    return [heading, ...told].join("\n");
   }
 
   paint(null);
   return {
     rows: longest,
     columns: 2,
-    placeOf: (row, side) =>
-      ({ x: side * end, y: level(...nearest(row, side)) - pitch / 2, width: margins[side], height: pitch }),
+    placeOf(row, side) {
+      const y = level(...nearest(row, side)) - pitch / 2;
+      return { x: side * end, y, width: margins[side], height: pitch };
+    },
     cellAt(x, y) {
       const side = x < (start + end) / 2 ? 0 : 1;
       const index = Math.round((y - level(0, side)) / pitch);

@@ -6,7 +6,8 @@ let data, stepsByName, hasSource, mainStack;
 
 function takeData(newData) {
   data = newData;
-  stepsByName = new Map(data.steps.map((step, index) => [step.name, Object.assign(step, { index })]));
+  data.steps.forEach((step, index) => (step.index = index));
+  stepsByName = new Map(data.steps.map((step) => [step.name, step]));
   hasSource = data.stacks.length > 1;
   mainStack = data.stacks.at(-1); // the one that the head follows
 }
@@ -38,15 +39,27 @@ const HALVES = new Float32Array(2 ** 16).map((_, bits) => {
   return (sign * (exponent ? 1 + fraction : 2 * fraction) * 2 ** exponent) / 2 ** 15;
 });
 
+/** From the lower triangles of a tensor's tables to the whole of them. */
+function fillTriangles(lower, shape) {
+  const [rows, columns] = shape.slice(-2);
+  const values = new Float32Array(shape.reduce((product, size) => product * size));
+  for (let row = 0, start = 0; start < lower.length; row++) {
+    const end = start + Math.min(columns, (row % rows) + 1);
+    values.set(lower.subarray(start, end), row * columns);
+    start = end;
+  }
+  return values;
+}
+
 /** A tensor is decoded when it is first drawn, so a large page still opens at once. */
 function valuesOf(tensor) {
   if (!tensor.values) {
     const text = atob(tensor.base64);
     const { buffer } = new Uint8Array(text.length).map((_, index) => text.charCodeAt(index));
-    const count = tensor.shape.reduce((product, size) => product * size, 1);
-    tensor.values = text.length === 4 * count
+    const values = tensor.scale === null
       ? new Float32Array(buffer)
       : new Float32Array(new Uint16Array(buffer)).map((bits) => HALVES[bits] * tensor.scale);
+    tensor.values = tensor.isTriangle ? fillTriangles(values, tensor.shape) : values;
   }
   return tensor.values;
 }
@@ -121,7 +134,8 @@ function brief(value, limit) {
   const size = Math.abs(value);
   if (size === 0) return "0";
   const tiny = limit < 0.1 && size < 1;
-  const text = value.toFixed(tiny ? 3 : size >= 99.5 ? 0 : size >= 9.95 ? 1 : 2).replace(/^-(?=[0.]+$)/, "");
+  const digits = tiny ? 3 : size >= 99.5 ? 0 : size >= 9.95 ? 1 : 2;
+  const text = value.toFixed(digits).replace(/^-(?=[0.]+$)/, "");
   return withMinus(tiny ? text.replace("0.", ".") : text);
 }
 

@@ -61,7 +61,7 @@ function placeBoxes(boxes, x, y) {
   return boxes;
 }
 
-/** A stack's trunk from `left` on, and beside it any branch, which ends above the sum that it joins. */
+/** A stack's trunk from `left` on, and any branch beside it, which ends above its sum. */
 function layOutStack(stack, layer, left) {
   const all = boxesOf(stack, layer);
   const branch = branchOf(all);
@@ -160,8 +160,9 @@ function drawMemory(encoder, decoder) {
   const to = decoder.boxes.find((item) => item.steps.some((step) => step.inputs.M));
   if (!to) return [];
   const [turn, gutter] = [from.bottom + 26, decoder.left - COLUMN.gutter / 2];
+  const entry = to.x - to.width / 2;
   return [
-    wire(`M${from.x} ${from.bottom}V${turn}H${gutter}V${to.middle}H${to.x - to.width / 2}`, "memory"),
+    wire(`M${from.x} ${from.bottom}V${turn}H${gutter}V${to.middle}H${entry}`, "memory"),
     shape("text", { class: "small", x: gutter - 14, y: turn + 10 }, "M → K, V"),
   ];
 }

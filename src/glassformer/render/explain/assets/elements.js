@@ -21,8 +21,11 @@ const prose = (key) => element("p", { class: "prose" }, story().passages[key]);
 
 /** Buttons of which one is pressed. `options` holds [value, caption] pairs. */
 function choices(id, options, chosen, choose) {
-  return options.map(([value, caption]) =>
-    element("button", { id: `${id}-${value}`, "aria-pressed": value === chosen, onclick: () => choose(value) }, caption));
+  return options.map(([value, caption]) => {
+    const onclick = () => choose(value);
+    const attributes = { id: `${id}-${value}`, "aria-pressed": value === chosen, onclick };
+    return element("button", attributes, caption);
+  });
 }
 
 const chips = (id, label, options, chosen, choose) =>
@@ -31,14 +34,16 @@ const chips = (id, label, options, chosen, choose) =>
 
 function rangeInput(id, label, { min, max, step = 1 }, value, set) {
   const oninput = (event) => set(Number(event.target.value));
-  return element("input", { id, type: "range", min, max, step, value, "aria-label": label, oninput });
+  return element("input",
+    { id, type: "range", min, max, step, value, "aria-label": label, oninput });
 }
 
 /** `limits` is { min, max, step }, and `text` is the value as the reader sees it. */
 function slider(id, label, limits, value, set, text = value) {
   const input = rangeInput(id, label, limits, value, set);
   input.ariaValueText = text;
-  return element("label", { class: "slider" }, element("span", {}, label), input, element("b", {}, text));
+  return element("label", { class: "slider" },
+    element("span", {}, label), input, element("b", {}, text));
 }
 
 /** `options` holds [value, caption] pairs. */
@@ -46,14 +51,15 @@ function dropdown(id, label, options, chosen, choose) {
   const items = options.map(([value, caption]) =>
     element("option", value === chosen ? { selected: "" } : {}, caption));
   const onchange = (event) => choose(options[event.target.selectedIndex][0]);
-  return element("label", { class: "dropdown" }, muted(label), element("select", { id, onchange }, items));
+  return element("label", { class: "dropdown" },
+    muted(label), element("select", { id, onchange }, items));
 }
 
 const numbered = (length) => range(length).map((index) => [index, index]);
 
 /** Large numbers, each over its caption. */
-const headlines = (...pairs) =>
-  box("figures", pairs.map(([value, caption]) => box("card", element("b", {}, value), muted(caption))));
+const headlines = (...pairs) => box("figures",
+  pairs.map(([value, caption]) => box("card", element("b", {}, value), muted(caption))));
 
 const SMALL_TYPE = {
   "ᵀ": ["sup", "T"], "ᵢ": ["sub", "i"], "ₖ": ["sub", "k"], "₁": ["sub", "1"], "₂": ["sub", "2"],
@@ -73,7 +79,9 @@ const codeBlock = (code) => element("pre", { class: "code" }, code);
 const formulaAndCode = (text, code) => box("statement", formula(text), code && codeBlock(code));
 
 const MARKS = { passed: ["✓", "good"], failed: ["✗", "bad"], not_checked: ["?", "unsure"] };
-const marked = (tag, verdict, text) => element(tag, { class: MARKS[verdict][1] }, `${MARKS[verdict][0]} ${text}`);
+const marked = (tag, verdict, text) =>
+  element(tag, { class: MARKS[verdict][1] }, `${MARKS[verdict][0]} ${text}`);
 
 /** What the check says of a step of the user's, or of one that differs. */
-const verdictOn = (step) => story().verdicts[step.name] && marked("p", step.verdict, story().verdicts[step.name]);
+const verdictOn = (step) =>
+  story().verdicts[step.name] && marked("p", step.verdict, story().verdicts[step.name]);

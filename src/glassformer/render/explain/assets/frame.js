@@ -18,7 +18,8 @@ const whereabouts = () => [say(state.view), ...(currentView().steps ? placeInWal
 const prefer = (wishes) => change(wishes, preferences.name);
 
 function header() {
-  const languages = Object.entries(data.stories).map(([code, { labels }]) => [code, labels.language]);
+  const languages = Object.entries(data.stories)
+    .map(([code, { labels }]) => [code, labels.language]);
   const onclick = () => prefer({ theme: state.theme === "dark" ? "light" : "dark" });
   const theme = { id: "theme", title: say("theme"), "aria-label": say("theme"), onclick };
   const chapters = CHAPTERS.map(viewsOf).filter((views) => views.length).map((views) =>
@@ -55,7 +56,8 @@ function keysOnOffer() {
 function footer() {
   const [stop, last] = [currentStop(), stops().length - 1];
   const button = (id, to, ...caption) => {
-    const node = element("button", { id, "aria-label": say(id), onclick: () => goToStop(to) }, caption);
+    const onclick = () => goToStop(to);
+    const node = element("button", { id, "aria-label": say(id), onclick }, caption);
     return Object.assign(node, { disabled: to < 0 || to > last });
   };
   const tour = rangeInput("slider", say("tour"), { min: 0, max: last }, stop, goToStop);

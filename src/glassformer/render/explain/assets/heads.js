@@ -7,9 +7,10 @@ const attentionSteps = (topic) => data.steps.filter((step) => step.topic === top
   .map((step) => ({ ...step, value: (stepsByName.get(`${step.name}.replaced`) ?? step).value }));
 
 function isAblated({ topic, layer, head }) {
-  const [stack, part] = topic === "cross_weights" ? ["decoder", "cross"] : [topic.split("_")[0], "attention"];
-  const core = `${stack}.blocks.${layer}.${part}.core`;
-  return data.intervention?.replaced.some(({ step, heads }) => step === core && (heads ?? [head]).includes(head));
+  const stack = topic === "encoder_weights" ? "encoder" : "decoder";
+  const core = `${stack}.blocks.${layer}.${topic === "cross_weights" ? "cross" : "attention"}.core`;
+  return data.intervention?.replaced
+    .some(({ step, heads }) => step === core && (heads ?? [head]).includes(head));
 }
 
 /** Why some layers have no weights to show. */
@@ -73,5 +74,6 @@ function headGrid(title, detail, { topic, layers, heads, chosen, choose, ...map 
     pick: act && ((...cell) => act(headAt(...cell))),
     ...map,
   };
-  return figure(title, detail, heatmap(grid), offered.length > 0 && clickModes(offered, action), below);
+  const modes = offered.length > 0 && clickModes(offered, action);
+  return figure(title, detail, heatmap(grid), modes, below);
 }

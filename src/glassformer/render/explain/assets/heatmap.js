@@ -36,7 +36,8 @@ const cellsOf = ({ rows, columns }) =>
   range(rows).flatMap((row) => range(columns).map((column) => [row, column]));
 
 /** The hint about orange frames, if the map has any. */
-const frameHint = (map) => (cellsOf(map).some((cell) => map.outlined(...cell)) ? say("outlined") : "");
+const frameHint = (map) =>
+  (cellsOf(map).some((cell) => map.outlined(...cell)) ? say("outlined") : "");
 
 function startOf(map) {
   const along = (span, labels, length) =>
@@ -55,7 +56,7 @@ function chartOf(map, grid) {
     const value = margin?.texts[row] ?? map.tip?.(row, column) ?? precise(map.at(row, column));
     return `${place}${value.includes("\n") ? "\n" : "  "}${value}`;
   };
-  const axes = ["↓", "→"].map((arrow, index) => map.axes?.[index] && `${arrow} ${map.axes[index]}`);
+  const axes = (map.axes ?? []).map((name, index) => name && `${"↓→"[index]} ${name}`);
   return {
     rows: map.rows,
     columns: map.columns + margins.length,

@@ -18,7 +18,8 @@ addEventListener("keydown", (event) => {
   const { key = "", target } = event;
   const isBracket = key === "[" || key === "]"; // which many keyboards type with Alt or AltGr
   const isShortcut = event.metaKey || (event.altKey ? !isBracket : event.ctrlKey);
-  const isTyped = target.matches("input:not([type=range]), textarea, select") && !(isBracket && target.options);
+  const isTyped = target.matches("input:not([type=range]), textarea")
+    || (target.matches("select") && !isBracket);
   const isTaken = event.defaultPrevented || (target.type === "range" && key.startsWith("Arrow"));
   const action = !isShortcut && !isTyped && !isTaken && actionFor(key);
   if (!action) return;

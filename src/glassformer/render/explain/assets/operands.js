@@ -57,7 +57,8 @@ function inputOperand(symbol, name) {
 
 function weightOperand(symbol, name) {
   const map = matrixOf(data.weights[name]);
-  const labels = map.rows === 1 ? { rowLabels: [symbol] } : { axes: [say("outputs"), say("inputs")] };
+  const axes = [say("outputs"), say("inputs")];
+  const labels = map.rows === 1 ? { rowLabels: [symbol] } : { axes };
   return { title: symbol, source: say("weight"), map: { ...map, ...labels } };
 }
 

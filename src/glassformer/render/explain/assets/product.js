@@ -37,7 +37,7 @@ function arithmetic(step, [a, b], { shown, length, value, bias }) {
   if (bias !== undefined) parts.push(" + ", noted(signed(bias), say("bias")));
   const scaling = step.scale ? ` × ${precise(step.scale)}` : ` ÷ √${length}`;
   const whole = divisor === 1 ? parts : [shown < length ? ["[ ", parts, " ]"] : parts, scaling];
-  const terms = { class: shown > 32 ? "sum terms many" : "sum terms", tabindex: shown > 32 ? 0 : -1 };
+  const terms = shown > 32 ? { class: "sum terms many", tabindex: 0 } : { class: "sum terms" };
   return [
     element("p", terms, `${termsOf([a, b], shown)} =\u00a0${precise(sum)}`),
     element("p", { class: "sum answer" }, whole, " = ", element("strong", {}, precise(value))),

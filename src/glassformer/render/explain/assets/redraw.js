@@ -4,7 +4,8 @@ let lastInput = null; // a touch moves a slider without giving it the focus
 addEventListener("input", (event) => (lastInput = event.target), true);
 
 const FIELDS = ":is(input, textarea, select)[id]";
-const heldField = () => (document.activeElement.matches(FIELDS) ? document.activeElement : lastInput);
+const heldField = () =>
+  (document.activeElement.matches(FIELDS) ? document.activeElement : lastInput);
 
 const pending = [];
 

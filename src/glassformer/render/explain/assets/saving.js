@@ -42,7 +42,8 @@ function pictureName(title, detail) {
 }
 
 /** A canvas with enough pixels for a slide. */
-const fineCanvas = () => Object.assign(element("canvas"), { density: Math.max(2, devicePixelRatio) });
+const fineCanvas = () =>
+  Object.assign(element("canvas"), { density: Math.max(2, devicePixelRatio) });
 
 function savePicture(title, detail, paint, remarks) {
   const canvas = fineCanvas();

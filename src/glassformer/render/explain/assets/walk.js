@@ -36,7 +36,8 @@ function walkToLayer(layer) {
 function walkLayers(by) {
   const { layer, index } = currentStep();
   if (layer !== null) return walkToLayer(layer + by);
-  const ahead = currentView().steps().filter((step) => step.layer !== null && by * (step.index - index) > 0);
+  const ahead = currentView().steps()
+    .filter((step) => step.layer !== null && by * (step.index - index) > 0);
   const [nearest] = ahead.sort((a, b) => by * (a.index - b.index));
   if (nearest) walkTo(nearest);
 }

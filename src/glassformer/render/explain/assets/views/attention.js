@@ -92,7 +92,8 @@ function thumbnails(own) {
     return [head, [pixelsOf({ ...map, scale: "share" }), headLabel(head)]];
   });
   return box("card",
-    element("b", {}, say("every_head")), " ", muted(`${layerName(own.layer)} · ${say("same_axes")}`),
+    element("b", {}, say("every_head")), " ",
+    muted(`${layerName(own.layer)} · ${say("same_axes")}`),
     box("thumbnails", choices("thumbnail", options, own.head, (head) => change({ head }))));
 }
 

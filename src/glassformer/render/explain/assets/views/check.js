@@ -1,22 +1,27 @@
 // The check of the formulas.
 
-function verdictList() {
-  const rows = data.steps.filter(verdictOn).map((step) =>
-    box("verdict", element("button", { onclick: () => goTo("forward", { step: step.name, cell: null }) }, element("code", {}, step.name)), verdictOn(step)));
-  return rows.length > 0 && box("card", element("b", {}, say("changed_steps")), rows);
+function verdictRow(step) {
+  const onclick = () => goTo("forward", { step: step.name, cell: null });
+  const link = element("button", { onclick }, element("code", {}, step.name));
+  return box("verdict", link, verdictOn(step));
+}
+
+/** The largest difference for each kind of step. */
+function differenceBars() {
+  const worst = new Map();
+  for (const [name, written] of Object.entries(data.check.differences)) {
+    const step = stepsByName.get(name);
+    const [label, value] = [told(step).title, written === "inf" ? Infinity : Number(written)];
+    if (step.verdict === "not_checked" || !(value > (worst.get(label)?.value ?? -1))) continue;
+    const text = value ? withMinus(value.toExponential(1)) : "0";
+    worst.set(label, { label, value, text, part: step.verdict === "failed" ? "bad" : step.part });
+  }
+  return bars([...worst.values()]);
 }
 
 function checkView() {
-  const { verdict, label, nRecomputed, differences, largest, chain } = data.check;
-  const worst = new Map();
-  for (const [name, text] of Object.entries(differences)) {
-    const step = stepsByName.get(name);
-    const label = told(step).title;
-    const value = text === "inf" ? Infinity : Number(text);
-    const part = step.verdict === "failed" ? "bad" : step.part;
-    if (step.verdict !== "not_checked" && value > (worst.get(label)?.value ?? -1)) worst.set(label, { label, value, part });
-  }
-  const items = [...worst.values()].map((item) => ({ ...item, text: item.value ? withMinus(item.value.toExponential(1)) : "0" }));
+  const { verdict, label, nRecomputed, largest, chain } = data.check;
+  const rows = data.steps.filter(verdictOn).map(verdictRow);
   return box("stack",
     marked("h2", verdict, say(label)),
     prose("check"),
@@ -24,8 +29,8 @@ function checkView() {
       [count(nRecomputed), say("steps_checked")],
       [largest, say("step_difference")],
       [chain ?? say("step_not_checked"), say("chain_difference")]),
-    verdictList(),
-    figure(say("differences"), "", bars(items)));
+    rows.length > 0 && box("card", element("b", {}, say("changed_steps")), rows),
+    figure(say("differences"), "", differenceBars()));
 }
 
 addView({ name: "check", chapter: "accounts", draw: checkView });

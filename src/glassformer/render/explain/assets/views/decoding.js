@@ -1,7 +1,7 @@
 // One more token, read with a cache.
 
 function decodingView() {
-  const { attention, token, n_cached: cached, flops, uncached_flops: uncached, ...cache } = data.decoding;
+  const { attention, token, n_cached: cached, ...cache } = data.decoding;
   const map = {
     rows: attention.length,
     columns: cached + 1,
@@ -15,13 +15,14 @@ function decodingView() {
     cell: [0.6, 7],
   };
   const bar = (key, value, part) => ({ label: say(key), value, text: count(value), part });
-  const work = [bar("without_cache", uncached, "add"), bar("with_cache", flops)];
+  const work = [bar("without_cache", cache.uncached_flops, "add"), bar("with_cache", cache.flops)];
   const room = [bar("as_keys", cache.unpacked_bytes, "add"), bar("as_latent", cache.latent_bytes)];
   return box("stack",
     heading("decoding"),
     prose("decoding"),
     headlines(
-      ...Object.entries(cache.cache_shapes).map(([kind, sizes]) => [sizes.join(" × "), say(`cache_${kind}`)]),
+      ...Object.entries(cache.cache_shapes)
+        .map(([kind, sizes]) => [sizes.join(" × "), say(`cache_${kind}`)]),
       [count(cache.cache_bytes), say("cache_bytes")],
       [cache.difference.toExponential(1), say("cache_difference")]),
     figure(say("work"), "", bars(work)),

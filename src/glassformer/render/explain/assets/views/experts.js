@@ -5,6 +5,7 @@ const expertName = (n) => say("expert_n", { n });
 
 /** A row for each token, with its experts in the order of the router's choice. */
 function chosenMap({ chosen, shares }) {
+  const nameAt = (position, rank) => expertName(chosen[position][rank]);
   return {
     rows: chosen.length,
     columns: chosen[0].length,
@@ -12,8 +13,8 @@ function chosenMap({ chosen, shares }) {
     columnLabels: chosen[0].map((_, rank) => `k = ${rank}`),
     scale: "share",
     at: (position, rank) => shares[position][rank],
-    text: (position, rank) => [expertName(chosen[position][rank]), shares[position][rank].toFixed(2)],
-    tip: (position, rank) => `${expertName(chosen[position][rank])}  ${precise(shares[position][rank])}`,
+    text: (position, rank) => [nameAt(position, rank), shares[position][rank].toFixed(2)],
+    tip: (position, rank) => `${nameAt(position, rank)}  ${precise(shares[position][rank])}`,
     cell: [5, 14],
     height: 2.4 * chosen.length,
     bare: true,
@@ -59,7 +60,10 @@ function expertsView(own) {
   const routing = data.routing[index];
   const layers = routedLayers().map((layer) => [layer, layer]);
   const layer = say("layer_n", { n: routing.layer });
-  const figures = [figure(say("chosen"), layer, heatmap(chosenMap(routing))), figure(say("routes"), layer, heatmap(routesMap(routing)))];
+  const figures = [
+    figure(say("chosen"), layer, heatmap(chosenMap(routing))),
+    figure(say("routes"), layer, heatmap(routesMap(routing))),
+  ];
   return box("stack",
     heading("experts"),
     prose("experts"),

@@ -4,8 +4,10 @@ const SMALL = { height: 10 };
 
 function pickCell(...cell) {
   change({ cell });
-  if (document.querySelector(".cursor")) return announce(document.querySelector(".answer").textContent);
-  document.querySelector(".answer").closest("figure").scrollIntoView({ block: "nearest", behavior: "smooth" });
+  const answer = document.querySelector(".answer");
+  const isByKeyboard = document.activeElement.matches(".plot");
+  if (isByKeyboard) announce(answer.textContent);
+  else answer.closest("figure").scrollIntoView({ block: "nearest", behavior: "smooth" });
 }
 
 function productFigures(step, result) {
@@ -57,7 +59,7 @@ function costsOf(step) {
     return element("span", {}, working, element("b", {}, result), ` ${meaning}`);
   };
   const heads = step.head_flop_sum && say("all_heads", { n: step.shape[1] });
-  const flops = say(step.flops && step.flop_sum === "" ? "measured_flops" : "product_flops");
+  const flops = say(step.flops && !step.flop_sum ? "measured_flops" : "product_flops");
   return box("facts costs",
     cost(step.parameter_sum || count(step.parameters), say("parameter_count")),
     heads && cost(step.head_flop_sum, say("flops"), say("this_head")),

@@ -15,7 +15,9 @@ function parametersView() {
   return box("stack",
     heading("parameters"),
     prose("parameters"),
-    box("columns", shareFigure("by_component", data.parameters), shareFigure("flops_by_component", data.flops)));
+    box("columns",
+      shareFigure("by_component", data.parameters),
+      shareFigure("flops_by_component", data.flops)));
 }
 
 addView({ name: "parameters", chapter: "accounts", draw: parametersView });

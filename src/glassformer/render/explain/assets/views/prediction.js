@@ -11,7 +11,8 @@ function predictionView() {
     start: [range(ids.length).at(data.place), 0],
     scale: "share",
     at: (position, rank) => probabilities[position][rank],
-    text: (position, rank) => [data.names[ids[position][rank]], percent(probabilities[position][rank])],
+    text: (position, rank) =>
+      [data.names[ids[position][rank]], percent(probabilities[position][rank])],
     tip: (position, rank) => guessLine(ids[position][rank], probabilities[position][rank]),
     outlined: (position, rank) => ids[position][rank] === data.labels.ids[position],
     cell: [3.2, 9],
