@@ -20,6 +20,7 @@ from glassformer.store.bundle import Bundle
 from glassformer.text.bpe import train_tokenizer
 
 HOSTILE = "</script><img src=x onerror=\"document.title='broken'\"> <!-- ${x} $style &amp;"
+HOSTILE += ' "base64":null'
 BROKEN = "undefined|NaN|null|overflows|object Object"
 CROSS = "decoder.blocks.1.cross"
 

@@ -22,7 +22,10 @@ class Crop(NamedTuple):
 
 
 _CROPS = [
-    *(Crop(128, *rest) for rest in [(256, 64), (128, 16), (64, 16), (64, 12), (64, 4), (32, 4), (16, 2)]),
+    *(
+        Crop(128, *rest)
+        for rest in [(256, 64), (128, 16), (64, 16), (64, 12), (64, 4), (32, 4), (16, 2)]
+    ),
     *(Crop(tokens, *rest) for tokens in (64, 48, 32, 16) for rest in [(32, 4), (16, 2)]),
     Crop(4, 8, 1),
 ]

@@ -15,6 +15,7 @@ function parametersView() {
   return box("stack",
     heading("parameters"),
     prose("parameters"),
+    prose("sums"),
     box("columns",
       shareFigure("by_component", data.parameters),
       shareFigure("flops_by_component", data.flops)));
