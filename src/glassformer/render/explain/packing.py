@@ -36,7 +36,7 @@ class Packer:
 
     def __init__(self, trace: Trace) -> None:
         self._trace = trace
-        # Beyond 64, channels are worth their room only if they show a vector or a head whole.
+        # Past 64, channels are worth their room only if they show a vector or a head whole.
         width, head = trace.config.d_model, trace.config.d_head
         crops = [crop for crop in _CROPS if not max(64, head) < crop.channels < width]
         self.crop = next((crop for crop in crops if self._count(crop) <= MAX_VALUES), crops[-1])
