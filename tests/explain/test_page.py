@@ -550,3 +550,34 @@ def test_the_walkthrough_leaves_no_german_in_chinese_and_promises_no_frame(
     assert "Kätzchen" not in in_use and "schläft" not in in_use
     page.click("#language-en")
     assert "das Kätzchen schläft" in page.inner_text("#intro")
+
+
+def test_each_worked_gradient_adds_up_to_autograds_number(show, lesson, walkthrough, hybrid):
+    """The arithmetic that is shown is evaluated, for every gradient of each kind of step."""
+    page = show(lesson, "backward?step=decoder.blocks.0.ffn.up&of=b_up&cell=0,3")
+    shown = float(page.inner_text(".answer strong").replace("−", "-"))
+    expected = walkthrough.gradient("decoder.blocks.0.ffn.up")[0, :, 3].sum()
+    assert shown == pytest.approx(expected, rel=1e-3) and expected
+    for trace in walkthrough, hybrid:
+        worked = page.evaluate(
+            """(json) => {
+            takeData(JSON.parse(json));
+            const steps = data.backward.order.map((name) => stepsByName.get(name));
+            const kinds = new Map(steps.map((step) => [step.operation + step.axes, step]));
+            return [...kinds.values()].flatMap(({ name, inputs, weights }) =>
+                Object.keys({ ...inputs, ...weights }).map((of) => {
+                    state.wishes.backward = { step: name, of, head: 1 };
+                    settleState();
+                    const line = currentView().draw(state.own).querySelector(".answer");
+                    line?.querySelectorAll("b > span").forEach((note) => note.remove());
+                    return [name, of, line?.textContent];
+                }));
+        }""",
+            page_json(trace),
+        )
+        sums = {(name, of): text for name, of, text in worked if text and not text[0].isalpha()}
+        assert len(sums) > 20
+        for place, text in sums.items():
+            plain = re.sub(r"√(\d+)", r"\1**0.5", text.translate(str.maketrans("−×÷[]", "-*/()")))
+            working, answer = plain.replace("slope", "1").split(" = ")
+            assert eval(working) == pytest.approx(float(answer), rel=0.01, abs=1e-6), place

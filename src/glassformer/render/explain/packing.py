@@ -75,7 +75,7 @@ class Packer:
 
 
 def pack(x: Array, exact: bool = False) -> dict[str, Any]:
-    """Little-endian floats, for `to_json`. A power of two fits 16-bit ones to their narrow range."""
+    """Little-endian floats, for `to_json`. A power of two fits 16-bit ones to their range."""
     if exact:
         return {"shape": x.shape, "scale": None, "base64": x.astype("<f4").tobytes()}
     largest = float(np.abs(x).max(initial=0, where=np.isfinite(x)))

@@ -21,7 +21,7 @@ _SHARED = (
     *("data", "state", "address", "elements", "redraw"),
     *("pen", "figure", "reading", "scrolling", "saving"),
     *("scales", "layout", "heatmap", "charts"),
-    *("heads", "diagram", "operands", "product", "walk", "frame", "keys"),
+    *("heads", "diagram", "operands", "product", "derivatives", "walk", "frame", "keys"),
 )
 
 

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from glassformer.explanation.records import Trace
+from glassformer.render.explain.backward_data import backward_data
 from glassformer.render.explain.choosing import beam_data, choosing_data
 from glassformer.render.explain.growth import growth_data
 from glassformer.render.explain.heads import heads_data
@@ -30,6 +31,7 @@ VIEWS = (
     View("decoding"),
     View("choosing", choosing_data),
     View("beam", beam_data),
+    View("backward", backward_data),
     View("training"),
     View("growth", growth_data),
     View("check"),

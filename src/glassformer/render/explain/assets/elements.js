@@ -63,13 +63,14 @@ const headlines = (...pairs) => box("figures",
 
 const SMALL_TYPE = {
   "ᵀ": ["sup", "T"], "ᵢ": ["sub", "i"], "ₖ": ["sub", "k"], "₁": ["sub", "1"], "₂": ["sub", "2"],
+  "ⱼ": ["sub", "j"], "ₜ": ["sub", "t"], "ₕ": ["sub", "h"],
 };
 
 /** Text with its plain powers and indices set as real ones. */
 function typeset(text) {
   const small = (part) =>
     SMALL_TYPE[part] ?? (part[0] === "^" ? ["sup", part.slice(2, -1)] : ["sub", part.slice(1)]);
-  return text.split(/(\^\(.*?\)|(?<=[WbXΔ])_[A-Za-z]+|[ᵀᵢₖ₁₂])/).map((part, index) =>
+  return text.split(/(\^\(.*?\)|(?<=[WbXΔ])_[A-Za-z]+|[ᵀᵢₖ₁₂ⱼₜₕ])/).map((part, index) =>
     (index % 2 ? element(small(part)[0], {}, small(part)[1]) : part));
 }
 

@@ -23,49 +23,61 @@ function termsOf([a, b], length) {
   return range(length).map(term).join(" ");
 }
 
-/** The sum written out, and then whatever else the formula does to it. */
-function arithmetic(step, [a, b], { shown, length, value, bias }) {
-  const sum = total(range(shown).map((k) => a(k) * b(k)));
-  const divisor = step.operation !== "scores" ? 1 : step.scale ? 1 / step.scale : Math.sqrt(length);
-  const noted = (text, note) => element("b", {}, text, " ", element("span", {}, `(${note})`));
-  const parts = [noted(precise(sum), say("terms", { n: shown }))];
-  if (shown < length) {
-    // What the page has no room for is known only as the remainder.
-    const rest = value * divisor - (bias ?? 0) - sum;
-    parts.push(" + ", noted(signed(rest), say("other_terms", { n: count(length - shown) })));
-  }
-  if (bias !== undefined) parts.push(" + ", noted(signed(bias), say("bias")));
-  const scaling = step.scale ? ` × ${precise(step.scale)}` : ` ÷ √${length}`;
-  const whole = divisor === 1 ? parts : [shown < length ? ["[ ", parts, " ]"] : parts, scaling];
-  const terms = shown > 32 ? { class: "sum terms many", tabindex: 0 } : { class: "sum terms" };
-  return [
-    element("p", terms, `${termsOf([a, b], shown)} =\u00a0${precise(sum)}`),
-    element("p", { class: "sum answer" }, whole, " = ", element("strong", {}, precise(value))),
-  ];
-}
+const notedTerm = (text, note) =>
+  element("b", {}, text, " ", element("span", {}, "(", typeset(note), ")"));
+const answerLine = (parts, value) =>
+  element("p", { class: "sum answer" }, parts, " = ", element("strong", {}, precise(value)));
 
-function productFigure(step, [left, right], result, [row, column]) {
-  const [a, b] = [(k) => left.map.at(row, k), (k) => right.map.at(k, column)];
-  const side = (key, { title }) => say(key, { of: title.replace(/_\w+/, "") });
-  const map = {
+/** What attention's scores are divided by, and how that is written. */
+const divisorOf = ({ scale }, width) => scale !== 1 && (scale
+  ? { by: 1 / scale, text: ` × ${precise(scale)}` }
+  : { by: Math.sqrt(width), text: ` ÷ √${width}` });
+
+/**
+ * Σₖ a(k) × b(k) as { strips, lines }: a map of its terms, and its arithmetic. Each side is
+ * [name, at]. `along` is the map whose columns are the terms, of which there are `length` in all,
+ * and `rest` names anything else that is in the sum.
+ */
+function productWorking(value, [[left, a], [right, b]], { along, length, divisor, bias, rest }) {
+  const shown = along.columns;
+  const sum = total(range(shown).map((k) => a(k) * b(k)));
+  const parts = [notedTerm(precise(sum), say("terms", { n: shown }))];
+  const others = [shown < length && say("other_terms", { n: count(length - shown) }), rest]
+    .filter(Boolean);
+  // What the page has no room for is known only as the remainder.
+  const remainder = value * (divisor ? divisor.by : 1) - (bias ?? 0) - sum;
+  if (others.length) parts.push(" + ", notedTerm(signed(remainder), others.join(" + ")));
+  if (bias !== undefined) parts.push(" + ", notedTerm(signed(bias), say("bias")));
+  const whole = divisor ? [others.length ? ["[ ", parts, " ]"] : parts, divisor.text] : parts;
+  const terms = shown > 32 ? { class: "sum terms many", tabindex: 0 } : { class: "sum terms" };
+  const strips = {
     rows: 3,
-    columns: left.map.columns,
+    columns: shown,
     at: (strip, k) => [a(k), b(k), a(k) * b(k)][strip],
-    rowLabels: [side("row", left), side("column", right), say("products")],
-    columnLabels: left.map.columnLabels,
-    axes: [null, left.map.axes[1]],
+    rowLabels: [left, right, say("products")].map((name) => name.replace(/_\w+/, "")),
+    columnLabels: along.columnLabels,
+    axes: [null, along.axes[1]],
     height: 5,
     byRow: true,
     bare: true,
   };
-  const [, bias] = Object.values(step.weights);
-  const working = arithmetic(step, [a, b], {
-    shown: map.columns,
-    length: left.whole[1],
-    value: result.at(row, column),
+  const written = element("p", terms, `${termsOf([a, b], shown)} =\u00a0${precise(sum)}`);
+  return { strips, lines: [written, answerLine(whole, value)] };
+}
+
+function productFigure(step, [left, right], result, [row, column]) {
+  const sides = [
+    [say("row", { of: left.title }), (k) => left.map.at(row, k)],
+    [say("column", { of: right.title }), (k) => right.map.at(k, column)],
+  ];
+  const [[, bias], length] = [Object.values(step.weights), left.whole[1]];
+  const { strips, lines } = productWorking(result.at(row, column), sides, {
+    along: left.map,
+    length,
+    divisor: step.operation === "scores" && divisorOf(step, length),
     bias: bias && matrixOf(data.weights[bias]).at(0, column),
   });
   const cell = `[${result.rowLabels[row]}, ${result.columnLabels?.[column] ?? column}]`;
   const detail = hasHeads(step) ? `${headName(step)} · ${cell}` : cell;
-  return figure(say("product"), detail, heatmap(map), working);
+  return figure(say("product"), detail, heatmap(strips), lines);
 }

@@ -25,6 +25,8 @@ function checkView() {
   return box("stack",
     marked("h2", verdict, say(label)),
     prose("check"),
+    data.backward && element("button", { class: "row", onclick: () => goTo("backward_check") },
+      marked("b", data.backward.verdict, `${say(`backward_${data.backward.verdict}`)} →`)),
     headlines(
       [count(nRecomputed), say("steps_checked")],
       [largest, say("step_difference")],
