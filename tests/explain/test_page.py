@@ -1,6 +1,7 @@
 """The page, opened from a file in a real browser."""
 
 import json
+import math
 import re
 from dataclasses import replace
 from itertools import chain
@@ -20,7 +21,6 @@ from glassformer.store.bundle import Bundle
 from glassformer.text.bpe import train_tokenizer
 
 HOSTILE = "</script><img src=x onerror=\"document.title='broken'\"> <!-- ${x} $style &amp;"
-HOSTILE += ' "base64":null'
 BROKEN = "undefined|NaN|null|overflows|object Object"
 CROSS = "decoder.blocks.1.cross"
 
@@ -35,7 +35,7 @@ def long():
     """A trace of 70 tokens, and its page, which is cropped as a large model's is."""
     trace = explain("tiny-llama", " ".join(f"w{n}" for n in range(70)))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(packing, "MAX_VALUES", 150_000)
+        patch.setattr(packing, "MAX_VALUES", 200_000)
         patch.setattr(packing, "MAX_EXACT_VALUES", 0)
         return trace, trace.html()
 
@@ -213,6 +213,16 @@ def test_a_large_trace_is_cropped_with_labels_and_its_values_hold(show, long):
     value = trace["decoder.blocks.1.attention.v"][0, 23, 5]
     assert numbers(point_at(page, "w23", 5)) == pytest.approx([value], rel=6e-3)
     assert "the other 48" in page.inner_text(".answer")
+    weights = page.evaluate("[...valuesOf(attentionSteps('decoder_weights')[1].value)]")
+    whole = trace.attention("decoder_weights")[1]
+    side = math.isqrt(len(weights) // len(whole))
+    assert np.allclose(weights, whole[:, :side, :side].flatten(), rtol=1e-3, atol=1e-8)
+
+
+def test_no_text_is_taken_for_a_tensors_place():
+    data = {"text": '"base64":null', "tensor": packing.pack(np.ones(1), exact=True)}
+    read = json.loads(packing.to_json(data))
+    assert (read["text"], read["tensor"]["base64"]) == (data["text"], "AACAPw==")
 
 
 def test_the_walkthroughs_page_is_under_a_megabyte(lesson):
@@ -454,7 +464,7 @@ def test_a_long_map_opens_on_its_last_token_and_keeps_its_labels(show, long, vie
         }];
     }"""
     )
-    assert "w69]" in last or (view == "attention_view" and "[w47, w47]" in last)
+    assert "w69]" in last
     assert all(seen.values()), seen
 
 

@@ -56,7 +56,7 @@ function chartOf(map, grid) {
     const value = margin?.texts[row] ?? map.tip?.(row, column) ?? precise(map.at(row, column));
     return `${place}${value.includes("\n") ? "\n" : "  "}${value}`;
   };
-  const axes = (map.axes ?? []).map((name, index) => name && `${"↓→"[index]} ${name}`);
+  const axes = (map.axes || []).map((name, index) => name && `${"↓→"[index]} ${name}`);
   return {
     rows: map.rows,
     columns: map.columns + margins.length,
