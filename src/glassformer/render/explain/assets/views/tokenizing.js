@@ -7,6 +7,14 @@ const withIds = (word) => word.tokens.map((name, index) => piece(name, String(wo
 const labelled = (key, ...content) => box("labelled", muted(say(key)), content);
 const score = (value) => withMinus(value.toFixed(2));
 
+/** A long word, as a Chinese clause is, shows only the neighbours of the piece at `place`. */
+function piecesAround(pieces, place, isLong) {
+  if (!isLong) return pieceRow(pieces, place);
+  const [start, end] = [Math.max(0, place - 1), Math.max(place + 2, 3)];
+  const near = pieces.slice(start, end).map((name, index) => piece(name, undefined, start + index === place));
+  return box("pieces", start > 0 && muted("…"), near, end < pieces.length && muted("…"));
+}
+
 /** Each row is its cells. Those from `nReached` on are still to come. */
 function moves(keys, rows, nReached = rows.length) {
   const row = (cells, index) =>
@@ -60,13 +68,14 @@ function movesOf(word, done) {
     ]));
   }
   if (!word.merges.length) return word.start.length === 1 && element("p", {}, say("no_moves"));
+  const isLong = word.start.join(" ").length > 40;
   const rows = word.merges.map(({ rank, place, left, right }, index) =>
-    [count(rank), element("bdi", {}, `${left} + ${right}`), pieceRow(piecesAfter(word, index + 1), place)]);
+    [count(rank), element("bdi", {}, `${left} + ${right}`), piecesAround(piecesAfter(word, index + 1), place, isLong)]);
   // A tokenizer that cuts no words merges the whole text at once.
   const first = rows.length > 24 ? clamp(done - 4, 0, rows.length - 8) : 0;
   const shown = rows.length > 24 ? rows.slice(first, first + 8) : rows;
-  const start = ["", "", pieceRow(piecesAfter(word, first))];
-  return moves(["rank", "pair", "pieces"], [start, ...shown], 1 + done - first);
+  const start = isLong ? [] : [["", "", pieceRow(word.start)]];
+  return moves(["rank", "pair", "pieces"], [...start, ...shown], start.length + done - first);
 }
 
 function wordCard(word, done) {
