@@ -18,6 +18,7 @@ from glassformer.language import Language
 
 MAX_NAMED = 3  # of the modules or steps in one sentence
 
+_ONE_TOKEN = Workload(seq=1)
 _NORMS = {"layernorm": "LayerNorm", "rmsnorm": "RMSNorm"}
 _ACTIVATIONS = {"relu": "ReLU", "gelu": "GELU", "gelu_tanh": "GELU", "silu": "SiLU"}
 _GATES = {"relu": "ReGLU", "gelu": "GeGLU", "gelu_tanh": "GeGLU", "silu": "SwiGLU"}
@@ -182,7 +183,7 @@ def _without_routing(trace: Trace) -> list[str]:
 
 def _facts(trace: Trace, step: Step) -> dict[str, Any]:
     config = trace.config_at(step)
-    facts: dict[str, Any] = dict(sizes_of(config, Workload(seq=1))) | {
+    facts: dict[str, Any] = dict(sizes_of(config, _ONE_TOKEN)) | {
         "group": config.n_heads // config.kv_heads,
         "scale": config.attention_scale,
         "limit": config.value_of("gate_clamp.limit"),

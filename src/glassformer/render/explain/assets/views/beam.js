@@ -12,19 +12,22 @@ function layOut(steps, size) {
   const boxes = new Map();
   let x = 1;
   for (const [column, step] of [[root], ...steps].entries()) {
-    const width = clamp(1.1 * widest(step.map(({ name }) => name), size), 3.2 * look.rem, 9 * look.rem) + 0.8 * look.rem;
+    const longest = widest(step.map(({ name }) => name), size);
+    const width = clamp(1.1 * longest, 3.2 * look.rem, 9 * look.rem) + 0.8 * look.rem;
     step.forEach((branch, rank) => {
       const parent = branch === root ? null : boxes.get(String(branch.tokens.slice(0, -1)));
-      boxes.set(String(branch.tokens), { branch, parent, cell: [rank, column], x, y: (rank + 0.5) * pitch, width });
+      const y = (rank + 0.5) * pitch;
+      boxes.set(String(branch.tokens), { branch, parent, cell: [rank, column], x, y, width });
     });
     x += width + gap;
   }
-  return { boxes: [...boxes.values()], width: x - gap + 1, height: pitch * Math.max(...steps.map((step) => step.length)) };
+  const rows = Math.max(...steps.map((step) => step.length));
+  return { boxes: [...boxes.values()], rows, width: x - gap + 1, height: pitch * rows };
 }
 
 const tree = (steps, chosen) => (canvas) => {
   const { rem } = look;
-  const { boxes, width, height } = layOut(steps, 0.9 * rem);
+  const { boxes, rows, width, height } = layOut(steps, 0.9 * rem);
   const pen = penFor(canvas, width, height);
   for (const { branch, parent, x, y, width: room } of boxes) {
     const isChosen = leadsTo(branch, chosen);
@@ -45,15 +48,17 @@ const tree = (steps, chosen) => (canvas) => {
     pen.fill();
     pen.stroke();
     const colour = isChosen ? look.of("on-accent") : look.ink;
-    write(pen, branch.name, x + room / 2, y - 0.45 * rem, { size: 0.9 * rem, colour, room: room - 0.4 * rem, bold: true });
+    write(pen, branch.name, x + room / 2, y - 0.45 * rem,
+      { size: 0.9 * rem, colour, room: room - 0.4 * rem, bold: true });
     write(pen, figuresOf(branch), x + room / 2, y + 0.6 * rem, { size: 0.75 * rem, colour });
   }
   // A column may be shorter than the others. Its last box then stands for the rows below.
   const boxAt = (row, column) => boxes.findLast(({ cell }) => cell[1] === column && cell[0] <= row);
-  const outline = (own) => ({ x: own.x, y: own.y - 1.25 * rem, width: own.width, height: 2.5 * rem });
-  const holds = (own, x, y) => x >= own.x && x <= own.x + own.width && Math.abs(y - own.y) <= 1.25 * rem;
+  const outline = ({ x, y, width }) => ({ x, y: y - 1.25 * rem, width, height: 2.5 * rem });
+  const holds = (own, x, y) =>
+    x >= own.x && x <= own.x + own.width && Math.abs(y - own.y) <= 1.25 * rem;
   return {
-    rows: Math.max(...steps.map((step) => step.length)),
+    rows,
     columns: steps.length + 1,
     placeOf: (...cell) => outline(boxAt(...cell)),
     cellAt: (x, y) => boxes.find((own) => holds(own, x, y))?.cell ?? null,

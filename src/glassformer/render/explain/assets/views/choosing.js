@@ -9,7 +9,8 @@ const UNTOUCHED = { temperature: 1, top_k: 0, top_p: 1, min_p: 0 };
 function weigh(logits, { temperature, top_k: k, top_p: p, min_p: least }) {
   if (temperature < 1e-5) return { weights: logits.map((_, rank) => +(rank === 0)), nKept: 1 };
   const factor = Math.fround(1 / temperature);
-  const weights = logits.map((logit) => Math.exp(Math.fround(Math.fround(logit - logits[0]) * factor)));
+  const weights = logits.map((logit) =>
+    Math.exp(Math.fround(Math.fround(logit - logits[0]) * factor)));
   const top = weights.subarray(0, k || weights.length);
   let last = top.length - 1;
   if (p < 1) {
@@ -32,7 +33,10 @@ function outcome(setting) {
   return { chances, others, nKept, share: kept / total(weights) };
 }
 
-const inPercent = (share) => (share === 0 ? "0" : share < 0.001 ? "< 0.1%" : `${(100 * share).toFixed(1)}%`);
+function inPercent(share) {
+  if (share < 0.001) return share ? "< 0.1%" : "0";
+  return `${(100 * share).toFixed(1)}%`;
+}
 
 function chanceBars({ chances, others }, part) {
   const { logits, names } = data.choosing;
@@ -44,23 +48,30 @@ function chanceBars({ chances, others }, part) {
 
 function dials(own) {
   const dial = (key, max, step) => {
-    const text = key !== "temperature" && own[key] === UNTOUCHED[key] ? say("off") : String(own[key]);
+    const isOff = key !== "temperature" && own[key] === UNTOUCHED[key];
+    const text = isOff ? say("off") : String(own[key]);
     const limits = { min: 0, max: Math.max(max, own[key]), step };
     return slider(key, say(key), limits, own[key], (value) => change({ [key]: value }), text);
   };
-  const presets = Object.entries({ as_it_is: UNTOUCHED, usual_setting: data.choosing.usual }).filter(([, setting]) => setting);
-  const chosen = presets.find(([, setting]) => Object.keys(setting).every((key) => setting[key] === own[key]));
+  const presets = Object.entries({ as_it_is: UNTOUCHED, usual_setting: data.choosing.usual })
+    .filter(([, setting]) => setting);
+  const chosen = presets.find(([, setting]) =>
+    Object.keys(setting).every((key) => setting[key] === own[key]));
   const choose = (key) => change(Object.fromEntries(presets)[key]);
   return box("card stack",
-    box("dials", dial("temperature", 3, 0.05), dial("top_k", Math.min(100, data.choosing.logits.shape[0]), 1),
-      dial("top_p", 1, 0.01), dial("min_p", 1, 0.01)),
+    box("dials",
+      dial("temperature", 3, 0.05),
+      dial("top_k", Math.min(100, data.choosing.logits.shape[0]), 1),
+      dial("top_p", 1, 0.01),
+      dial("min_p", 1, 0.01)),
     chips("setting", "", presets.map(([key]) => [key, say(key)]), chosen?.[0], choose));
 }
 
 function choosingView(own) {
   const now = outcome(own);
   const after = say("after", { token: data.tokens.T[data.choosing.place] });
-  const turned = Object.keys(UNTOUCHED).filter((key) => own[key] !== UNTOUCHED[key]).map((key) => `${say(key)} ${own[key]}`);
+  const turned = Object.keys(UNTOUCHED).filter((key) => own[key] !== UNTOUCHED[key])
+    .map((key) => `${say(key)} ${own[key]}`);
   return box("stack choosing",
     heading("choosing"),
     prose("choosing"),
@@ -79,7 +90,7 @@ addView({
   chapter: "choosing",
   fields: {
     temperature: () => between(0, 1000, 1),
-    top_k: () => ({ initial: 0, read: (text) => (/^\d{1,9}$/.test(text) ? Number(text) : undefined) }),
+    top_k: () => ({ initial: 0, read: (text) => (/^\d{1,9}$/.test(text) ? +text : undefined) }),
     top_p: () => between(0, 1, 1),
     min_p: () => between(0, 1, 0),
   },

@@ -1,8 +1,15 @@
 // The text becoming tokens, one move at a time, and merges being learned from it.
 
-const piece = (name, below, isNew = false) =>
-  element("span", { class: isNew ? "piece new" : "piece" }, element("bdi", {}, name), below !== undefined && element("small", {}, below));
-const pieceRow = (pieces, place = -1) => box("pieces", pieces.map((name, index) => piece(name, undefined, index === place)));
+const named = (name) => element("bdi", {}, name);
+const pairOf = ({ left, right }) => `${left} + ${right}`;
+
+function piece(name, below, isNew = false) {
+  const style = { class: isNew ? "piece new" : "piece" };
+  return element("span", style, named(name), below && element("small", {}, below));
+}
+
+const marking = (pieces, place) => pieces.map((name, index) => piece(name, "", index === place));
+const pieceRow = (pieces, place = -1) => box("pieces", marking(pieces, place));
 const withIds = (word) => word.tokens.map((name, index) => piece(name, String(word.ids[index])));
 const labelled = (key, ...content) => box("labelled", muted(say(key)), content);
 const score = (value) => withMinus(value.toFixed(2));
@@ -11,39 +18,46 @@ const score = (value) => withMinus(value.toFixed(2));
 function piecesAround(pieces, place, isLong) {
   if (!isLong) return pieceRow(pieces, place);
   const [start, end] = [Math.max(0, place - 1), Math.max(place + 2, 3)];
-  const near = pieces.slice(start, end).map((name, index) => piece(name, undefined, start + index === place));
+  const near = marking(pieces.slice(start, end), place - start);
   return box("pieces", start > 0 && muted("…"), near, end < pieces.length && muted("…"));
 }
 
 /** Each row is its cells. Those from `nReached` on are still to come. */
 function moves(keys, rows, nReached = rows.length) {
-  const row = (cells, index) =>
-    element("tr", { class: index < nReached ? "" : "ahead" }, cells.map((cell) => element("td", {}, cell)));
+  const row = (cells, index) => element("tr", { class: index < nReached ? "" : "ahead" },
+    cells.map((cell) => element("td", {}, cell)));
   const head = element("tr", {}, keys.map((key) => element("th", {}, say(key))));
   return box("moves", element("table", {}, head, rows.map(row)));
 }
 
 /** A slider from 0 to `most`, between buttons for one step. */
 function stepper(key, label, value, most, set) {
-  const button = (by, text, name) => element("button",
-    { id: `${key}-${name}`, "aria-label": say(name), onclick: () => set(clamp(value + by, 0, most)) }, text);
+  const button = (by, text, name) => {
+    const onclick = () => set(clamp(value + by, 0, most));
+    return element("button", { id: `${key}-${name}`, "aria-label": say(name), onclick }, text);
+  };
+  const done = say("merges_done", { n: value, whole: most });
   return box("stepper",
-    slider(key, say(label), { min: 0, max: most }, value, set, say("merges_done", { n: value, whole: most })),
+    slider(key, say(label), { min: 0, max: most }, value, set, done),
     box("chips", button(-1, "−", "previous"), button(1, "+", "next")));
 }
 
 // The model's own tokenizer
 
 const piecesAfter = (word, n) =>
-  word.merges.slice(0, n).reduce((pieces, { place, result }) => pieces.toSpliced(place, 2, result), word.start);
+  word.merges.slice(0, n)
+    .reduce((pieces, { place, result }) => pieces.toSpliced(place, 2, result), word.start);
 
 /** The tokenizer finishes each word before the next, so these many merges come before a word's. */
-const mergesBefore = (index) => total(data.tokenizing.words.slice(0, index).map((word) => word.merges.length));
+const mergesBefore = (index) =>
+  total(data.tokenizing.words.slice(0, index).map((word) => word.merges.length));
 const nMerges = () => mergesBefore(data.tokenizing.words.length);
 
 /** The word that the last of the first `n` merges was in. */
-const wordAt = (n) =>
-  Math.max(0, data.tokenizing.words.findIndex((word, index) => word.merges.length && mergesBefore(index + 1) >= n));
+function wordAt(n) {
+  const reaches = (word, index) => word.merges.length && mergesBefore(index + 1) >= n;
+  return Math.max(0, data.tokenizing.words.findIndex(reaches));
+}
 
 function wordButton(word, index, own) {
   const done = own.merge - mergesBefore(index);
@@ -52,13 +66,15 @@ function wordButton(word, index, own) {
     ? word.tokens.map((name, place) => piece(name, String(word.ids[place]), place === fresh))
     : piecesAfter(word, Math.max(0, done)).map((name, place) => piece(name, " ", place === fresh));
   const onclick = () => change({ word: index, merge: mergesBefore(index + 1) });
-  return element("button", { id: `word-${index}`, class: "pieces", "aria-pressed": index === own.word, onclick }, pieces);
+  return element("button",
+    { id: `word-${index}`, class: "pieces", "aria-pressed": index === own.word, onclick }, pieces);
 }
 
 function movesOf(word, done) {
   if (word.shortcut) return element("p", {}, say(`shortcut_${word.shortcut}`));
   if (word.matches.length) {
-    const rows = word.matches.map(({ rest, token, misses }) => [element("bdi", {}, rest), pieceRow([token], 0), misses]);
+    const rows = word.matches.map(({ rest, token, misses }) =>
+      [named(rest), pieceRow([token], 0), misses]);
     return moves(["rest", "longest_piece", "misses"], rows);
   }
   if (word.cuts.length) {
@@ -69,8 +85,11 @@ function movesOf(word, done) {
   }
   if (!word.merges.length) return word.start.length === 1 && element("p", {}, say("no_moves"));
   const isLong = word.start.join(" ").length > 40;
-  const rows = word.merges.map(({ rank, place, left, right }, index) =>
-    [count(rank), element("bdi", {}, `${left} + ${right}`), piecesAround(piecesAfter(word, index + 1), place, isLong)]);
+  const rows = word.merges.map((merge, index) => [
+    count(merge.rank),
+    named(pairOf(merge)),
+    piecesAround(piecesAfter(word, index + 1), merge.place, isLong),
+  ]);
   // A tokenizer that cuts no words merges the whole text at once.
   const first = rows.length > 24 ? clamp(done - 4, 0, rows.length - 8) : 0;
   const shown = rows.length > 24 ? rows.slice(first, first + 8) : rows;
@@ -81,7 +100,7 @@ function movesOf(word, done) {
 function wordCard(word, done) {
   const characters = word.characters.map(([character, bytes]) => piece(character, bytes));
   return box("card stack",
-    element("h3", {}, element("bdi", {}, word.text)),
+    element("h3", {}, named(word.text)),
     characters.length > 0 && labelled("characters_and_bytes", box("pieces", characters)),
     movesOf(word, done),
     labelled("tokens_and_ids", box("pieces", withIds(word))));
@@ -89,13 +108,15 @@ function wordCard(word, done) {
 
 function replay(own) {
   const { words, method, agrees, normalised } = data.tokenizing;
-  if (!method || !agrees || !words.length) return box("card", labelled("tokens_and_ids", box("pieces", words.map(withIds))));
-  const most = nMerges();
+  if (!method || !agrees || !words.length) {
+    return box("card", labelled("tokens_and_ids", box("pieces", words.map(withIds))));
+  }
+  const [most, setMerge] = [nMerges(), (merge) => change({ merge, word: null })];
   return [
-    normalised !== null && labelled("normalised", element("bdi", {}, normalised)),
+    normalised !== null && labelled("normalised", named(normalised)),
     box("card stack",
       muted(say(most ? "merge_hint" : "word_hint")),
-      most > 0 && stepper("merge", "merge", own.merge, most, (merge) => change({ merge, word: null })),
+      most > 0 && stepper("merge", "merge", own.merge, most, setMerge),
       box("words", words.map((word, index) => wordButton(word, index, own)))),
     wordCard(words[own.word], own.merge - mergesBefore(own.word)),
   ];
@@ -107,18 +128,20 @@ function learning(own) {
   const { words, rounds } = data.tokenizing.learning;
   const [last, next] = [rounds[own.round - 1], rounds[own.round]];
   const now = last?.words ?? words;
-  const text = now.map((pieces) => box("pieces", pieces.map((name) => piece(name, undefined, name === last?.result))));
-  const pairs = next?.pairs.map(({ left, right, times }, rank) =>
-    ({ label: `${left} + ${right}`, value: times, text: String(times), part: rank ? "add" : "accent" }));
-  const learned = rounds.map(({ pairs: [{ left, right, times }], result }, rank) =>
-    [String(rank), element("bdi", {}, `${left} + ${right}`), times, pieceRow([result])]);
+  const text = now.map((pieces) =>
+    box("pieces", pieces.map((name) => piece(name, "", name === last?.result))));
+  const pairs = next?.pairs.map((pair, rank) =>
+    ({ label: pairOf(pair), value: pair.times, text: `${pair.times}`, part: rank ? "add" : "accent" }));
+  const learned = rounds.map(({ pairs: [best], result }, rank) =>
+    [String(rank), named(pairOf(best)), best.times, pieceRow([result])]);
   return [
     box("card stack",
       stepper("round", "round_label", own.round, rounds.length, (round) => change({ round })),
       muted(say("text_in_pieces", { n: now.flat().length })),
       box("words", text)),
     box("columns top",
-      box("card", element("b", {}, say("learned_merges")), moves(["rank", "pair", "times", "token"], learned, own.round)),
+      box("card", element("b", {}, say("learned_merges")),
+        moves(["rank", "pair", "times", "token"], learned, own.round)),
       next && figure(say("commonest_pairs"), say("next_merge", next.pairs[0]), bars(pairs))),
   ];
 }
