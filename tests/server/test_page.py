@@ -42,9 +42,10 @@ def test_a_translation_goes_on_by_ids_and_a_preset_keeps_its_words(serving):
     ids = [bundle.tokenizer.start_id, 70, 71]
     assert status == 200
     assert_guesses(data["guesses"], next_probabilities(bundle, ids, source=source))
-    with serving(glassformer.ModelConfig(20, 8, 1, 2, 8, 8)) as served:
-        _, data = served.send("/page/trace", {"text": "my own words", "added": [4]})
-    assert data["tokens"]["T"] == ["my", "own", "words", "own"]
+    with serving("walkthrough") as served:
+        _, data = served.send("/page/trace", {"added": [8, 15]})
+    assert data["tokens"]["S"][:2] == ["the", "little"]
+    assert data["tokens"]["T"] == ["<start>", "Kätzchen", "das"]
 
 
 def test_the_cost_is_that_of_cost_and_no_request_names_anything_else(served):

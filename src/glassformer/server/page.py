@@ -114,10 +114,11 @@ class LivePage:
         trace = explain(
             subject, text, target, ablate=asked.off, lang=self.language, chapters=chapters
         )
-        if asked.chapter != "maps":
-            return trace
-        maps = heads(subject, text, target, ablate=asked.off, lang=self.language)
-        return replace(trace, heads=maps)
+        if asked.chapter == "maps":
+            maps = heads(subject, text, target, ablate=asked.off, lang=self.language)
+            trace = replace(trace, heads=maps)
+        # That note points to --text, and here there is a field to type in.
+        return replace(trace, notes=[note for note in trace.notes if note.key != "default_text"])
 
 
 def _free_chapters(config: ModelConfig) -> list[str]:

@@ -117,7 +117,7 @@ function textForm(own) {
   drawnTexts = texts;
   const onsubmit = (event) => {
     event.preventDefault();
-    const whole = (name) => (typed[name] ?? own[name]).toWellFormed();
+    const whole = (name) => (typed[name] ?? own[name]).toWellFormed().replace(/^\s+$/, "");
     change({ text: whole("text"), target: whole("target"), added: null }, "live");
   };
   return element("form", { onsubmit },
@@ -157,6 +157,7 @@ function headChips() {
   const onclick = () => {
     clickAction = "switch_off";
     goTo("attention_view");
+    document.getElementById("click-switch_off")?.scrollIntoView({ block: "nearest" });
   };
   const restore = (name) =>
     element("button", { id: `live-on-${name}`, "aria-pressed": true, title: say("switch_on"), onclick: () => toggleHead(name) }, `${name} ✕`);
@@ -176,7 +177,7 @@ const liveControls = {
       draw();
     };
     document.body.ariaBusy = !isCurrent;
-    return state.view !== "cost" && box("card live", textForm(own),
+    return box("card live", textForm(own),
       box("row",
         limits.longest > 0 && nextTokens(own, isCurrent),
         headChips(),
