@@ -9,6 +9,8 @@ from itertools import chain
 import numpy as np
 import pytest
 from homework import EDITS
+from server.conftest import served  # noqa: F401
+from server.test_page import assert_guesses, next_probabilities
 
 from glassformer.api.explain import explain
 from glassformer.config.model import ModelConfig
@@ -591,3 +593,56 @@ def test_each_worked_gradient_adds_up_to_autograds_number(show, lesson, walkthro
             plain = re.sub(r"√(\d+)", r"\1**0.5", text.translate(str.maketrans("−×÷[]", "-*/()")))
             working, answer = plain.replace("slope", "1").split(" = ")
             assert eval(working) == pytest.approx(float(answer), rel=0.01, abs=1e-6), place
+
+
+def test_the_live_page_takes_a_text_a_token_and_a_head_and_reloads(served, tab):  # noqa: F811
+    page, trouble, bundle = tab, [], served.model
+    page.on("console", lambda message: trouble.append(message.text))
+    page.on("pageerror", lambda error: trouble.append(error.stack))
+
+    def settled(expression):
+        page.wait_for_selector(
+            "body:not([aria-busy=true]):not(:has([role=status], [aria-busy=true]))"
+        )
+        return page.evaluate(expression)
+
+    def run(text):
+        page.fill("#live-text", text)
+        page.press("#live-text", "Enter")
+
+    page.goto(served.server.url)
+    held = []
+    page.route("**/page/trace", lambda route: held.append(route), times=1)
+    with page.expect_request("**/page/trace"):
+        run("An answer that comes late")
+    assert page.get_attribute("body", "aria-busy") == "true"
+    run(HOSTILE)
+    assert settled("data.text") == page.inner_text("#intro bdi") == HOSTILE
+    held[0].continue_()
+
+    ids = bundle.tokenizer.encode_prompt(HOSTILE)
+    ids.append(next_probabilities(bundle, ids).topk(2).indices[1].item())
+    click(page, "#live-add-1")
+    assert_guesses(settled("data.guesses"), next_probabilities(bundle, ids))
+    click(page, "#live-heads")
+    point_at(page, "layer 0", "1", figure=1)
+    assert_guesses(settled("data.guesses"), next_probabilities(bundle, ids, off=1))
+
+    assert "check" in settled("data.left_out")
+    click(page, "#view-check")
+    page.reload()
+    assert settled("data.check.verdict") == "passed" and page.is_visible("#view h2.good")
+    assert page.input_value("#live-text") == HOSTILE
+    assert_guesses(settled("data.guesses"), next_probabilities(bundle, ids, off=1))
+    click(page, "[id='live-on-0.1']")
+    assert_guesses(settled("data.guesses"), next_probabilities(bundle, ids))
+
+    click(page, "#view-cost")
+    page.select_option("#cost-gpu", "RTX-3060")
+    settled("0")
+    assert page.is_visible(".verdict.good")
+    for slider in ("#cost-batch", "#cost-seq"):
+        page.press(slider, "End")
+    settled("0")
+    assert "RTX-3060" in page.inner_text(".verdict.bad")
+    assert not trouble

@@ -1,16 +1,13 @@
-"""The live page: what its script is told, and the page itself in a real Chromium."""
+"""What the live page's script is told. explain/test_page.py has it in a real Chromium."""
 
 import pytest
 import torch
 from decode.conftest import make_bundle
-from explain.conftest import playwright, tab  # noqa: F401
-from explain.test_page import HOSTILE, click, point_at
 
 import glassformer
 from glassformer.render.cost.page import fragment
 
 COST = {"batch": 8, "seq": 64, "precision": "bf16", "gpu": "H100"}
-CURRENT = "body:not([aria-busy=true]):not(:has([role=status], [aria-busy=true]))"
 
 
 def next_probabilities(bundle, ids, off=None, source=None):
@@ -58,54 +55,3 @@ def test_the_cost_is_that_of_cost_and_no_request_names_anything_else(served):
     ]
     for route, body in refused:
         assert served.send(f"/page/{route}", body)[0] == 400, body
-
-
-def test_a_reader_types_adds_a_token_switches_a_head_off_and_reloads(served, tab):  # noqa: F811
-    page, trouble, bundle = tab, [], served.model
-    page.on("console", lambda message: trouble.append(message.text))
-    page.on("pageerror", lambda error: trouble.append(error.stack))
-
-    def settled(expression):
-        page.wait_for_selector(CURRENT)
-        return page.evaluate(expression)
-
-    def run(text):
-        page.fill("#live-text", text)
-        page.press("#live-text", "Enter")
-
-    page.goto(served.server.url)
-    held = []
-    page.route("**/page/trace", lambda route: held.append(route), times=1)
-    with page.expect_request("**/page/trace"):
-        run("An answer that comes late")
-    assert page.get_attribute("body", "aria-busy") == "true"
-    run(HOSTILE)
-    assert settled("data.text") == page.inner_text("#intro bdi") == HOSTILE
-    held[0].continue_()
-
-    ids = bundle.tokenizer.encode_prompt(HOSTILE)
-    ids.append(next_probabilities(bundle, ids).topk(2).indices[1].item())
-    click(page, "#live-add-1")
-    assert_guesses(settled("data.guesses"), next_probabilities(bundle, ids))
-    click(page, "#live-heads")
-    point_at(page, "layer 0", "1", figure=1)
-    assert_guesses(settled("data.guesses"), next_probabilities(bundle, ids, off=1))
-
-    assert "check" in settled("data.left_out")
-    click(page, "#view-check")
-    page.reload()
-    assert settled("data.check.verdict") == "passed" and page.is_visible("#view h2.good")
-    assert page.input_value("#live-text") == HOSTILE
-    assert_guesses(settled("data.guesses"), next_probabilities(bundle, ids, off=1))
-    click(page, "[id='live-on-0.1']")
-    assert_guesses(settled("data.guesses"), next_probabilities(bundle, ids))
-
-    click(page, "#view-cost")
-    page.select_option("#cost-gpu", "RTX-3060")
-    settled("0")
-    assert page.is_visible(".verdict.good")
-    for slider in ("#cost-batch", "#cost-seq"):
-        page.press(slider, "End")
-    settled("0")
-    assert "RTX-3060" in page.inner_text(".verdict.bad")
-    assert not trouble
