@@ -78,7 +78,9 @@ def pack(x: Array, exact: bool = False) -> dict[str, Any]:
     """Little-endian floats, for `to_json`. A power of two fits 16-bit ones to their range."""
     if exact:
         return {"shape": x.shape, "scale": None, "base64": x.astype("<f4").tobytes()}
-    largest = float(np.abs(x).max(initial=0, where=np.isfinite(x)))
+    largest = float(np.abs(x).max(initial=0))
+    if not math.isfinite(largest):
+        largest = float(np.abs(x[np.isfinite(x)]).max(initial=0))
     scale = 2.0 ** (max(-100, math.frexp(largest)[1]) - 15)
     return {"shape": x.shape, "scale": scale, "base64": (x / scale).astype("<f2").tobytes()}
 
