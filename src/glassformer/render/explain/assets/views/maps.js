@@ -15,7 +15,7 @@ function mapsView(own) {
   const ranked = ranking(table);
   const chosen = ranked.find(({ label }) => label === own.head);
   const signed = (value) => (map.isSigned && value > 0 ? "+" : "") + withMinus(value.toPrecision(3));
-  const grid = headGrid(map.title[state.language], say("map_hint"), {
+  const grid = headGrid(map.title[state.language], "", {
     topic,
     layers: range(table.length),
     heads: table[0].length,
@@ -24,7 +24,7 @@ function mapsView(own) {
     height: Math.max(12, 1.9 * table.length),
     chosen,
     choose: ({ layer, head }) => change({ head: `${layer}.${head}` }),
-  });
+  }, hint(say("map_hint")));
   const largest = ranked.slice(0, N_RANKED).map(({ label, value }) => ({
     label,
     value: Math.abs(value),
