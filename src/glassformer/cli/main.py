@@ -79,7 +79,7 @@ def main() -> None:
         if isinstance(stream, io.TextIOWrapper):  # a pipe on Windows could not take Chinese
             stream.reconfigure(encoding="utf-8", errors="backslashreplace")
     limit_threads()
-    if sys.argv[1:2] in (["train"], ["eval"], ["demo"]):
+    if sys.argv[1:2] in (["train"], ["eval"], ["demo"], ["explain"]):
         keep_freed_memory()
     status = run(sys.argv[1:])
     if "torch" in sys.modules:
