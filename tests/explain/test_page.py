@@ -259,6 +259,7 @@ def test_back_and_forward_return_to_the_places_that_were_left(show, lesson):
     page.mouse.down()
     page.mouse.move(track["x"] + track["width"] / 4, track["y"], steps=3)
     page.mouse.up()
+    page.evaluate("new Promise((done) => setTimeout(done))")
     stop, n_stops = map(int, re.findall(r"\d+", page.inner_text(".progress")))
     assert stop / n_stops == pytest.approx(1 / 4, abs=0.03)  # the drag outlasted each drawing
 

@@ -57,4 +57,6 @@ function endGesture() {
 addEventListener("popstate", (event) => followAddress(event.state !== null));
 addEventListener("pointerdown", (event) => (isMidGesture = event.target.type === "range"), true);
 addEventListener("keydown", (event) => (isMidGesture = event.repeat), true);
-for (const end of ["pointerup", "pointercancel", "keyup", "blur"]) addEventListener(end, endGesture);
+for (const end of ["pointercancel", "keyup", "blur"]) addEventListener(end, endGesture);
+// Firefox moves a slider once more after the pointer is up.
+addEventListener("pointerup", () => setTimeout(endGesture));

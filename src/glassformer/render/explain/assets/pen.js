@@ -40,7 +40,8 @@ const tintedBy = (part) => `--part: var(--${partColour(part)})`;
 
 /** Sizes a canvas in CSS pixels, and returns its pen. */
 function penFor(canvas, width, height) {
-  const density = Math.min(canvas.density ?? devicePixelRatio, Math.sqrt(16e6 / (width * height)));
+  const wanted = canvas.density ?? Math.ceil(devicePixelRatio);
+  const density = Math.min(wanted, Math.sqrt(16e6 / (width * height)));
   canvas.width = Math.ceil(width * density);
   canvas.height = Math.ceil(height * density);
   canvas.style.width = `${width}px`;
