@@ -38,7 +38,8 @@ def open_page(browser, path):
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("models", nargs="*", default=["walkthrough", "openai-community/gpt2"])
-table("Model", "Tokens", "Command, s", "Function, s", "Page, MB", "Opens in, s", "Chain differs by")
+timings = ("Command, s", "Function, s", "html(), s")
+table("Model", "Tokens", *timings, "Page, MB", "Opens in, s", "Chain differs by")
 with tempfile.TemporaryDirectory() as folder, sync_playwright() as playwright:
     browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=OFFLINE)
     for model in parser.parse_args().models:
@@ -46,6 +47,8 @@ with tempfile.TemporaryDirectory() as folder, sync_playwright() as playwright:
         options = ["--text", text] if text else []
         command, _ = timed([*GLASSFORMER, "explain", model, "--html", path, *options])
         function, trace = seconds_of(explain, model, text)
+        making, _ = seconds_of(trace.html)
         opening, _ = seconds_of(open_page, browser, path)
-        figures = (f"{x:.2f}" for x in (command, function, path.stat().st_size / 1e6, opening))
+        megabytes = path.stat().st_size / 1e6
+        figures = (f"{x:.2f}" for x in (command, function, making, megabytes, opening))
         row(model, len(trace.example.inputs.ids), *figures, f"{trace.check.chain_difference:.1e}")
