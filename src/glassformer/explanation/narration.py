@@ -63,15 +63,29 @@ def read_chapters(folder: Path) -> dict[str, Any]:
     return words
 
 
-def narrate(trace: Trace, language: Language, brief: bool = False) -> Story:
+class Facts(NamedTuple):
+    """What there is to say of a trace, in any language."""
+
+    steps: Mapping[str, Mapping[str, Any]]
+    passages: list[Passage]
+
+
+def facts_of(trace: Trace) -> Facts:
+    return Facts({step.name: _facts(trace, step) for step in trace.steps}, [*_passages(trace)])
+
+
+def narrate(
+    trace: Trace, language: Language, brief: bool = False, known: Facts | None = None
+) -> Story:
     """A `brief` story keeps only the gist of each piece of wording: what comes before its ¶."""
-    words, kept = wording(language), 1 if brief else None
+    words, kept, known = wording(language), 1 if brief else None, known or facts_of(trace)
     if trace.config.encoder_only:
         words = words | {key: words[key] | own for key, own in words["encoder_only"].items()}
 
     def say(pieces: list[str], facts: Mapping[str, Any]) -> str:
         parts = (part.strip() for piece in pieces for part in piece.split("¶")[:kept])
-        return fill(words["labels"]["separator"].join(filter(None, parts)), **facts)
+        text = words["labels"]["separator"].join(filter(None, parts))
+        return fill(text, **facts) if "{" in text else text
 
     def listed(items: Sequence[str]) -> str:
         named = words["labels"]["comma"].join(items[:MAX_NAMED])
@@ -80,7 +94,7 @@ def narrate(trace: Trace, language: Language, brief: bool = False) -> Story:
 
     def tell(step: Step) -> tuple[Told, str]:
         entry = words["own"][step.origin] if step.origin else words["steps"][step.topic]
-        entry, facts = entry | entry.get(step.variant, {}), _facts(trace, step)
+        entry, facts = entry | entry.get(step.variant, {}), known.steps[step.name]
         asides = [words["asides"][key] for key in _asides(trace, step)]
         verdict = [words["verdicts"][key]] if (key := _verdict(trace, step)) else []
         text = say([entry["text"], *asides], facts)
@@ -89,7 +103,7 @@ def narrate(trace: Trace, language: Language, brief: bool = False) -> Story:
     told = {step.name: tell(step) for step in trace.steps}
     passages = {
         name: say([words["passages"][key] for key in keys], facts)
-        for name, keys, facts in _passages(trace)
+        for name, keys, facts in known.passages
     }
     if "check" not in trace.left_out:
         pieces = [words["passages"][key] for key in _check_passages(trace)]

@@ -1,8 +1,9 @@
 """Trace -> the page's data."""
 
+from functools import cache
 from typing import Any
 
-from glassformer.explanation.narration import narrate
+from glassformer.explanation.narration import facts_of, narrate
 from glassformer.explanation.records import Guesses, Step, Trace
 from glassformer.explanation.renaming import renamed
 from glassformer.language import LANGUAGES
@@ -14,7 +15,8 @@ from glassformer.render.explain.views import VIEWS
 
 
 def page_data(trace: Trace) -> dict[str, Any]:
-    stories = {name: vars(narrate(renamed(trace, name), name)) for name in LANGUAGES}
+    traces, facts = {name: renamed(trace, name) for name in LANGUAGES}, cache(facts_of)
+    stories = {name: vars(narrate(own, name, known=facts(own))) for name, own in traces.items()}
     return with_renamings(trace, _data) | {"stories": stories}
 
 
