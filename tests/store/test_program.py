@@ -145,6 +145,20 @@ def test_the_script_translates_from_the_ids_that_we_would(tmp_path, monkeypatch,
     assert text == TOKENIZER.decode(ids)
 
 
+def test_a_student_can_train_the_program_from_random_weights():
+    scope = {"__name__": "model"}
+    exec(write_program(small("tiny-llama").config, Vocabulary(), "en").text, scope)
+    torch.manual_seed(0)
+    model, ids = scope["Transformer"](), torch.tensor([[5, 6, 7]])
+    assert all(0.01 < x.std() < 0.04 for x in model.parameters())
+    scope["train_step"](model, ids[0], ids)
+    loss = torch.nn.functional.cross_entropy(model(ids)[0], ids[0])
+    expected = torch.autograd.grad(loss, model.norm.gamma)[0]
+    scope["train_step"](model, ids[0], ids)
+    assert torch.cosine_similarity(model.norm.gamma.grad, expected, dim=0) > 0.999
+    assert model.norm.gamma.grad.norm() <= 1.001 * expected.norm()  # clipped, and never summed
+
+
 def test_a_bare_encoder_fills_a_gap_among_ids(tmp_path, monkeypatch, capsys):
     model = small("tiny-bert")
     assert "token ids" in export(model, "python", tmp_path).note

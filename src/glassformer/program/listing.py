@@ -26,8 +26,8 @@ from tokenizers import Tokenizer
 from torch import nn"""
 _PAIRS = {"ENCODER_LAYERS": "depth", "DECODER_LAYERS": "depth", "START": "roles", "ENDS": "roles"}
 _MAKERS = {
-    "weight": "nn.Parameter(torch.empty(shape))",
-    "fixed": "nn.Buffer(torch.empty(shape))",
+    "weight": "nn.Parameter(0.02 * torch.randn(shape))",
+    "fixed": "nn.Buffer(torch.zeros(shape))",
 }
 
 
