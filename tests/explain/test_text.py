@@ -1,5 +1,7 @@
 """What the model is given to read, with and without a tokenizer of its own."""
 
+import re
+
 import numpy as np
 import pytest
 import torch
@@ -101,6 +103,9 @@ def test_tokens_that_share_a_character_are_named_for_it():
     config = PRESETS["tiny-gpt"].replace(vocab_size=257)
     trace = explain(Bundle(random_model(config), train_tokenizer(["a"], 257)), "a猫 \n")
     assert trace.example.inputs.names == ["a", "猫₁", "猫₂", "猫₃", "␣", "\\n"]
+    # Alone, as a guess is, each has the name that the tokenizing chapter gives it.
+    assert {name for name in trace.token_names.values() if re.fullmatch("<[89A-F].>", name)}
+    assert not any(re.fullmatch(r"#\d+", name) for name in trace.token_names.values())
 
 
 def test_the_seed_picks_the_weights():

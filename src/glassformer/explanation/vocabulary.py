@@ -49,12 +49,15 @@ class Words:
 
 
 def lone_names(tokenizer: Tokenizer, ids: Sequence[int]) -> list[str]:
-    pieces = tokenizer.pieces(ids)
-    for place, index in enumerate(ids):
+    def name(piece: str, index: int) -> str:
         # SentencePiece's decoders drop the space that a text opens with, and so a lone token's.
         if (token := tokenizer.backend.id_to_token(index) or "").startswith("▁"):
-            pieces[place] = token.replace("▁", " ")
-    return list(map(_visible, pieces, ids))
+            return _spelled_out(token.replace("▁", " "))
+        if _BROKEN in piece:
+            return name_of_bytes(tokenizer.bytes_of(index))
+        return _visible(piece, index)
+
+    return list(map(name, tokenizer.pieces(ids), ids))
 
 
 def running_names(tokenizer: Tokenizer, ids: Sequence[int]) -> list[str]:
@@ -82,7 +85,7 @@ def name_of_model(given: str) -> str:
 
 
 def name_of_bytes(content: bytes) -> str:
-    """For the pieces of a word. Bytes that are only a part of a character are in hex: <E78C>."""
+    """Bytes that are only a part of a character are in hex: <E78C>."""
 
     def in_hex(run: re.Match[str]) -> str:
         return f"<{run[0].encode(errors='surrogateescape').hex().upper()}>"
@@ -92,8 +95,8 @@ def name_of_bytes(content: bytes) -> str:
 
 
 def _visible(piece: str, index: int) -> str:
-    """A token with no whole text goes by its id."""
-    return f"#{index}" if not piece or _BROKEN in piece else _spelled_out(piece)
+    """A token with no text goes by its id."""
+    return _spelled_out(piece) if piece else f"#{index}"
 
 
 def _spelled_out(piece: str) -> str:

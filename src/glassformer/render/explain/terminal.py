@@ -33,24 +33,24 @@ def show_story(trace: Trace, language: Language, full: bool = False) -> None:
     The short story gives each step's gist, and leaves out the chapters that say least of this kind
     of model.
     """
-    story, has_encoder = narrate(trace, language, brief=not full), trace.config.has_encoder
+    story = narrate(trace, language, brief=not full)
+    tells_all = full or not trace.config.has_encoder
     _introduce(trace, story)
     show_tokenizing(trace, story, full)
     _forward(trace, story, full)
     _prediction(trace, story, MAX_ROWS if full else MAX_ROWS // 2)
     show_intervention(trace, story)
-    show_choosing(trace, story, full)
     if trace.layers_with("cross_weights") and (
         full or LessonNote("random_weights") not in trace.notes
     ):
         _attended(trace, story)
     if trace.routing():
         _experts(trace, story, full)
-    if full or not has_encoder:
-        if trace.lens:
-            _lens(trace, trace.lens, story)
-        if trace.decoding:
-            _chapter(story, "decoding")
+    if trace.lens and tells_all:
+        _lens(trace, trace.lens, story)
+    show_choosing(trace, story, full)
+    if trace.decoding and tells_all:
+        _chapter(story, "decoding")
     if "check" in story.passages:
         _chapter(story, "check")
         show_verdict(trace.check.verdict, story.labels[verdict_label(trace)], "bold")
