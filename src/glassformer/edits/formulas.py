@@ -65,13 +65,21 @@ def widen(tensor: Tensor) -> Tensor:
 def largest_gap(expected: Tensor, found: Tensor) -> float:
     if expected.shape != found.shape:
         return math.inf
+    if (gap := largest(expected - found)) < math.inf:
+        return gap
     gaps = torch.where(expected == found, 0.0, (expected - found).abs())  # −∞ matches −∞
     return float(gaps.nan_to_num(nan=math.inf, posinf=math.inf).max())
 
 
 def size_of(x: Tensor) -> float:
     """The largest magnitude, beside which a gap is rounding or not."""
-    return float(x.nan_to_num(neginf=0.0).abs().max())
+    return size if (size := largest(x)) < math.inf else largest(x.nan_to_num(neginf=0.0))
+
+
+def largest(x: Tensor) -> float:
+    """The largest magnitude, in one pass. NaN counts as infinite."""
+    least, most = map(float, x.aminmax())
+    return math.inf if math.isnan(least) else max(abs(least), abs(most))
 
 
 def _expert(node: ChosenExperts, weights: Mapping[str, Tensor], n: int, X: Tensor) -> Tensor:

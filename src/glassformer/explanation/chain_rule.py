@@ -1,6 +1,5 @@
 """Run the graph's backward code in 64 bits, with no autograd and none of the model's code."""
 
-import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -72,7 +71,12 @@ class ChainRule:
         given = {variable(symbol): x for symbol, x in {**operands, **own}.items()}
         found = run(node.backward_code, torch, given | {gradient_variable(node.symbol): dY})
         for symbol, weight in node.weights.items():
-            self.keep(weight.name, rows, found[gradient_variable(symbol)])
+            gradient = found[gradient_variable(symbol)]
+            if rows != _ALL:
+                self.keep(weight.name, rows, gradient)
+                continue
+            for part in self._slices(weight.name):
+                self.keep(weight.name, part, gradient[part])
         return found
 
     def _of_linear(
@@ -80,20 +84,21 @@ class ChainRule:
     ) -> dict[str, Tensor]:
         ((symbol, X),) = inputs.items()
         name, dX = gradient_variable(symbol), torch.zeros_like(X)
-        for rows in self._slices(node):
+        for rows in self._slices(node.matrix.name):
             dX += self._run(node, inputs, dY[..., rows], rows)[name]
         return {name: dX}
 
     def _of_lookup(self, node: Lookup, ids: Tensor, dY: Tensor) -> dict[str, Tensor]:
-        for rows in self._slices(node):
+        for rows in self._slices(node.weights["W"].name):
             if (reads := (rows.start <= ids) & (ids < rows.stop)).any():
                 self._run(node, {"ids": ids[reads][None] - rows.start}, dY[reads][None], rows)
             else:
                 self.keep(node.weights["W"].name, rows, dY.new_zeros(()))
         return {}
 
-    def _slices(self, node: Node) -> list[slice]:
-        matrix = self.weights[next(iter(node.weights.values())).name]
+    def _slices(self, name: str) -> list[slice]:
+        """Every use of a weight hands over the same rows at a time."""
+        matrix = self.weights[name]
         size = rows_at_once(matrix)
         return [slice(start, start + size) for start in range(0, len(matrix), size)]
 
@@ -102,8 +107,7 @@ class ChainRule:
     ) -> dict[str, Tensor]:
         experts = range(node.mixture.count)
         for idle in set(experts) - set(inputs["e"].flatten().tolist()):
-            for weight in node.weights.values():
-                self.keep(weight.name.format(idle), _ALL, dY.new_zeros(()))
+            self._of_expert(node, idle, inputs["X"][0, :0], dY[0, :0, 0])  # on no tokens
         functions = [partial(self._of_expert, node, n) for n in experts]
         return run(node.backward_code, torch, {**inputs, "dY": dY, "FFN_backward": functions})
 
@@ -115,12 +119,6 @@ class ChainRule:
             keep=lambda key, rows, gradient: self.keep(names[key], rows, gradient),
         )
         return expert.through(node.network, {INPUT: X}, {node.network[-1].name: dY})[INPUT]
-
-
-def largest(x: Tensor) -> float:
-    """The largest magnitude, in one pass. NaN counts as infinite."""
-    least, most = map(float, x.aminmax())
-    return math.inf if math.isnan(least) else max(-least, most)
 
 
 def relative_gap(gap: float, size: float, noise: float = 0.0) -> float:

@@ -11,10 +11,10 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 import torch
 from torch import Tensor, nn
 
-from glassformer.edits.formulas import size_of
+from glassformer.edits.formulas import largest, size_of
 from glassformer.edits.watching import in_graph_order
 from glassformer.explanation.capture import Captured
-from glassformer.explanation.chain_rule import ChainRule, largest, relative_gap
+from glassformer.explanation.chain_rule import ChainRule, relative_gap
 from glassformer.explanation.gradients import Difference, GradientCheck, GradientFinding
 from glassformer.explanation.marking import differs_backward
 from glassformer.explanation.outline import Outline
@@ -46,9 +46,9 @@ class GradientChecker:
         for name in order:
             self._find_formula(name, forward.verdict_on(name) == "passed")
         weights = WeightCheck(self.formulas, self._tensors_without_formula())
-        for name in self.formulas:
+        for name in reversed(self.formulas):  # so a tied table's few rows wait, and not the head's
             self._go_through(name, weights, labels)
-        for tensor, (users, gap, size) in weights.results():
+        for tensor, (users, gap, size) in weights.results.items():
             self._mark(users, gap, size, self.names[tensor])
         for name in self.captured:
             if name in self.tape.shares and name != "probabilities":  # which only the loss reads

@@ -12,9 +12,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from glassformer.edits.formulas import compute, largest_gap, size_of
+from glassformer.edits.formulas import compute, largest, largest_gap, size_of
 from glassformer.edits.watching import in_graph_order
-from glassformer.explanation.chain_rule import ChainRule, largest, relative_gap
+from glassformer.explanation.chain_rule import ChainRule, relative_gap
 from glassformer.explanation.matching import Assignment, Dimensions, Matching
 from glassformer.explanation.outline import Outline
 from glassformer.explanation.recording import ModuleCall, first_tensor, map_tensors

@@ -114,6 +114,8 @@ def run_backward(
             hooks.enter_context(node.register_prehook(partial(watcher.keep_totals, node)))
         for node in watcher.exits:
             hooks.enter_context(node.register_hook(partial(watcher.keep_shares, node)))
+        for node in watcher.feeding_shared_weights():
+            hooks.enter_context(node.register_hook(_without_views))
         loss.backward()
     totals = {name: watcher.totals.get(place.edge) for name, place in places.items()}
     totals |= watcher.split_namesakes()
@@ -126,6 +128,11 @@ def run_backward(
         for reader in frozenset().union(*by_readers):
             tape.sources[reader].add(source)
     return tape
+
+
+def _without_views(gradients: tuple[Tensor | None, ...], _: object) -> tuple[Tensor | None, ...]:
+    """Autograd adds to a gradient in place unless it is a view, which saves a tied table's size."""
+    return tuple(x if x is None else x.detach() for x in gradients)
 
 
 def _arranged(place: Place, gradient: Tensor | None) -> Tensor:
@@ -163,6 +170,12 @@ class _Watcher:
                 if edge in self.steps_at:
                     self.exits[node][index] = source = self._read_by(readers, self.steps_at[edge])
                     self.shares[source][frozenset(readers)] = None
+
+    def feeding_shared_weights(self) -> list[Any]:
+        shared = {
+            x for x, steps in self.readers.items() if hasattr(x, "variable") and len(steps) > 1
+        }
+        return [x for x in self.readers if any(y in shared for y, _ in x.next_functions)]
 
     def keep_totals(self, node: Any, gradients: tuple[Tensor | None, ...]) -> None:
         for index, gradient in enumerate(gradients):

@@ -1,13 +1,15 @@
 """Hold each weight's gradient to the backward formulas of the steps that use it."""
 
-from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Mapping
+from functools import reduce
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from glassformer.explanation.chain_rule import KeepRows, largest
+from glassformer.edits.formulas import largest
+from glassformer.explanation.chain_rule import KeepRows
 from glassformer.explanation.marking import Fit
 from glassformer.graph.node import Node
 
@@ -33,47 +35,44 @@ class _Result(NamedTuple):
 
 
 class WeightCheck:
-    """A shared weight's gradient is a sum. Each use takes its share off, to leave nothing."""
+    """A shared weight's gradient is a sum, so its rows wait until every use has given its share."""
 
     def __init__(self, formulas: Mapping[str, Formula], unknown: set[Tensor]) -> None:
-        self.formulas, self.unknown = formulas, unknown
-        tensors = (x for formula in formulas.values() for x in formula.tensors.values())
-        n_uses = Counter(x for x in tensors if x.requires_grad and x not in unknown)
-        self.shared = {tensor for tensor, n in n_uses.items() if n > 1}
-        self.rests = {
-            x: gradient_of(x).clone() if x in self.shared else gradient_of(x) for x in n_uses
+        self.formulas = formulas
+        layouts: dict[Tensor, list[tuple[int, ...]]] = defaultdict(list)
+        for formula in formulas.values():
+            for name, laid_out in formula.laid_out({}).items():
+                layouts[formula.tensors[name]].append((*laid_out.shape, *laid_out.stride()))
+        self.n_uses = {
+            tensor: len(uses)
+            for tensor, uses in layouts.items()
+            if tensor.requires_grad and tensor not in unknown and len(set(uses)) == 1
         }
-        self.found = dict.fromkeys(n_uses, _Result())
+        self.waiting: dict[tuple[Tensor, int], list[Tensor]] = defaultdict(list)
+        self.results: dict[Tensor, _Result] = defaultdict(_Result)
 
     def covers(self, step: str) -> bool:
         tensors = self.formulas[step].tensors.values()
-        return not any(x.requires_grad and x in self.unknown for x in tensors)
+        return all(tensor in self.n_uses for tensor in tensors if tensor.requires_grad)
 
     def taker(self, step: str) -> KeepRows:
         formula = self.formulas[step]
-        rests = formula.laid_out(self.rests)
+        checked = (x for x in formula.tensors.values() if x in self.n_uses)
+        gradients = formula.laid_out({tensor: gradient_of(tensor) for tensor in checked})
 
         def take(name: str, rows: slice, share: Tensor) -> None:
-            if (tensor := formula.tensors[name]) not in self.rests:
+            if (tensor := formula.tensors[name]) not in self.n_uses:
                 return
-            (users, gap, size), rest = self.found[tensor], rests[name][rows]
-            share = share.to(rest)  # it is worked out, so fewer bits now save half of the time
-            if tensor in self.shared:
-                rest -= share
-            else:
-                gap = max(gap, largest(rest - share))
-            self.found[tensor] = _Result(users | {step}, gap, max(size, largest(share)))
+            users, gap, size = self.results[tensor]
+            shares = self.waiting[tensor, rows.start]
+            shares.append(share.float())  # it is worked out, and fewer bits now halve the time
+            size = max(size, largest(shares[-1]))
+            if len(shares) == self.n_uses[tensor]:
+                gap = max(gap, largest(reduce(torch.sub, shares, gradients[name][rows].cpu())))
+                shares.clear()
+            self.results[tensor] = _Result(users | {step}, gap, size)
 
         return take
-
-    def results(self) -> Iterator[tuple[Tensor, _Result]]:
-        for tensor, result in self.found.items():
-            if result.users:
-                is_shared = tensor in self.shared
-                yield (
-                    tensor,
-                    result._replace(gap=largest(self.rests[tensor])) if is_shared else result,
-                )
 
 
 def gradient_of(weight: Tensor) -> Tensor:

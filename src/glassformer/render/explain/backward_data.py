@@ -26,7 +26,9 @@ def backward_data(trace: Trace, packer: Packer) -> dict[str, Any] | None:
         "verdict": check.verdict,
         "verdicts": {name: check.verdict_on(name) for name in check.names},
         # As text, since JSON has no infinity.
-        "differences": {name: f"{x.relative:.1e}" for name, x in check.differences.items()},
+        "differences": {
+            x: f"{check.differences[x].relative:.1e}" for x in check.names if x in check.differences
+        },
     }
 
 
