@@ -9,6 +9,7 @@ import pytest
 
 from glassformer import UserError, compare
 from glassformer.comparison.statistics import critical_t, difference
+from glassformer.training.folder import RunFolder
 
 RELEASED = Path(__file__).parents[1] / "formats" / "1" / "language-model"
 
@@ -57,6 +58,29 @@ def test_a_difference_is_judged_against_the_spread(run, cli, tmp_path):
     assert record["groups"][1]["margin"] == pytest.approx(3.961 * 0.02 * math.sqrt(2 / 3), 1e-3)
     assert "No clear winner" in cli("compare", tmp_path).out
     assert "分不出胜负" in cli("compare", tmp_path, "--lang", "zh").out
+
+
+def test_a_small_gap_that_every_seed_repeats_is_told(run, tmp_path):
+    for seed, luck, gap in (0, 1.5, 0.010), (1, 1.6, 0.011), (2, 1.7, 0.012):
+        run(luck, seed, name=f"pre{seed}", norm_placement="pre")
+        run(luck + gap, seed, name=f"post{2 - seed}", norm_placement="post")
+    found = compare(tmp_path)
+    post = found.to_dict()["groups"][1]
+    assert post["within_spread"]
+    assert post["paired_margin"] == pytest.approx(4.303 * 0.001 / math.sqrt(3), 1e-3)
+    assert "steady (0.0085 to 0.0135" in " ".join(repr(found).split())
+    run(1.6, 3, norm_placement="post")
+    assert "steady" not in repr(compare(tmp_path))
+
+
+def test_a_group_is_not_named_as_one_run_nor_as_all_when_some_are_missing(run, tmp_path):
+    seeds = [run(1.5 + seed / 10, seed, name=f"rate=1,seed={seed}") for seed in (0, 1)]
+    assert "all runs" in repr(compare(seeds))
+    assert "Welch" not in repr(compare(seeds))
+    RunFolder(tmp_path).write_members({x.name: None for x in seeds} | {"rate=9,seed=0": 5})
+    told = repr(compare(tmp_path.glob("*")))  # as a shell's * does, with runs.json
+    assert "rate=1,seed=* " in told
+    assert "rate=9,seed=0 diverged" in told
 
 
 def test_one_seed_cannot_tell_and_a_confound_is_named(run):

@@ -60,7 +60,7 @@ def test_only_what_is_named_changes_and_the_data_is_tokenized_once(
     assert "<svg" in (out / "compare.html").read_text(encoding="utf-8")
 
     changes = {"norm_placement": "post", "optimizer": "adamw"}
-    alone = {"recipe": folders[2] / "recipe.json", "seed": 1, "progress": False}
+    alone = {"recipe": folders[2], "seed": 1, "progress": False}
     again = train(book, out=tmp_path / "again", changes=changes, **alone)
     assert recipe_of(again.folder) == expected
     assert weights([again]) == [(folders[1] / "model.safetensors").read_bytes()]
@@ -92,7 +92,10 @@ def test_a_stopped_set_resumes_to_the_same_results(book, vary, tmp_path):
 def test_a_run_that_diverges_loses_no_other_and_a_new_set_leaves_no_old_run(table, vary, tmp_path):
     result = vary({"rate": [1e30, 0.01]}, pairs=table, changes={"optimizer": "sgd"})
     assert [run.recipe.tuning.rate for run in result.runs] == [0.01]
-    assert "rate=1e+30 diverged at step" in repr(result)
+    assert "rate=1e+30 diverged at step" in repr(glassformer.compare(result))
+    for wrong, message in (result.folder, "not a model folder"), (tmp_path / "typo", "no folder"):
+        with pytest.raises(UserError, match=message):
+            glassformer.snapshots(wrong)
     result = vary({"vocab_size": [260, 300]}, pairs=table, overwrite=True)
     assert result.differences == [{"vocab_size": 260}, {"vocab_size": 300}]
     assert len(result.rankings) == 1  # other tokens, but the same held-out sentences
@@ -136,6 +139,7 @@ def patch_class(monkeypatch, model):
     [
         ({"norm_placment": ["pre", "post"]}, {}, "Did you mean 'norm_placement'"),
         ({"seed": [1]}, {}, "two values"),
+        ({"epochs": [1, 2]}, {}, "cannot be varied"),
         ({"seed": [0, 1]}, {"seed": 2}, "given twice"),
         ({("d_ff", "seed"): [(8, 0), (16,)]}, {}, "needs 2 parts"),
         ({"steps": [1, 2]}, {}, "leave out"),

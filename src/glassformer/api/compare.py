@@ -1,5 +1,6 @@
 """Put finished runs side by side: what differs, what they cost, and which differences are real."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -73,19 +74,26 @@ class Comparison(Findings):
             return page.fragment(self)
 
 
-def compare(
-    *runs: File | Trained | list[File] | list[Trained], lang: str | None = None
-) -> Comparison:
-    """Each is what `train` returned, the folder that it left, or a folder that holds several."""
+_Runs = File | Trained | Comparison
+
+
+def compare(*runs: _Runs | Iterable[_Runs], lang: str | None = None) -> Comparison:
+    """Each is what `train` or `vary` returned, or a folder that holds one run or several."""
     with speaking(lang) as language:
-        each = [x for run in runs for x in (run if isinstance(run, list | tuple) else [run])]
-        paths = [x.folder if isinstance(x, Trained) else Path(x).expanduser() for x in each]
-        found, missing = find_runs(paths)
+        found, missing = find_runs(_folders(runs))
         if not found:
             raise UserError(
                 Phrase("None of these runs has a result. Name a finished one, or resume them.")
             )
         return Comparison(found, missing, language)
+
+
+def _folders(given: _Runs | Iterable[Any]) -> list[Path]:
+    if isinstance(given, Trained | Comparison):  # of comparisons, a set has a folder of its own
+        return [given.folder] if hasattr(given, "folder") else [run.folder for run in given.runs]
+    if isinstance(given, File):
+        return [Path(given).expanduser()]
+    return [folder for each in given for folder in _folders(each)]
 
 
 def _run(run: Run, differs: dict[str, Any]) -> dict[str, Any]:
@@ -105,7 +113,7 @@ def _run(run: Run, differs: dict[str, Any]) -> dict[str, Any]:
 
 
 def _group(group: Group, contrast: Contrast | None) -> dict[str, Any]:
-    gap = contrast.gap if contrast else None
+    gap, paired = (contrast.gap, contrast.paired_gap) if contrast else (None, None)
     return {
         "settings": group.settings,
         "folders": [str(run.folder) for run in group.runs],
@@ -114,6 +122,7 @@ def _group(group: Group, contrast: Contrast | None) -> dict[str, Any]:
         "spread": group.spread,
         "behind_by": abs(group.mean - contrast.best.mean) if contrast else None,
         "margin": gap.margin if gap else None,
+        "paired_margin": paired.margin if paired else None,
         "within_spread": not gap.is_clear if gap else None,
     }
 

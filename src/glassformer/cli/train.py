@@ -193,7 +193,7 @@ def _parse_values(given: list[str]) -> dict[tuple[str, ...], list[Any]]:
 
     values: dict[tuple[str, ...], list[Any]] = {}
     for each in given:
-        names, equals, listed = each.partition("=")
+        names, equals, listed = each.replace("\N{FULLWIDTH COMMA}", ",").partition("=")
         rows = [_split(row, ":", names.count(":")) for row in _split(listed, ",", len(listed))]
         if not equals or not all(text.strip() for row in rows for text in row):
             raise UserError(

@@ -10,7 +10,7 @@ from statistics import fmean, stdev
 from typing import Any, NamedTuple, TypeVar
 
 from glassformer.comparison.runs import Missing, Run
-from glassformer.comparison.statistics import Estimate, PowerLaw, difference, power_law
+from glassformer.comparison.statistics import Estimate, PowerLaw, difference, mean_of, power_law
 
 CONFIDENCE = 0.95
 _SIZES = {"d_model", "d_ff", "n_layers", "n_heads", "n_kv_heads", "head_dim", "n_encoder_layers"}
@@ -28,10 +28,14 @@ class Group:
     runs: tuple[Run, ...]
 
     @property
-    def scores(self) -> list[float]:
-        """One for each seed, since a run that is repeated says nothing new about the spread."""
+    def by_seed(self) -> dict[int, float]:
+        """One score each, since a run that is repeated says nothing new about the spread."""
         seeds = _grouped(self.runs, lambda run: run.recipe.feed.seed)
-        return [fmean(run.score for run in same) for same in seeds]
+        return {same[0].recipe.feed.seed: fmean(run.score for run in same) for same in seeds}
+
+    @property
+    def scores(self) -> list[float]:
+        return list(self.by_seed.values())
 
     @property
     def mean(self) -> float:
@@ -58,7 +62,8 @@ class Group:
 class Contrast(NamedTuple):
     best: Group
     other: Group
-    gap: Estimate | None  # by which the other is worse; unknown if either has one seed
+    gap: Estimate | None = None  # by which the other is worse; unknown if either has one seed
+    paired_gap: Estimate | None = None  # the same, seed for seed, if both have the same seeds
 
 
 class Scaling(NamedTuple):
@@ -114,13 +119,7 @@ class Findings:
         found = []
         for best, *others in (ranking for ranking in self.rankings if ranking[0].scored_on):
             n_pairs = len(others) * (len(others) + 1) // 2
-            for other in others:
-                sides = (best, other) if best.has_win_rate else (other, best)
-                gap = None
-                if best.spread is not None and other.spread is not None:
-                    confidence = 1 - (1 - CONFIDENCE) / n_pairs
-                    gap = difference(sides[0].scores, sides[1].scores, confidence)
-                found.append(Contrast(best, other, gap))
+            found += [_contrast(best, other, 1 - (1 - CONFIDENCE) / n_pairs) for other in others]
         return found
 
     @cached_property
@@ -139,6 +138,16 @@ class Findings:
                 series = _grouped(groups, lambda x: json.dumps(_without(x.settings, _SIZES)))
                 found += [*filter(None, map(_scaling, series))] or filter(None, [_scaling(groups)])
         return found
+
+
+def _contrast(best: Group, other: Group, confidence: float) -> Contrast:
+    if best.spread is None or other.spread is None:
+        return Contrast(best, other)
+    high, low = (best, other) if best.has_win_rate else (other, best)
+    paired = None
+    if high.by_seed.keys() == low.by_seed.keys():  # a seed's luck is then in both, and cancels
+        paired = mean_of([x - low.by_seed[seed] for seed, x in high.by_seed.items()], confidence)
+    return Contrast(best, other, difference(high.scores, low.scores, confidence), paired)
 
 
 def _scaling(groups: Sequence[Group]) -> Scaling | None:

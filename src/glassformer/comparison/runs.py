@@ -66,6 +66,10 @@ def find_runs(paths: Sequence[Path]) -> tuple[list[Run], list[Missing]]:
 
 
 def _runs_in(folder: RunFolder) -> Iterator[Run | Missing]:
+    parent = RunFolder(folder.path.parent)
+    # A folder's own files stand for it, since a shell's `set/*` names them too.
+    if folder.path in (parent.members_file, parent.page_file, parent.recipe_file):
+        folder = parent if folder.path.is_file() else folder
     if not folder.path.is_dir():
         raise UserError(Phrase("There is no folder {path}.", path=folder.path))
     if own := _run_in(folder):

@@ -53,6 +53,11 @@ def difference(a: Sequence[float], b: Sequence[float], confidence: float) -> Est
     return Estimate(fmean(a) - fmean(b), critical_t(freedom, confidence) * math.sqrt(total))
 
 
+def mean_of(values: Sequence[float], confidence: float) -> Estimate:
+    error = math.sqrt(variance(values) / len(values))
+    return Estimate(fmean(values), critical_t(len(values) - 1, confidence) * error)
+
+
 def power_law(points: Sequence[tuple[float, float]], confidence: float) -> PowerLaw:
     """The least-squares line through the logarithms. Two points leave no room to judge it by."""
     xs, ys = ([math.log(point[axis]) for point in points] for axis in (0, 1))

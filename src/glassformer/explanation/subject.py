@@ -26,7 +26,7 @@ from glassformer.phrases import Phrase
 from glassformer.store.bundle import Bundle
 from glassformer.store.load import load
 from glassformer.store.locate import locate
-from glassformer.store.snapshots import Snapshot, snapshots
+from glassformer.store.snapshots import Snapshot, snapshots_in
 
 AnyModule = TypeVar("AnyModule", bound=nn.Module)
 
@@ -123,7 +123,7 @@ def open_subject(
         if location.has_weights:
             _admit_weights(name, config, changes, device, FORWARD_BYTES)
             bundle = load(model, device, torch.float32, edit)
-            task, kept = task_of(location.values), snapshots(model)
+            task, kept = task_of(location.values), snapshots_in(model)
             return LessonModel(name, bundle.model, bundle, task=task, snapshots=kept, edit=edit)
     changed = config.replace(**changes)
     subject = replace(_with_random_weights(name, changed, device), idle=_idle(config, changed))

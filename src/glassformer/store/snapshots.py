@@ -66,6 +66,13 @@ class Snapshot:
 
 def snapshots(folder: str | Path) -> list[Snapshot]:
     """Those that `train` kept in a model's folder, from the untrained model to the last step."""
+    if not (path := Path(folder).expanduser()).is_dir():
+        raise UserError("There is no folder {path}.", path=path)
+    locate_trained(path)  # which refuses a set of runs, and names one of them
+    return snapshots_in(path)
+
+
+def snapshots_in(folder: str | Path) -> list[Snapshot]:
     files = (Path(folder).expanduser() / "snapshots").glob(_NAME.format("[0-9]" * 10))
     return [Snapshot(int(path.stem.removeprefix("step-")), path) for path in sorted(files)]
 

@@ -47,6 +47,12 @@ class Grid:
         if not (isinstance(values, Mapping) and values):
             raise UserError("The first argument says what to vary, as dict(seed=[0, 1]) does.")
         grid = cls([_axis(keys, each) for keys, each in values.items()])
+        if flags := [key for key in grid.keys if key in ("model", "from", "minutes", "epochs")]:
+            raise UserError(
+                "--{flag} cannot be varied. Vary settings, steps or an edit, or train each run "
+                "alone and `compare` their folders.",
+                flag=flags[0],
+            )
         Overrides({key: None for key in grid.keys if key not in ("edit", "steps")})
         if twice := [key for key in grid.keys if grid.keys.count(key) > 1]:
             raise varied_twice(twice[0])
@@ -99,7 +105,10 @@ class Grid:
 
 
 def varied_twice(key: str) -> UserError:
-    return UserError("{key} is given twice. Give all of its values in one --vary.", key=key)
+    return UserError(
+        "{key} is given twice. Give all of its values in one --vary, and set it nowhere else.",
+        key=key,
+    )
 
 
 def describe(settings: Mapping[str, Any]) -> str:
@@ -113,7 +122,9 @@ def _axis(keys: Any, values: Any) -> Axis:
     rows = [x if len(names) > 1 else [x] for x in (values if is_listed else [values])]
     if len(rows) < 2:
         raise UserError(
-            "Varying {key} takes two values or more. For one, use --set.", key=":".join(names)
+            "Varying {key} takes two values or more, as in --vary seed=0,1,2, or in Python a list. "
+            "For one, use --set.",
+            key=":".join(names),
         )
     for row in rows:
         if not isinstance(row, list | tuple) or len(row) != len(names):

@@ -224,7 +224,10 @@ def read_plan(folder: RunFolder) -> RunPlan:
 
 
 def read_recipe(path: str | None) -> Recipe | None:
-    return read_settings(Recipe, Path(path), "recipe") if path else None
+    if not path:
+        return None
+    file = RunFolder(Path(path)).recipe_file if Path(path).is_dir() else Path(path)
+    return read_settings(Recipe, file, "recipe")
 
 
 def open_companions(

@@ -8,7 +8,7 @@ from torch import Tensor
 from glassformer.errors import UserError
 from glassformer.phrases import Phrase
 from glassformer.store.files import replacing
-from glassformer.store.snapshots import Snapshot, snapshots
+from glassformer.store.snapshots import Snapshot, snapshots_in
 from glassformer.store.tensors import write_weights
 from glassformer.training.folder import RunFolder, link_or_copy
 
@@ -29,7 +29,7 @@ class Snapshots:
     def describe(self, tensors: dict[str, Tensor]) -> str:
         """Their size. A run that would fill the disk is refused before its first step."""
         each = sum(tensor.nbytes for tensor in tensors.values())
-        needed = each * (self._count - len(snapshots(self._folder.state)))
+        needed = each * (self._count - len(snapshots_in(self._folder.state)))
         if needed > (free := shutil.disk_usage(self._folder.path).free):
             raise UserError(
                 Phrase(
@@ -48,10 +48,10 @@ class Snapshots:
 
     def go_back_to(self, step: int) -> None:
         """A run that was killed may have taken some after its last checkpoint."""
-        for snapshot in snapshots(self._folder.state):
+        for snapshot in snapshots_in(self._folder.state):
             if snapshot.step > step or not step:
                 snapshot.path.unlink()
-        self._n_taken = len(snapshots(self._folder.state))
+        self._n_taken = len(snapshots_in(self._folder.state))
 
     def is_due(self, step: int, steps: int) -> bool:
         """The last step may move, so each one's place is worked out when its turn has come."""
@@ -68,7 +68,7 @@ class Snapshots:
 
 def remove_snapshots(folder: RunFolder) -> None:
     """Those of a model that is being replaced."""
-    for snapshot in snapshots(folder.path):
+    for snapshot in snapshots_in(folder.path):
         snapshot.path.unlink()
         with suppress(OSError):  # it goes with the last one, unless the user keeps more there
             snapshot.path.parent.rmdir()
@@ -76,5 +76,5 @@ def remove_snapshots(folder: RunFolder) -> None:
 
 def publish_snapshots(folder: RunFolder) -> None:
     """They also stay where they are, for a run that is killed before it has ended."""
-    for snapshot in snapshots(folder.state):
+    for snapshot in snapshots_in(folder.state):
         link_or_copy(snapshot.path, Snapshot.at(snapshot.step, folder.path).path)

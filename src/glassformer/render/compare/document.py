@@ -1,6 +1,9 @@
 """A comparison as tables and sentences, for any medium."""
 
+import re
 from collections.abc import Iterator, Sequence
+from itertools import count
+from pathlib import Path
 from statistics import fmean
 from string import ascii_uppercase
 from typing import Any
@@ -17,14 +20,23 @@ _MOST_SIDE_BY_SIDE = 4  # groups
 
 def names_of(findings: Findings) -> dict[Group, str]:
     groups = findings.groups
-    if len(groups) == 1 and len(groups[0].runs) > 1:
+    if len(groups) == 1 and len(groups[0].runs) > 1 and not findings.missing:
         return {groups[0]: say("all runs")}
     names = [spell_settings(group.settings) for group in groups]
     if not 0 < len(groups[0].settings) <= _MOST_IN_A_NAME or len(set(names)) < len(names):
-        folders = [group.runs[0].folder.absolute() for group in groups]
+        folders = list(map(_folder_of, groups))
         is_clear = len({folder.name for folder in folders}) == len(folders)
         names = [folder.name if is_clear else str(folder) for folder in folders]
     return dict(zip(groups, (" ".join(printable(name).split()) for name in names), strict=True))
+
+
+def _folder_of(group: Group) -> Path:
+    """Its first run's, marked if it stands for more than that run."""
+    folder, n_more = group.runs[0].folder.absolute(), len(group.runs) - 1
+    names = {re.sub(r"\bseed=\d+", "seed=*", run.folder.absolute().name) for run in group.runs}
+    if not n_more:
+        return folder
+    return folder.parent / (names.pop() if len(names) == 1 else f"{folder.name} +{n_more}")
 
 
 def score_name(findings: Findings) -> str:
@@ -32,10 +44,10 @@ def score_name(findings: Findings) -> str:
     return " / ".join(dict.fromkeys(kinds))
 
 
-def in_short(count: float) -> str:
+def in_short(number: float) -> str:
     """As 1.25M."""
-    power = sum(count >= 999.5 * 1000**power for power in range(7))
-    return f"{count / 1000**power:.3g}{' kMGTPEZ'[power]}".strip()
+    power = sum(number >= 999.5 * 1000**power for power in range(7))
+    return f"{number / 1000**power:.3g}{' kMGTPEZ'[power]}".strip()
 
 
 def summary(findings: Findings) -> list[Block]:
@@ -56,7 +68,8 @@ def conclusions(findings: Findings) -> Iterator[Line | str]:
         yield say(
             "They were scored on different held-out data, and only those with the same letter "
             "compare. Either their files differ, or a short run scored only a part "
-            "(validation_tokens). To rank them, run `glassformer eval` on one file with each."
+            "(validation_tokens). To rank them, run `glassformer eval` with each, on one file "
+            "that none was trained on."
         )
     if len(findings.groups) > 1 and any(not group.scored_on for group in findings.groups):
         yield say(
@@ -66,10 +79,12 @@ def conclusions(findings: Findings) -> Iterator[Line | str]:
     for ranking in findings.rankings:
         yield from _verdict([x for x in findings.contrasts if x.best is ranking[0]], names)
     if any(group.spread is not None for group in findings.groups):
+        yield say("± is the standard deviation over the seeds.")
+    if any(contrast.gap for contrast in findings.contrasts):
         yield say(
-            "± is the standard deviation over the seeds. The range of a difference is Welch's 95% "
-            "interval, which few seeds and many comparisons widen. If it includes zero, the "
-            "difference counts as within the spread: it may be real, but these runs do not show it."
+            "The range of a difference is Welch's 95% interval, which few seeds and many "
+            "comparisons widen. If it includes zero, the difference counts as within the spread, "
+            "though it may still be real."
         )
     explained = {key for x in findings.scalings if not x.also_differs for key in _keys(x)}
     if confounded := [key for key in findings.confounded if key not in explained]:
@@ -106,8 +121,9 @@ def _scores(findings: Findings, names: dict[Group, str]) -> Table:
     heading = ["", score_name(findings), say("Seeds"), say("Parameters"), say("Tokens"), "FLOPs"]
     heading += [say("Seconds"), *([say("Held out")] if is_mixed else [])]
     rows = [Row(heading, tone="heading")]
-    for index, ranking in enumerate(findings.rankings):
-        letter = ascii_uppercase[index % 26] * (1 + index // 26) if ranking[0].scored_on else "?"
+    letters = (letter * length for length in count(1) for letter in ascii_uppercase)
+    for ranking in findings.rankings:
+        letter = next(letters) if ranking[0].scored_on else "?"
         for group in ranking:
             _, tokens, flops, seconds = zip(*(run.spent for run in group.runs), strict=True)
             spread = "" if group.spread is None else f" ± {group.spread:.4f}"
@@ -152,7 +168,7 @@ def _verdict(contrasts: Sequence[Contrast], names: dict[Group, str]) -> Iterator
             say("{best} is ahead, but one seed cannot tell whether that is chance.", best=best),
             "total",
         )
-    for _, other, gap in contrasts:
+    for _, other, gap, paired in contrasts:
         if gap:
             yield say(
                 "{other} is behind by {gap:.4f} ({low:.4f} to {high:.4f}): {judgement}.",
@@ -163,6 +179,13 @@ def _verdict(contrasts: Sequence[Contrast], names: dict[Group, str]) -> Iterator
                 judgement=Phrase("beyond the spread")
                 if gap.is_clear
                 else Phrase("within the spread"),
+            )
+        if gap and paired and paired.is_clear and not gap.is_clear:
+            yield say(
+                "Seed for seed, though, that gap is steady ({low:.4f} to {high:.4f}, by a paired "
+                "t-interval), so it is small but probably real.",
+                low=paired.value - paired.margin,
+                high=paired.value + paired.margin,
             )
     if None in gaps:
         yield say("To measure the spread, train with --vary seed=0,1,2.")
