@@ -9,6 +9,7 @@ from string import ascii_uppercase
 from typing import Any
 
 from glassformer.comparison.findings import Contrast, Findings, Group, Scaling
+from glassformer.comparison.statistics import Estimate
 from glassformer.phrases import Joined, Phrase, say
 from glassformer.render.cost.document import Block, Line, Row, Table
 from glassformer.render.terminal import printable
@@ -170,25 +171,27 @@ def _verdict(contrasts: Sequence[Contrast], names: dict[Group, str]) -> Iterator
         )
     for _, other, gap, paired in contrasts:
         if gap:
-            yield say(
-                "{other} is behind by {gap:.4f} ({low:.4f} to {high:.4f}): {judgement}.",
-                other=names[other],
-                gap=gap.value,
-                low=gap.value - gap.margin,
-                high=gap.value + gap.margin,
-                judgement=Phrase("beyond the spread")
-                if gap.is_clear
-                else Phrase("within the spread"),
-            )
-        if gap and paired and paired.is_clear and not gap.is_clear:
-            yield say(
-                "Seed for seed, though, that gap is steady ({low:.4f} to {high:.4f}, by a paired "
-                "t-interval), so it is small but probably real.",
-                low=paired.value - paired.margin,
-                high=paired.value + paired.margin,
-            )
+            yield " ".join(_behind(names[other], gap, paired))
     if None in gaps:
         yield say("To measure the spread, train with --vary seed=0,1,2.")
+
+
+def _behind(other: str, gap: Estimate, paired: Estimate | None) -> Iterator[str]:
+    yield say(
+        "{other} is behind by {gap:.4f} ({low:.4f} to {high:.4f}): {judgement}.",
+        other=other,
+        gap=gap.value,
+        low=gap.value - gap.margin,
+        high=gap.value + gap.margin,
+        judgement=Phrase("beyond the spread") if gap.is_clear else Phrase("within the spread"),
+    )
+    if paired and paired.is_clear and not gap.is_clear:
+        yield say(
+            "Seed for seed, though, that gap is steady ({low:.4f} to {high:.4f}, by a paired "
+            "t-interval), so it is small but probably real.",
+            low=paired.value - paired.margin,
+            high=paired.value + paired.margin,
+        )
 
 
 def _keys(scaling: Scaling) -> list[str]:
