@@ -51,7 +51,7 @@ class Packer:
             value = value[:, self._trace.columns]
         shown = _corner(value, self._shown_shape(step, self.crop))
         if _is_causal(step) and not np.triu(shown, 1).any():
-            lower = shown[..., np.tri(*shown.shape[-2:], dtype=bool)]
+            lower = shown[..., np.tri(shown.shape[-2], shown.shape[-1]) > 0]
             return drawn | pack(lower, self.exact) | {"shape": shown.shape, "isTriangle": True}
         return drawn | pack(shown, self.exact or are_ids)
 
