@@ -12,7 +12,7 @@ from glassformer.explanation.gradients import Backward, kind_of
 from glassformer.explanation.narration import Story
 from glassformer.explanation.records import Array, Step, Trace
 from glassformer.render.explain import screen
-from glassformer.render.explain.steps import show_values, show_verdict
+from glassformer.render.explain.steps import HEAD_AXES, show_values, show_verdict
 from glassformer.render.terminal import printable
 
 MAIN_KINDS = ("loss", "linear", "residual", "weights", "lookup")
@@ -128,6 +128,8 @@ def _show_in_full(
     for symbol, weight in back.weights.items():
         norms[f"d{symbol}" if symbol in step.weights else symbol] = weight.norm
     rows = [[what, labels["back_norm"].format(norm=f"{x:.3g}")] for what, x in norms.items()]
+    if step.axes[1] in HEAD_AXES and step.shape[1] > 1:
+        screen.caption([labels["all_heads"].format(n=step.shape[1])])
     screen.table(rows)
 
 

@@ -4,12 +4,13 @@ const SMALL = { height: 10 };
 
 const tokenName = (id) => data.names[id] ?? data.labels.names[data.labels.ids.indexOf(id)];
 const backOf = (step) => data.backward.steps[step.name];
-const placeOf = (step) => `${placeName(step.stack, step.layer ?? step.part)} · ${told(step).title}`;
 
 /** A step's title, with its place if that is not the current step's. */
 function titleFrom(step) {
-  const current = currentStep();
-  return step.stack === current.stack && step.layer === current.layer ? told(step).title : placeOf(step);
+  const [current, { title }] = [currentStep(), told(step)];
+  const place = placeName(step.stack, step.layer ?? step.part);
+  const isNear = step.stack === current.stack && step.layer === current.layer;
+  return isNear ? title : place.endsWith(title) ? place : `${place} · ${title}`;
 }
 
 // Operands. One that a step hands on also has a `key`, by which the reader chooses it.
@@ -67,7 +68,7 @@ function unitOf(numbers) {
   const largest = numbers.map(Math.abs).filter(Number.isFinite).reduce((a, b) => Math.max(a, b), 0);
   const power = Math.floor(Math.log10(largest || 1));
   const raised = String(power).replace(/./g, (digit) => "⁰¹²³⁴⁵⁶⁷⁸⁹"[digit] ?? "⁻");
-  return { size: 10 ** power, name: power !== 0 && `10${raised}` };
+  return { largest, size: 10 ** power, name: power !== 0 && `10${raised}` };
 }
 
 const inUnits = (map, unitAt) => ({
@@ -79,7 +80,9 @@ const inUnits = (map, unitAt) => ({
 function gradientFigure(operand, extras) {
   const unit = unitOf(cellsOf(operand.map).map((cell) => operand.map.at(...cell)));
   const source = [operand.source, unit.name && say("back_unit", { unit: unit.name })].filter(Boolean).join(" · ");
-  return operandFigure({ ...operand, source, map: inUnits(operand.map, () => unit) }, extras);
+  // Often a few cells hold all of a gradient, so the scale always reaches the largest.
+  const map = { ...inUnits(operand.map, () => unit), leastLimit: unit.largest / unit.size };
+  return operandFigure({ ...operand, source, map }, extras);
 }
 
 // The chosen number
