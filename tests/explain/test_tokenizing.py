@@ -164,6 +164,8 @@ def test_what_is_unusual_is_said(walkthrough):
         return next(replayed(tokenizer, text).passages(walkthrough))[1]
 
     assert "tokenizing_dropped" in said(KINDS["lacks bytes"](), "cat 😀")
+    assert "tokenizing_unknown" in said(KINDS["word piece"](), "cat 😀")
+    assert "tokenizing_unknown" not in said(KINDS["word piece"](), "the cat")
     assert "tokenizing_whole" in said(KINDS["ignore_merges"](), "the cat")
     assert said(KINDS["ours"](), "cat " * 200)[1:] == ["tokenizing_cut", "replay_agrees"]
     assert said(bpe(pre_tokenizers.ByteLevel(), dropout=1.0), "the cat")[-1] == "replay_differs"

@@ -150,7 +150,7 @@ def test_a_student_can_train_the_program_from_random_weights():
     exec(write_program(small("tiny-llama").config, Vocabulary(), "en").text, scope)
     torch.manual_seed(0)
     model, ids = scope["Transformer"](), torch.tensor([[5, 6, 7]])
-    assert all(0.01 < x.std() < 0.04 for x in model.parameters())
+    assert all(0.01 < x.std() < 0.04 if x.ndim > 1 else (x == 1).all() for x in model.parameters())
     scope["train_step"](model, ids[0], ids)
     loss = torch.nn.functional.cross_entropy(model(ids)[0], ids[0])
     expected = torch.autograd.grad(loss, model.norm.gamma)[0]

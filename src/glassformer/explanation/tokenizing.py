@@ -53,6 +53,7 @@ class Tokenizing:
     is_byte_level: bool = False
     normalised: str | None = None  # the text after the tokenizer's normaliser, if that changed it
     n_dropped: int = 0
+    n_unknown: int = 0
     agrees: bool = True  # whether the replay gave the tokenizer's ids. If not, `words` are those
 
     @property
@@ -66,11 +67,13 @@ class Tokenizing:
             f"tokenizing_{method or 'made'}": True,
             "tokenizing_whole": "whole" in shortcuts,
             "tokenizing_dropped": self.n_dropped,
+            "tokenizing_unknown": self.n_unknown,
             "tokenizing_cut": len(self.ids) < self.n_tokens,
             "replay_agrees": self.method and self.agrees,
             "replay_differs": not self.agrees,
         }
-        facts = {"shown": len(self.ids), "whole": self.n_tokens, "dropped": self.n_dropped}
+        facts = {"shown": len(self.ids), "whole": self.n_tokens}
+        facts |= {"dropped": self.n_dropped, "unknown": self.n_unknown}
         yield "tokenizing", [key for key, holds in said.items() if holds], facts
         n_characters, n_whole, _, rounds = self.learning
         said = {
@@ -119,6 +122,7 @@ def tokenize_slowly(bundle: "Bundle | None", example: "Example", limit: int) -> 
     real, frame = tokenizer.encode_sources([text, ""], markup=True)
     replay = replay_of(tokenizer)
     words = list(replay.words(text, limit - len(frame)))
+    unknown = replay.model.get("unk_token")
     found = Tokenizing(
         replay.method,
         words,
@@ -127,6 +131,7 @@ def tokenize_slowly(bundle: "Bundle | None", example: "Example", limit: int) -> 
         replay.is_byte_level,
         _normalised(replay, text),
         replay.n_dropped,
+        real.count(replay.id_of(unknown)) if unknown else 0,
     )
     is_whole = len(found.ids) + len(frame) == len(real)
     around = [replay.lone(index, "frame") for index in frame]

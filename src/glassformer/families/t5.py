@@ -6,6 +6,7 @@ from glassformer.families.family import Family
 from glassformer.families.settings import Activation, Custom, Ignored, Only, Same, Values
 from glassformer.families.source import Source
 from glassformer.families.weights import Rule, within
+from glassformer.phrases import Phrase
 
 
 def _read_the_rest(source: Source, ours: Values) -> Values:
@@ -84,5 +85,5 @@ FAMILY = Family(
     ),
     weights=(*_stack("encoder", last=1), *_stack("decoder", last=2), Rule("lm_head", "head")),
     shared="shared.weight",
-    left_out={r".*EncDecAttention\.relative_attention_bias": "a table that nothing reads"},
+    left_out={r".*EncDecAttention\.relative_attention_bias": Phrase("an unused table")},
 )

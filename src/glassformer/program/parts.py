@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from glassformer.graph.code import variable
 from glassformer.graph.experts import ChosenExperts
+from glassformer.graph.layers import Norm
 from glassformer.graph.node import Node
 from glassformer.program import names
 from glassformer.program.names import Constants
@@ -136,7 +137,10 @@ class Scribe:
                 continue
             shape, more = self.constants.dimensions(weight.shape, is_alone)
             is_fixed = not weight.is_counted and node.operation != "lookup"  # which is shared
-            made.append(f"{'fixed' if is_fixed else 'weight'}({shape})")
+            if symbol == "γ" and isinstance(node, Norm) and not node.is_offset:
+                made.append(f"nn.Parameter(torch.ones({shape}))")
+            else:
+                made.append(f"{'fixed' if is_fixed else 'weight'}({shape})")
             self.part.tensors[name], slots = weight.name, slots | more
         if own:
             text = f"{', '.join(own.values())} = {', '.join(made)}"
