@@ -29,7 +29,10 @@ _SYMBOLS = {"zeros": "0", "mean": "mean(X)", "other": "X′", "array": "R"}
 
 
 class Experiment:
-    """Means, and values on other texts, are those of the model with nothing replaced."""
+    """Means, and values on other texts, are those of the model with nothing replaced.
+
+    `known` keeps that model's logits on the latest example, which spares the next one a pass.
+    """
 
     def __init__(
         self,
@@ -38,8 +41,11 @@ class Experiment:
         ablations: Sequence[Ablation],
         example: Example,
         maker: ExampleMaker,
+        known: dict[str, Tensor] | None = None,
     ) -> None:
         self.model, self.changed, self.example = model, changed, example
+        self._known = known if known is not None and maker.is_stock else {}
+        self._key = str((example.inputs.ids, example.source and example.source.ids))
         self.replacements: list[Replacement] = []
         self.replaced: list[Replaced] = []
         self.log: Log = {}
@@ -48,7 +54,15 @@ class Experiment:
             return
         found = locate(model, changed, ablations)
         spots = [spot for _, spot, _ in found]
-        self.logits_before, own = required_values(model, spots, as_batch(example))
+        only_switches_off = all(
+            head is not None and each.to == "zeros" and not each.positions
+            for each, _, head in found
+        )
+        if only_switches_off and self._key in self._known:  # zeros need only the number of axes
+            self.logits_before = self._known[self._key]
+            own = {spot: torch.zeros([1] * len(spot.axes)) for spot in spots}
+        else:
+            self.logits_before, own = required_values(model, spots, as_batch(example))
         others = {
             each: maker.beside(example, each.other, same_length=each.to != "mean")
             for each in ablations
@@ -88,6 +102,8 @@ class Experiment:
             yield LessonNote(key, facts)
 
     def outcome(self, logits: Tensor) -> Intervention | None:
+        self._known.clear()
+        self._known[self._key] = self.logits_before if self.replaced else logits
         if not self.replaced:
             return None
         both, labels = torch.cat([self.logits_before.cpu(), logits]), self.example.labels.ids

@@ -54,6 +54,7 @@ class LessonModel:
     shares_weights: bool = False  # with a model that must stay as it is
     snapshots: Sequence[Snapshot] = ()  # of the run that trained it
     edit: Edit | None = None  # which they need too
+    known_logits: dict[str, Tensor] | None = None  # kept only if the weights never change
 
     def twin(self, shares: bool) -> "LessonModel":
         """One that a lesson may use up. Only a stock model `shares` its weights."""
@@ -76,7 +77,7 @@ AnyModel = str | Path | ModelConfig | Transformer | Bundle | LessonModel
 def _sharing(stock: AnyModule, twins: dict[Tensor, nn.Parameter]) -> AnyModule:
     """New modules and parameters on the same memory, in a tenth of the time of a deep copy."""
     twin = copy(stock)
-    vars(twin).update({k: copy(x) for k, x in vars(stock).items() if isinstance(x, dict | set)})
+    vars(twin).update({k: x.copy() for k, x in vars(stock).items() if isinstance(x, dict | set)})
     for name, tensor in stock.named_parameters(recurse=False, remove_duplicate=False):
         new = nn.Parameter(tensor.detach(), tensor.requires_grad)
         twin._parameters[name] = twins.setdefault(tensor, new)

@@ -38,10 +38,11 @@ class ServedModel:
         """Weights that a CPU holds in 16 bits get an fp32 copy, once something needs it."""
         if isinstance(self.for_page, str):
             raise Refusal(self.for_page)
+        if self.may_change:
+            return self.for_page
         is_narrow = any(x.is_cpu and x.itemsize == 2 for x in self.for_page.model.parameters())
-        if is_narrow and not self.may_change:
-            return hold(self.for_page, None, None)
-        return self.for_page
+        subject = hold(self.for_page, None, None) if is_narrow else self.for_page
+        return replace(subject, known_logits={})
 
     @property
     def bundle(self) -> Bundle:
