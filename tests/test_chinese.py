@@ -15,6 +15,8 @@ from rich.cells import cell_len
 
 import glassformer
 from glassformer.cli.main import COMMANDS, build_app
+from glassformer.language import speaking
+from glassformer.training.folder import RunFolder
 
 TINY = ["--steps", "3", "--set", "d_model=16", "--set", "n_layers=1", "--set", "precision=fp32"]
 EDIT = "import torch\ndef edit(model):\n    model.decoder.norm = torch.nn.LayerNorm(16)\n"
@@ -104,6 +106,13 @@ def test_no_english_is_left_in_a_run(cli, monkeypatch, desk):
     assert "损失（每词元 nat）</text>" in run._repr_html_() and "微调后：" in repr(run)
     assert run.to_dict() == glassformer.resume("聊").to_dict()
     assert "already finished" in cli("train", "--resume", "聊").out
+
+
+def test_the_command_that_resumes_keeps_the_language(tmp_path):
+    folder = RunFolder(tmp_path)
+    assert "--lang" not in folder.stored_resume_command
+    with speaking("zh"):
+        assert folder.stored_resume_command.endswith(" --lang zh")
 
 
 def test_json_is_the_same_in_both_languages(cli):

@@ -20,7 +20,7 @@ from filelock import FileLock, Timeout
 
 from glassformer.config.fields import Settings, build, convert
 from glassformer.errors import UserError
-from glassformer.phrases import Phrase
+from glassformer.phrases import LANGUAGE, Phrase
 from glassformer.store.files import (
     FORMAT_VERSION,
     READABLE_VERSIONS,
@@ -89,7 +89,7 @@ class RunFolder:
             return self._command_for(None)
 
     def _command_for(self, request: Request | None) -> str:
-        grid = Grid.from_json(request.vary if request else None)
+        grid, language = Grid.from_json(request.vary if request else None), LANGUAGE.get()
         if request and (request.holds or request.edit_function or grid.has_functions):
             arguments = [repr(str(self.path))]
             if request.holds:
@@ -99,12 +99,16 @@ class RunFolder:
             if edits := grid.values_of("edit"):
                 names = (x.strip("<>") if is_function(x) else repr(x) for x in edits)
                 arguments.append(f"vary={{'edit': [{', '.join(names)}]}}")
+            if language != "en":
+                arguments.append(f"lang={language!r}")
             return f"glassformer.resume({', '.join(arguments)})"
         words = ["glassformer", "train", "--resume", str(self.path)]
         if request and request.edit_file:
             words += ["--edit", request.edit_file]
         if edits := grid.values_of("edit"):
             words += ["--vary", f"edit={','.join(map(spell, edits))}"]
+        if language != "en":
+            words += ["--lang", language]
         if processes := os.environ.get("LOCAL_WORLD_SIZE"):
             words = ["torchrun", "--nproc-per-node", processes, "-m", *words]
         # Windows' cmd takes single quotes as part of a name.
