@@ -74,6 +74,34 @@ def _refusal(faults: list[ErrorDetails]) -> Refusal:
         "{name!r} cannot be {value!r:.60}: {cause}.",
         name=path,
         value=fault["input"],
-        cause=fault["msg"].replace("Input", "it", 1),
+        cause=_expectation(fault),
     )
     return Refusal(message, path, "invalid_value")
+
+
+def _expectation(fault: ErrorDetails) -> str:
+    """The common ones are our own phrases, since pydantic has only English."""
+    match fault.get("ctx", fault["type"]):
+        case {"ge": least}:
+            return Phrase("it should be at least {least}", least=least)
+        case {"le": most}:
+            return Phrase("it should be at most {most}", most=most)
+        case {"min_length": 1}:
+            return Phrase("it should not be empty")
+        case {"max_length": most}:
+            return Phrase("its length should be at most {most}", most=most)
+        case {"expected": choices}:
+            return Phrase("it should be one of {choices}", choices=choices.replace(" or ", ", "))
+        case "int_type":
+            return Phrase("it should be a whole number")
+        case "float_type":
+            return Phrase("it should be a number")
+        case "bool_type":
+            return Phrase("it should be true or false")
+        case "string_type":
+            return Phrase("it should be a text")
+        case "list_type":
+            return Phrase("it should be a list")
+        case "model_type":
+            return Phrase("it should be a JSON object")
+    return fault["msg"].replace("Input", "it", 1)

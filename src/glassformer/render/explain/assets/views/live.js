@@ -99,7 +99,8 @@ let drawnTexts = null;
 function textField(name, label, own, placeholder) {
   const oninput = (event) => (typed[name] = event.target.value);
   const onkeydown = (event) => {
-    if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
+    // Safari ends an input method's composing before the Enter that confirms it, and marks that 229.
+    if (event.key !== "Enter" || event.shiftKey || event.isComposing || event.keyCode === 229) return;
     event.preventDefault();
     event.target.form.requestSubmit();
   };
