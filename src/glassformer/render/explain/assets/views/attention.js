@@ -81,7 +81,7 @@ function cellFigures({ topic, layer, head, cell }, map) {
   const grid = { topic, layers: layersOf(topic), heads, at, chosen: { layer, head }, choose };
   const style = { scale: "size", leastLimit: 0.1, height: 21 };
   return [
-    headGrid(say("by_head"), pair, { ...grid, ...style }, hint(say("head_hint"))),
+    headGrid(say("by_head"), pair, { ...grid, ...style }, !clickAction && hint(say("head_hint"))),
     figure(say("ranking"), `${pair} · ${say("ranking_detail")}`, bars(items)),
   ];
 }
