@@ -1,10 +1,13 @@
 """What the live page's script is told. explain/test_page.py has it in a real Chromium."""
 
+from unittest.mock import Mock
+
 import pytest
 import torch
 from decode.conftest import make_bundle
 
 import glassformer
+from glassformer.explanation import experiment
 from glassformer.render.cost.page import fragment
 
 COST = {"batch": 8, "seq": 64, "precision": "bf16", "gpu": "H100"}
@@ -55,3 +58,18 @@ def test_the_cost_is_that_of_cost_and_no_request_names_anything_else(served):
     ]
     for route, body in refused:
         assert served.send(f"/page/{route}", body)[0] == 400, body
+
+
+def test_a_head_is_switched_off_in_one_pass_once_the_text_is_known(serving, tmp_path, monkeypatch):
+    glassformer.save(bundle := make_bundle(encoder=False), tmp_path / "m")
+    passes = Mock(wraps=experiment.required_values)
+    monkeypatch.setattr(experiment, "required_values", passes)
+    asked = [("a cat", []), ("a cat", ["0.1"]), ("a dog", ["0.1"]), ("a dog", ["0.0"])]
+    with serving(tmp_path / "m") as served:
+        replies = [served.send("/page/trace", {"text": x, "off": off})[1] for x, off in asked]
+    assert passes.call_count == 1  # for the new text
+    for (text, _), reply in zip(asked[1:], replies[1:], strict=True):
+        ids = glassformer.explain(bundle, text, chapters=()).example.inputs.ids
+        plain = next_probabilities(bundle, ids)
+        tokens, before, _ = zip(*reply["intervention"]["shifts"][-1], strict=True)
+        assert before == pytest.approx(plain[[*tokens]].tolist(), rel=2e-3)

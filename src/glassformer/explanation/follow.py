@@ -95,7 +95,7 @@ def _follow(
     # Forward.
     if is_stock and CORES["explicit"] in map(type, model.modules()):
         switch_cores(model, "fused", changed)  # so that the check covers both cores
-    experiment = Experiment(model, changed, ablations, example, maker)
+    experiment = Experiment(model, changed, ablations, example, maker, subject.known_logits)
     with experiment.running():
         usual = _run_as_usual(model, batch) if "check" in wanted or not is_stock else None
     goes_back = "backward" in wanted or "training" in wanted
