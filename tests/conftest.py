@@ -1,5 +1,7 @@
 import gc
+import json
 import os
+import pickle
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
@@ -9,6 +11,7 @@ import torch
 from hypothesis import HealthCheck, Phase, settings
 
 from glassformer import ModelConfig, Transformer
+from glassformer.cli import options
 from glassformer.cli.main import run
 from glassformer.store.bundle import Bundle
 from glassformer.store.folder import save_folder
@@ -71,8 +74,14 @@ def chat_model(tmp_path_factory):
 
 
 @pytest.fixture
-def cli(capsys):
-    """Runs a command line in this process."""
+def cli(capsys, monkeypatch):
+    """Runs a command line in this process. What `--json` prints is a result's `to_dict()`."""
+
+    def dumps(record, **style):
+        assert b"glassformer.phrases" not in pickle.dumps(record), "it needs plain strings"
+        return json.dumps(record, **style)
+
+    monkeypatch.setattr(options, "json", SimpleNamespace(loads=json.loads, dumps=dumps))
 
     def call(*arguments):
         capsys.readouterr()

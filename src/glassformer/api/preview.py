@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from glassformer.config.model import ModelConfig
 from glassformer.language import in_language, speaking
-from glassformer.phrases import LANGUAGE, Language
+from glassformer.phrases import LANGUAGE, Language, plain
 from glassformer.render.preview import preview_html, preview_text
 from glassformer.render.training import ProgressDisplay
 from glassformer.training.request import Data, File, Files, Held, Request
@@ -25,7 +25,7 @@ class Preview(Survey):
 
     def to_dict(self) -> dict[str, Any]:
         found = {name: value for name, value in vars(self).items() if name != "lang"}
-        return found | {"examples": list(map(_to_dict, self.examples))}
+        return plain(found | {"examples": list(map(_to_dict, self.examples))})
 
     def __repr__(self) -> str:
         with speaking(self.lang):

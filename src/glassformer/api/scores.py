@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any
 
 from glassformer.language import speaking
-from glassformer.phrases import LANGUAGE, Language, Phrase, localize
+from glassformer.phrases import LANGUAGE, Language, Phrase, localize, plain
 from glassformer.text.scores import TranslationScores
 
 
@@ -34,7 +34,7 @@ class _Scores:
     def to_dict(self) -> dict[str, Any]:
         values = {x.name: getattr(self, x.name) for x in fields(self)}
         del values["answers"], values["lang"]
-        return {name: value for name, value in values.items() if value is not None}
+        return plain({name: value for name, value in values.items() if value is not None})
 
     def _lines(self) -> Iterator[str]:
         raise NotImplementedError

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from glassformer.errors import UserError
 from glassformer.language import speaking
-from glassformer.phrases import LANGUAGE, Joined, Language, Phrase, localize, recalled
+from glassformer.phrases import LANGUAGE, Joined, Language, Phrase, localize, plain, recalled
 from glassformer.render.curve import loss_curve
 from glassformer.render.training import describe_samples
 from glassformer.store.files import replacing
@@ -49,7 +49,7 @@ class Trained(Summary):
         values = {x.name: getattr(self, x.name) for x in fields(self)}
         del values["_open"], values["lang"]
         values["samples"] = list(map(asdict, self.samples))
-        return values | {"folder": str(self.folder), "recipe": asdict(self.recipe)}
+        return plain(values | {"folder": str(self.folder), "recipe": asdict(self.recipe)})
 
     def report(self) -> str:
         with speaking(self.lang):

@@ -29,6 +29,7 @@ from glassformer.edits.code import while_code_is_unchanged
 from glassformer.edits.copying import copy_of
 from glassformer.edits.departures import Departures, departures
 from glassformer.faster.stand_in import faster_twin
+from glassformer.language import localizing
 from glassformer.model.cache import KVCache
 from glassformer.model.devices import pick_device
 from glassformer.model.nf4 import nf4_sizes
@@ -115,6 +116,7 @@ def open_engine(
     seed: int | None = None,
 ) -> Engine:
     """The fastest engine for the model as it is now. Open one for each job."""
+    note = localizing(note, None)
     return choose_engine(bundle.model, departures(bundle.model), quantize, note, size, seed)
 
 

@@ -131,7 +131,7 @@ def tokenize_slowly(bundle: "Bundle | None", example: "Example", limit: int) -> 
         replay.is_byte_level,
         _normalised(replay, text),
         replay.n_dropped,
-        real.count(replay.id_of(unknown)) if unknown else 0,
+        sum(x == replay.id_of(unknown) for x in real) if unknown else 0,
     )
     is_whole = len(found.ids) + len(frame) == len(real)
     around = [replay.lone(index, "frame") for index in frame]

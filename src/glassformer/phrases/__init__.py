@@ -79,11 +79,11 @@ def say(template: str, /, **facts: Any) -> str:
 def localize(text: str) -> str:
     """A phrase in the present language. Any other text, such as a user's, stays as it is."""
     if (language := LANGUAGE.get()) == "en":
-        return text
+        return plain(text)
     if isinstance(text, Joined):
         return _SEPARATORS.get(text.separator, text.separator).join(map(localize, text.parts))
     if not isinstance(text, Phrase) or not (template := catalogue(language).get(text.template)):
-        return text
+        return plain(text)
     facts = dict(text.facts)
     for name, fact in text.facts.items():
         if isinstance(words := str(fact), Phrase | Joined):
@@ -94,6 +94,15 @@ def localize(text: str) -> str:
             if re.match(_CHINESE, words[-1:]):
                 template = template.replace(f"{{{name}}} ", f"{{{name}}}")
     return _filled(template, facts)
+
+
+def plain(value: Any) -> Any:
+    """With ordinary strings for its phrases, since YAML and the like refuse a subclass."""
+    if type(value) is dict:
+        return {plain(key): plain(item) for key, item in value.items()}
+    if type(value) is list:
+        return list(map(plain, value))
+    return value[:] if isinstance(value, Phrase | Joined) else value
 
 
 @cache
