@@ -75,6 +75,8 @@ def test_the_readmes_offline_commands_run(cli, desk, tmp_path, monkeypatch):
     for words in commands(ROOT / "README.md"):
         if words[0] == "demo":
             words += ["--seconds", "2"]
+        elif "--vary" in words:
+            words += ["--steps", "1"]
         elif "--minutes" in words:
             words[words.index("--minutes") + 1] = "0.02"
         if not any("/" in word for word in words):  # a Hub name

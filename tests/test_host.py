@@ -17,8 +17,8 @@ from glassformer.cli import main
 from glassformer.config.presets import PRESETS
 from glassformer.decode.eager import EagerEngine
 from glassformer.decode.fast.threads import pool_size
-from glassformer.explanation.backward import train_once
 from glassformer.explanation.subject import free_bytes
+from glassformer.explanation.update import mean_loss, train_once
 from glassformer.model import Transformer, devices
 from glassformer.step.batch import Batch
 from glassformer.training.machine import measure_machine
@@ -219,9 +219,8 @@ def test_no_float64_reaches_the_device(preset, monkeypatch):
     model, ids = Transformer(PRESETS[preset].replace(vocab_size=16)), torch.tensor([[1, 2, 3]])
     has_encoder = model.config.has_encoder
     batch = Batch(ids, ids, ids if has_encoder else None)
-    # The probes of the blocks' code use 64 bits on the CPU. After this they are remembered.
-    train_once(Transformer(model.config), batch)
     with NoDoubles():
-        training = train_once(model, batch)
+        mean_loss(model(ids, source=batch.source), batch).backward()
+        training = train_once(model, batch, {}, None)
         EagerEngine(model).start(1, [[1, 2]] if has_encoder else None).feed([[1, 2]])
     assert training.loss_after < training.loss_before

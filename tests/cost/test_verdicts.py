@@ -148,9 +148,9 @@ def pasted(cli, command):
 def recipe_of(cli, monkeypatch, command):
     """What `train` makes of a command, as far as the recipe, which refuses what it cannot run."""
     words, requests = shlex.split(command), []
-    monkeypatch.setattr(train_api, "_check_paths", lambda request, out: requests.append(request))
-    monkeypatch.setattr(train_api, "_leads", lambda: False)
-    monkeypatch.setattr(train_api, "_run", lambda *arguments, progress: None)
+    monkeypatch.setattr(train_api, "check_paths", lambda request, out: requests.append(request))
+    monkeypatch.setattr(train_api, "leads", lambda: False)
+    monkeypatch.setattr(train_api, "run_in", lambda *arguments, **named: None)
     assert cli(*words[words.index("train") :]).status == 0
     (request,) = requests
     given = Overrides(json.loads(request.changes))

@@ -9,7 +9,7 @@ from glassformer.api.generate import Completions, engine_for
 from glassformer.decode.conversation import chat_plan
 from glassformer.decode.generate import Completion, Continuation, Decoding
 from glassformer.decode.sample import Sampling
-from glassformer.phrases import Phrase
+from glassformer.phrases import Phrase, plain
 from glassformer.render.writing import pairs_html
 from glassformer.store.bundle import Bundle
 from glassformer.text.account import Account
@@ -44,7 +44,7 @@ class Answers(Completions[Answer]):
         return self[0].messages
 
     def to_dict(self) -> dict[str, Any]:
-        return {"answers": [answer.to_dict() for answer in self], "left_out": self.left_out}
+        return {"answers": [answer.to_dict() for answer in self], "left_out": plain(self.left_out)}
 
     def _repr_html_(self) -> str:
         return pairs_html([(answer.prompt, answer.text) for answer in self], self.lang)
