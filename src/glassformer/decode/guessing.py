@@ -84,14 +84,15 @@ class GuessingState:
         self.state, self.echo = state, Echo(source)
         self.guessed: list[int] = []  # read by the state, and not yet chosen by the caller
         self.costs, self.step_seconds = dict(_COSTS), inf
-        self.is_guessing, self.vocabulary = True, range(state.config.vocab_size)
+        self.is_guessing = True
 
     def feed(self, tokens: Rows) -> Logits:
         if len(tokens) == 1 and self.guessed and list(tokens[0]) == self.guessed[:1]:
             self.echo.add(self.guessed.pop(0))
             return self.state.next_logits()
         self._drop_guesses()
-        is_step = len(tokens) == len(tokens[0]) == 1 and tokens[0][0] in self.vocabulary
+        # Anything else is the state's to read, or to refuse.
+        is_step = [*map(len, tokens)] == [1] and 0 <= tokens[0][0] < self.state.config.vocab_size
         if not (self.is_guessing and is_step):
             logits = self.state.feed(tokens)
             self.echo.read(tokens[0] if self.is_guessing else ())
