@@ -14,8 +14,10 @@ import statistics
 import subprocess
 import tempfile
 import time
+from contextlib import suppress
 from pathlib import Path
 
+import psutil
 from decoding import with_random_weights
 from harness import GLASSFORMER, row, table, timed
 
@@ -28,16 +30,21 @@ def ours(model, prompt, source, *flags):
     """Tokens a second written and read, seconds to the first token, and the most resident GB."""
     env = os.environ | {"GLASSFORMER_NO_GUESSING": "1", "PYTHONPATH": str(source)}
 
-    def run(text, n):
+    def run(text, n, is_watched=False):
         line = [*GLASSFORMER, "generate", model, text, "--max-tokens", n, "--device", "cpu"]
         line += ["--temperature", 0, "--ignore-eos", "--json", *flags]
-        started = time.perf_counter()
-        process = subprocess.Popen(list(map(str, line)), stdout=subprocess.PIPE, env=env)
-        record, (_, _, usage) = json.load(process.stdout), os.wait4(process.pid, 0)
-        return record, time.perf_counter() - started, usage.ru_maxrss / 1e6
+        started, peak = time.perf_counter(), 0
+        with psutil.Popen(list(map(str, line)), stdout=subprocess.PIPE, env=env) as process:
+            # Sampled, since the system's own figure starts from the parent's.
+            while is_watched and process.poll() is None:
+                with suppress(psutil.NoSuchProcess):
+                    peak = max(peak, process.memory_info().rss)
+                time.sleep(0.1)
+            record = json.load(process.stdout)
+        return record, time.perf_counter() - started, peak / 1e9
 
     def measure():
-        (written, _, peak), (read, *_) = run("Hello", N_WRITTEN), run(prompt, 1)
+        (written, _, peak), (read, *_) = run("Hello", N_WRITTEN, True), run(prompt, 1)
         speeds = written["decode_tokens_per_second"], read["prompt_tokens_per_second"]
         return *speeds, run("Hello", 1)[1], peak
 
