@@ -260,7 +260,7 @@ def test_what_is_no_edit_is_refused(edit):
 
 def test_what_is_no_model_is_refused(tmp_path):
     model = load(STOCK, "cpu").model
-    with pytest.raises(UserError, match="type Transformer"):
+    with pytest.raises(UserError, match="Transformer has no tokenizer"):
         export(model, "gguf", tmp_path / "out")
     with pytest.raises(UserError, match="type Sequential"):
         explain(nn.Sequential(model))
