@@ -35,11 +35,11 @@ class FastEngine:
     def __init__(self, config: ModelConfig, steps: list[RecordedStep]) -> None:
         self.config, self.programs = config, make_programs(steps)
         work = self.programs["target"].products + self.programs["head"].products
-        self.guesses = work >= FEWEST_PRODUCTS_TO_GUESS and not os.environ.get(NO_GUESSING)
+        self.guesses = work >= FEWEST_PRODUCTS_TO_GUESS
 
     def start(self, n_rows: int, sources: Rows | None = None) -> "FastState | GuessingState":
         state = FastState(self, n_rows, sources)
-        if n_rows > 1 or not self.guesses:
+        if n_rows > 1 or not self.guesses or os.environ.get(NO_GUESSING):
             return state
         # A source may be quoted too, if its ids mean the same as the target's.
         return GuessingState(
