@@ -3,7 +3,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from glassformer.text.sentences import join_parts, split_sentences, split_to_fit
-from glassformer.text.source_lengths import SourceLengths, measure_sources
+from glassformer.text.source_lengths import SourceLengths
+from glassformer.training.source_lengths import measure_sources
 
 # A bar stands between two sentences.
 SPACED = [

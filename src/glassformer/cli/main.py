@@ -11,7 +11,7 @@ from typing import Annotated
 import typer
 
 from glassformer import __version__
-from glassformer.cli.process import keep_freed_memory, limit_threads
+from glassformer.cli.process import collect_garbage_rarely, keep_freed_memory, limit_threads
 from glassformer.errors import UserError
 
 # Each is the function `command` of the module with its name.
@@ -74,7 +74,7 @@ def _run(arguments: list[str]) -> int:
 
 
 def main() -> None:
-    gc.set_threshold(50_000)  # imports make many objects, and no garbage
+    collect_garbage_rarely()
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):  # a pipe on Windows could not take Chinese
             stream.reconfigure(encoding="utf-8", errors="backslashreplace")

@@ -3,10 +3,17 @@
 The command owns its process and makes them. The Python functions leave their caller's alone.
 """
 
+import gc
 import os
 import sys
 
 from glassformer.host import allowed_threads
+
+
+def collect_garbage_rarely() -> None:
+    """Imports make some 300,000 objects and no garbage, so the first search waits for more."""
+    gc.set_threshold(500_000)
+    gc.callbacks.append(lambda phase, info: gc.set_threshold(50_000))
 
 
 def limit_threads() -> None:

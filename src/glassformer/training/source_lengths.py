@@ -1,21 +1,19 @@
 """Measure a run's sources, and keep the result with its data until the model is saved."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from glassformer.store.files import read_json, to_json
-from glassformer.text.source_lengths import (
-    SourceLengths,
-    measure_sources,
-    read_source_lengths,
-    source_lengths_entry,
-)
+from glassformer.text.sentences import split_sentences
+from glassformer.text.source_lengths import SourceLengths, read_source_lengths, source_lengths_entry
 from glassformer.text.tokenizer import Tokenizer
 
 _FILE = "source_lengths.json"
 # The sample ends when it has both so many pairs and so many characters.
 _PAIRS, _CHARACTERS = 200, 2**18
+# Sources of several sentences teach a model little while they are a smaller share than this.
+_RARE = 0.05
 
 
 def record_source_lengths(
@@ -32,6 +30,16 @@ def record_source_lengths(
         tokens = max(tokens, base.tokens or 0)
     lengths = measure_sources(sample, tokens)
     (folder / _FILE).write_bytes(to_json(source_lengths_entry(lengths)))
+
+
+def measure_sources(pairs: Sequence[tuple[str, str]], most_tokens: int) -> SourceLengths:
+    counts = [[len(split_sentences(side)) for side in pair] for pair in pairs]
+    several = [(source, target) for source, target in counts if source > 1]
+    if len(several) <= _RARE * len(counts):
+        return SourceLengths(1, most_tokens)
+    usual = sorted(source for source, _ in counts)[len(counts) * 99 // 100]
+    n_alike = sum(abs(source - target) <= source // 4 for source, target in several)
+    return SourceLengths(usual, most_tokens, divisible=2 * n_alike >= len(several))
 
 
 def with_source_lengths(tokenizer: Tokenizer, folder: Path, is_new_translator: bool) -> Tokenizer:
