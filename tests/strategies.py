@@ -5,7 +5,8 @@ from contextlib import suppress
 import torch
 from hypothesis import strategies as st
 
-from glassformer.config.model import ModelConfig, RopeScaling
+from glassformer.config.mechanisms import RopeScaling
+from glassformer.config.model import ModelConfig
 from glassformer.errors import UserError
 from glassformer.model import Transformer
 

@@ -2,6 +2,7 @@
 
 import ast
 import re
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -15,8 +16,7 @@ from glassformer.config.model import LEAN_FROM_WIDTH, ModelConfig
 from glassformer.config.presets import PRESETS
 from glassformer.config.workload import Workload
 from glassformer.costing import timeline
-from glassformer.costing.figures import predict
-from glassformer.costing.inventory import inventory
+from glassformer.costing.figures import Totals, predict
 from glassformer.costing.job import Job
 from glassformer.costing.walk.ops import Ops
 from glassformer.model import KVCache, Transformer
@@ -106,20 +106,24 @@ def test_a_large_peak_is_within_one_percent(switches):
 
 
 @pytest.mark.parametrize("seed", range(8))
-def test_the_inventory_names_the_models_own_modules(seed):
+def test_the_parts_are_the_models_own_modules(seed):
     job = later_job(seed).but(lora_rank=None, quantize=None, lora_targets=None)
     with torch.device("meta"):
         model = Transformer(job.config, "explicit")
-    owned = {}
+
+    def part_of(module):
+        """Blocks that are alike share their parts, and so do a layer's experts."""
+        return re.sub(r"^\w+\.blocks\.\d+\.|(?<=experts)\.\d+", "", module)
+
+    totals, owned, counted = Totals(job), Counter(), Counter()
     for name, parameter in model.named_parameters():
-        path = re.sub(
-            r"(?<=experts)\.\d+", "", name.rpartition(".")[0]
-        )  # all experts are one entry
-        owned[path] = owned.get(path, 0) + parameter.numel()
-    entries = inventory(job.config, job.workload)
-    assert {path: e.parameters for path, e in entries.items() if e.parameters} == owned
-    modules = dict(model.named_modules())
-    assert all(path.replace(".experts.", ".experts.0.") in modules for path in entries)
+        owned[part_of(name.rpartition(".")[0])] += parameter.numel()
+    for part, n_blocks in totals.parts:
+        counted[part.path] += n_blocks * totals.sizes[part.parameters]
+    assert counted == owned
+    assert counted.keys() <= {part_of(path) for path, _ in model.named_modules()}
+    for path, size in totals.by_layer.items():
+        assert size == sum(x.numel() for x in model.get_submodule(path).parameters())
 
 
 @pytest.mark.parametrize("seed", range(12))

@@ -12,8 +12,9 @@ from glassformer.api.cost import cost
 from glassformer.config.presets import PRESETS
 from glassformer.config.workload import Workload
 from glassformer.costing.advice import largest_micro_batch
-from glassformer.costing.fit import largest, peak_bytes
+from glassformer.costing.fit import largest
 from glassformer.costing.hardware import find_gpu, peak_flops
+from glassformer.costing.job import Job
 from glassformer.costing.timeline import timeline_of
 from glassformer.errors import UserError
 from glassformer.training.recipe import Overrides
@@ -52,8 +53,8 @@ def test_the_table_agrees_with_a_search_for_each_gpu(stack, attention):
 
 def test_a_batch_is_split_until_it_fits():
     config, whole = PRESETS["gpt2-small"], Workload(batch=32, seq=1024)
-    assert largest_micro_batch(config, whole, peak_bytes(config, whole)) == 32
-    five = peak_bytes(config, Workload(batch=5, seq=1024, accumulation=7))
+    assert largest_micro_batch(config, whole, timeline_of(Job(config, whole)).peak) == 32
+    five = timeline_of(Job(config, Workload(batch=5, seq=1024, accumulation=7))).peak
     assert largest_micro_batch(config, whole, five) == 5
     assert largest_micro_batch(config, whole, five - 1) == 4
 

@@ -19,7 +19,7 @@ from glassformer.costing.hardware import CONTEXT_BYTES, GIB
 from glassformer.errors import UserError
 from glassformer.render.cost import outline
 from glassformer.render.cost.wording import Wording
-from glassformer.store.locate import read_config
+from glassformer.store.locate import locate
 from glassformer.training.fitting import fit_step
 from glassformer.training.machine import measure_machine
 from glassformer.training.recipe import Feed, Overrides, Recipe
@@ -154,7 +154,7 @@ def recipe_of(cli, monkeypatch, command):
     assert cli(*words[words.index("train") :]).status == 0
     (request,) = requests
     given = Overrides(json.loads(request.changes))
-    config = PRESETS["tiny-gpt"] if request.base == "FOLDER" else read_config(request.shape)
+    config = PRESETS["tiny-gpt"] if request.base == "FOLDER" else locate(request.shape).config()
     parts = map(given.applied_to, (Feed(1, 1), Workload(), OptimizerConfig(), Schedule(((0, 1),))))
     return given.applied_to(Recipe("text", config, *parts))
 

@@ -16,7 +16,7 @@ from glassformer.store.bundle import Bundle
 from glassformer.store.export_hf import write_hugging_face
 from glassformer.store.folder import save_folder
 from glassformer.store.load import load
-from glassformer.store.locate import read_config
+from glassformer.store.locate import locate
 from glassformer.store.targets import fitting_family
 from glassformer.text.source_lengths import SourceLengths
 
@@ -58,7 +58,7 @@ def train(folder, n_source, n_target, **settings):
 
 @pytest.fixture(scope="module")
 def shape(tmp_path_factory):
-    config = read_config("small-bart", SMALL | {"n_encoder_layers": 1})
+    config = locate("small-bart").config().replace(**SMALL | {"n_encoder_layers": 1})
     (path := tmp_path_factory.mktemp("shape") / "shape.json").write_text(
         json.dumps(config.to_dict()), encoding="utf-8"
     )
@@ -115,7 +115,7 @@ def test_marian_goes_by_the_sentence_and_bart_by_the_line(
     (path := tmp_path / "shape.json").write_text(
         json.dumps({"model_type": family} | sizes), encoding="utf-8"
     )
-    model = random_model(read_config(path))
+    model = random_model(locate(path).config())
     written_as = fitting_family(model.config, (family, *RUNNABLE), "transformers")
     write_hugging_face(model, translator.tokenizer, {}, written_as, tmp_path)
     assert given_to(tmp_path) == expected

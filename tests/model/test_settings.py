@@ -17,9 +17,10 @@ from glassformer.config.mechanisms import (
     Latent,
     LinearAttention,
     RelativeBias,
+    RopeScaling,
     WindowRope,
 )
-from glassformer.config.model import UNBUILT, RopeScaling
+from glassformer.config.model import UNBUILT
 from glassformer.config.presets import PRESETS
 from glassformer.edits.departures import departures
 from glassformer.families.registry import RUNNABLE, find_family, read_family

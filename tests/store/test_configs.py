@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from glassformer import UserError
 from glassformer.config.presets import PRESETS
 from glassformer.families.registry import MULTIMODAL, RUNNABLE, find_family, read_family
-from glassformer.store.locate import locate, read_config
+from glassformer.store.locate import locate
 
 LLAMA = {"model_type": "llama", "hidden_size": 64, "num_attention_heads": 4}
 
@@ -36,14 +36,14 @@ def test_real_configs_pass_in_silence_and_survive_a_round_trip(shared):
 
 def test_both_spellings_give_one_config(shared):
     old, new = (shared / "configs" / f"llama-3.2-1b{end}.json" for end in ("", "-resaved-v5"))
-    assert read_config(old) == read_config(new)
-    assert read_config(new).rope_scaling.factor == 32
+    assert locate(old).config() == locate(new).config()
+    assert locate(new).config().rope_scaling.factor == 32
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
 def test_any_unicode_encoding_reads_the_same(encoding, tmp_path):
     text = json.dumps(LLAMA, indent=2).replace("\n", "\r\n")
-    assert read_config(saved(tmp_path, text, encoding)) == read_family(LLAMA).config
+    assert locate(saved(tmp_path, text, encoding)).config() == read_family(LLAMA).config
 
 
 @pytest.mark.parametrize(
@@ -79,7 +79,7 @@ def test_what_only_running_would_get_wrong_can_still_be_costed(changes, name):
 
 
 def test_an_unknown_key_that_is_no_mechanism_is_noted(tmp_path, caplog):
-    read_config(saved(tmp_path, LLAMA | {"trained_by": "us", "use_alibi": False}))
+    locate(saved(tmp_path, LLAMA | {"trained_by": "us", "use_alibi": False})).config()
     assert "trained_by" in caplog.text and "alibi" not in caplog.text
 
 
@@ -98,11 +98,11 @@ def test_an_unknown_key_that_is_no_mechanism_is_noted(tmp_path, caplog):
 )
 def test_absurd_files_are_refused(text, cause, tmp_path):
     with pytest.raises(UserError, match=cause):
-        read_config(saved(tmp_path, text))
+        locate(saved(tmp_path, text)).config()
 
 
 def test_a_path_comes_before_a_preset(tmp_path, monkeypatch):
-    assert read_config("Tiny-GPT", {"n_layers": "5"}) == PRESETS["tiny-gpt"].replace(n_layers=5)
+    assert locate("Tiny-GPT").config() == PRESETS["tiny-gpt"]
     monkeypatch.chdir(tmp_path)
     saved(tmp_path, LLAMA).rename("tiny-gpt")
     assert locate("tiny-gpt").is_hugging_face and not locate("tiny-gpt").has_weights
@@ -110,7 +110,7 @@ def test_a_path_comes_before_a_preset(tmp_path, monkeypatch):
 
 def test_reading_a_config_imports_nothing_heavy(tmp_path):
     code = (
-        "import sys; from glassformer.store.locate import read_config; read_config(sys.argv[1]); "
+        "import sys; from glassformer.store.locate import locate; locate(sys.argv[1]).config(); "
         "assert not {'torch', 'numpy', 'huggingface_hub'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code, saved(tmp_path, LLAMA)], check=True)

@@ -26,8 +26,7 @@ from twins import (
 )
 
 from glassformer import ModelConfig, UserError, export, load
-from glassformer.config.mechanisms import Experts
-from glassformer.config.model import RopeScaling
+from glassformer.config.mechanisms import Experts, RopeScaling
 from glassformer.config.presets import PRESETS
 from glassformer.families.registry import RUNNABLE, find_family
 from glassformer.families.rope import yarn_gain

@@ -18,7 +18,7 @@ from safetensors.torch import save_file
 from twins import make_twin, save_twin
 
 from glassformer import UserError, load, train
-from glassformer.store.locate import read_config
+from glassformer.store.locate import locate
 from glassformer.store.notes import _warn_once
 
 OLD, NEW = "a" * 40, "b" * 40
@@ -108,7 +108,7 @@ def versions(bundle):
 
 
 def test_a_config_alone_downloads_no_weights(hub):
-    assert read_config("us/tiny").d_model == 32
+    assert locate("us/tiny").config().d_model == 32
     assert set(filter(None, hub.asked)) == {"config.json"}
 
 
@@ -176,13 +176,13 @@ def test_a_template_that_failed_to_arrive_is_not_dropped_once_the_network_is_gon
     [("kept", False, 1e-5), ("lost", False, 1e-3), ("lost", True, 1e-3), ("ignored", True, 1e-3)],
 )
 def test_a_cached_config_never_meets_another_commits_weights(hub, history, is_mirror, eps):
-    read_config("us/tiny")
+    locate("us/tiny").config()
     hub.main, hub.history, hub.is_mirror = NEW, history, is_mirror
     assert versions(load("us/tiny", "cpu")) == (eps, eps)
 
 
 def test_fine_tuning_takes_its_config_from_the_commit_of_its_weights(hub, tmp_path):
-    read_config("us/tiny")
+    locate("us/tiny").config()
     hub.main, hub.history = NEW, "lost"
     (book := tmp_path / "book.txt").write_bytes(b"The cat sat on the mat. " * 100)
     run = train(book, out=tmp_path / "m", base="us/tiny", steps=1, device="cpu", progress=False)
@@ -211,7 +211,7 @@ def test_a_model_cached_from_a_mirror_opens_at_once_without_it(hub, loss, monkey
     ("variable", "below"), [("HUGGINGFACE_HUB_CACHE", ""), ("HF_HUB_CACHE", ""), ("HF_HOME", "hub")]
 )
 def test_the_clients_variables_say_where_the_cache_is(hub, variable, below, tmp_path):
-    read_config("us/tiny")
+    locate("us/tiny").config()
     shutil.move(tmp_path / "cache", tmp_path / "moved" / below)
     hub.asked.clear()
     env = {key: value for key, value in os.environ.items() if not key.startswith(("HF_", "HUGG"))}
@@ -253,7 +253,7 @@ def test_a_mistyped_folder_gets_the_nearest_one(hub, tmp_path, monkeypatch):
 
 
 def test_no_network(hub):
-    read_config("us/tiny")
+    locate("us/tiny").config()
     disconnect(hub)
     for name, lacking in [("us/tiny", "model.safetensors"), ("us/other", "config.json")]:
         with pytest.raises(UserError, match=f"{lacking} is not in the cache.*connection"):

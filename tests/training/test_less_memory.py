@@ -17,7 +17,7 @@ from glassformer import ModelConfig, Transformer, UserError, Workload, resume, t
 from glassformer.config.optimizer import OptimizerConfig
 from glassformer.config.quantized import nf4_bytes
 from glassformer.model import nf4
-from glassformer.model.lora import adapters_off, quantize
+from glassformer.model.lora import quantize
 from glassformer.step import adamw_8bit, scaling
 from glassformer.step.batch import Batch
 from glassformer.step.learner import Learner
@@ -107,15 +107,13 @@ def test_fp16_keeps_small_gradients_and_repeats_a_step_that_overflows(device, mo
     assert moved("fp16-mixed", 1, scale=4)[1].state[0] == 8
 
 
-def test_the_targets_get_the_adapters_and_can_be_switched_off():
+def test_the_targets_get_the_adapters():
     model, batch = Transformer(CONFIG), batch_of()
     workload = Workload(lora_rank=2, lora_targets="o_proj, ffn.up", quantize="nf4")
     learner = Learner(model, workload, OptimizerConfig(0.1))
     assert learner.adapted.layers == ("decoder.blocks.0.attention.out", "decoder.blocks.0.ffn.up")
     before = model(batch.ids)
     learner.step([batch])
-    with adapters_off(model):
-        assert torch.equal(model(batch.ids), before)
     assert not torch.allclose(model(batch.ids), before)
     with pytest.raises(UserError, match=r"'query'.*Choose from q, k, v, out, gate, up, down"):
         Learner(Transformer(CONFIG), Workload(lora_rank=2, lora_targets="query"), OptimizerConfig())

@@ -15,7 +15,8 @@ from twins import make_twin, open_weights_alone, save_twin
 
 from glassformer import Workload, evaluate, load, resume, train
 from glassformer.config.optimizer import OptimizerConfig
-from glassformer.costing.fit import peak_bytes
+from glassformer.costing.job import Job
+from glassformer.costing.timeline import timeline_of
 from glassformer.edits.departures import departures
 from glassformer.step.batch import IGNORE, Batch
 from glassformer.step.dpo import DPO
@@ -173,7 +174,9 @@ def test_a_short_run_scores_only_what_it_has_time_to_learn(dpo, preferences, mon
 
 def test_there_is_room_for_both_answers_of_a_record(dpo, monkeypatch):
     roomy = dpo(steps=1).recipe
-    budget = peak_bytes(roomy.model, replace(roomy.workload, batch=2, accumulation=4)) - 1
+    budget = (
+        timeline_of(Job(roomy.model, replace(roomy.workload, batch=2, accumulation=4))).peak - 1
+    )
     tight = Machine("cpu", 1, "fp32", budget, can_compile=False, prefers_explicit=False)
     monkeypatch.setattr("glassformer.training.prepare.measure_machine", lambda *_, **__: tight)
     assert dpo("tight", steps=1).recipe.workload.recompute

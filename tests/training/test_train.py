@@ -15,7 +15,8 @@ import torch.nn.functional as F
 from safetensors.torch import load_file
 
 from glassformer import Transformer, UserError, evaluate, load, train, translate
-from glassformer.costing.fit import peak_bytes
+from glassformer.costing.job import Job
+from glassformer.costing.timeline import timeline_of
 from glassformer.step.learner import Learner
 from glassformer.training import machine
 from glassformer.training.events import Note, Planned, Validated
@@ -279,7 +280,7 @@ def test_the_metrics_have_the_learning_rates(book, quick):
 def test_a_batch_that_does_not_fit_is_split_and_learns_the_same(book, quick, monkeypatch):
     settings = {"batch": 12, "changes": {"optimizer": "sgd", "rate": 0.1, "dropout": 0}}
     whole = quick(book, name="whole", **settings)
-    budget = peak_bytes(whole.recipe.model, whole.recipe.workload) // 2
+    budget = timeline_of(Job(whole.recipe.model, whole.recipe.workload)).peak // 2
     tight = machine.Machine("cpu", 1, "fp32", budget, can_compile=False, prefers_explicit=False)
     monkeypatch.setattr("glassformer.training.prepare.measure_machine", lambda *_, **__: tight)
     split = quick(book, name="split", **settings)

@@ -49,10 +49,15 @@ _KINDS = {
 }
 
 
+def field_name(key: str) -> str:
+    """Users also write "d_model" as "D-Model"."""
+    return key.lower().replace("-", "_")
+
+
 def build(kind: type[Settings], values: Mapping[str, Any]) -> Settings:
     """`kind(**values)`, where an unknown or missing key is a `UserError`."""
     declared = {field.name: field for field in fields(kind)}  # type: ignore[arg-type]
-    values = {key.lower().replace("-", "_"): value for key, value in values.items()}
+    values = {field_name(key): value for key, value in values.items()}
     for key in values:
         if key not in declared:
             raise unknown_name(Phrase("setting"), key, declared)
@@ -114,7 +119,7 @@ def convert(name: str, value: Any, annotation: Any) -> Any:
         return number
     if origin is Literal:
         for choice in arguments:
-            if word.replace("-", "_") == str(choice).replace("-", "_"):
+            if field_name(word) == field_name(str(choice)):
                 return choice
         raise unknown_name(name, value, map(str, arguments))
     if origin is tuple and isinstance(value, list | tuple):

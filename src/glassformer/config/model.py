@@ -15,6 +15,7 @@ from glassformer.config.fields import (
     Size,
     build,
     convert,
+    field_name,
     normalize,
     with_value,
 )
@@ -25,10 +26,10 @@ from glassformer.config.mechanisms import (
     Latent,
     LinearAttention,
     RelativeBias,
+    RopeScaling,
     Theta,
     WindowRope,
 )
-from glassformer.config.mechanisms import RopeScaling as RopeScaling
 from glassformer.errors import UserError
 
 Nonlinearity = Literal["relu", "gelu", "gelu_tanh", "silu"]
@@ -279,7 +280,7 @@ class ModelConfig:
 
         A key such as "experts.active" changes one field of a record, and keeps its others.
         """
-        changes = {key.lower().replace("-", "_"): value for key, value in changes.items()}
+        changes = {field_name(key): value for key, value in changes.items()}
         depth = convert("n_layers", changes.get("n_layers", self.n_layers), Depth)
         values = (self.with_depth(depth) if depth < self.n_layers else self).to_dict()
         for key in sorted(changes):  # a record comes before its fields

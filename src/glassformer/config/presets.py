@@ -1,7 +1,13 @@
 """Named shapes, without weights. No preset takes the name of a model on the Hub."""
 
-from glassformer.config.mechanisms import Experts, Latent, LinearAttention, RelativeBias
-from glassformer.config.model import ModelConfig, RopeScaling
+from glassformer.config.mechanisms import (
+    Experts,
+    Latent,
+    LinearAttention,
+    RelativeBias,
+    RopeScaling,
+)
+from glassformer.config.model import ModelConfig
 
 # "Attention Is All You Need" (Vaswani et al., 2017), table 3, with its shared vocabulary.
 _TRANSFORMER = ModelConfig(

@@ -16,11 +16,6 @@ from glassformer.costing.timeline import Timeline, timeline_of
 Axis = Literal["batch", "seq"]
 
 
-def peak_bytes(config: ModelConfig, workload: Workload) -> int:
-    """The most tensor bytes that a step of our own trainer holds at one moment."""
-    return timeline_of(Job(config, workload)).peak
-
-
 def train_step_flops(config: ModelConfig, workload: Workload) -> int:
     """The FLOPs of the matrix products that a step of our own trainer runs."""
     return timeline_of(Job(config, workload)).flops

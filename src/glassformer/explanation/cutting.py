@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 from glassformer.config.conflicts import LAYER_LISTS
 from glassformer.config.model import ModelConfig
 from glassformer.config.workload import Workload
-from glassformer.costing.inventory import inventory
+from glassformer.costing.figures import Totals
+from glassformer.costing.job import Job
 from glassformer.errors import UserError
 from glassformer.explanation.records import LessonNote, ModelSize
 from glassformer.graph.wiring import layers_of
@@ -33,10 +34,8 @@ class Cut(NamedTuple):
 
 
 def model_size(config: ModelConfig, workload: Workload) -> ModelSize:
-    entries = inventory(config, workload).values()
-    return ModelSize(
-        sum(entry.parameters for entry in entries), sum(entry.flops for entry in entries)
-    )
+    totals = Totals(Job(config, workload))
+    return ModelSize(totals.total, totals.flops.total())
 
 
 def count_parameters(config: ModelConfig) -> int:

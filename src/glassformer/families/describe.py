@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from itertools import cycle, islice
 from typing import Any
 
-from glassformer.config.fields import convert
+from glassformer.config.fields import convert, field_name
 from glassformer.config.model import Depth, ModelConfig
 from glassformer.config.workload import Workload
 from glassformer.errors import UserError
@@ -69,7 +69,7 @@ def changed(values: Mapping[str, Any], changes: Mapping[str, Any]) -> tuple[Valu
     settings = find_family(values.get("model_type")).settings if changes else ()
     links = [link for link in settings if isinstance(link, Same)]
     for key, value in changes.items():
-        name = key.lower().replace("-", "_")
+        name = field_name(key)
         link = next((link for link in links if name in link.names), None)
         if link:
             values = {k: v for k, v in values.items() if k not in link.theirs.split()}

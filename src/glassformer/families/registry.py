@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from importlib import import_module
 from typing import Any
 
+from glassformer.config.fields import field_name
 from glassformer.errors import UserError
 from glassformer.families.family import Family, Reading
 
@@ -16,7 +17,7 @@ MULTIMODAL = ("gemma3", "qwen3_5")  # these hold one of the above, which alone i
 
 
 def find_family(model_type: object) -> Family:
-    name = str(model_type).lower().replace("-", "_")
+    name = field_name(str(model_type))
     if name not in (known := RUNNABLE + MULTIMODAL):
         # No nearest name is offered: "mbart" is another family, and no slip for "bart".
         raise UserError(

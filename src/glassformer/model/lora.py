@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
-from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -30,8 +29,6 @@ class LoRALinear(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         y = self.frozen(x)
-        if not self.lora_scale:
-            return y
         thin = F.linear(x, self.lora_a)
         return y + F.linear(thin if self.lora_scale == 1 else thin * self.lora_scale, self.lora_b)
 
@@ -136,19 +133,6 @@ def adapters_of(model: nn.Module) -> dict[str, Adapter]:
 
 def _adapter_of(layer: LoRALinear) -> Adapter:
     return Adapter(layer.lora_a.detach(), layer.lora_b.detach(), layer.lora_scale)
-
-
-@contextmanager
-def adapters_off(model: nn.Module) -> Iterator[None]:
-    """Within this, the layers compute what they did before `add_lora`."""
-    scales = {x: x.lora_scale for x in model.modules() if isinstance(x, LoRALinear)}
-    for layer in scales:
-        layer.lora_scale = 0.0
-    try:
-        yield
-    finally:
-        for layer, scale in scales.items():
-            layer.lora_scale = scale
 
 
 def quantize(layers: Iterable[Any], device: torch.device) -> None:

@@ -170,13 +170,6 @@ def locate(model: str | Path) -> Location:
         raise UserError(Joined(" ", [str(unknown), str(error)])) from error
 
 
-def read_config(model: str | Path, changes: Mapping[str, Any] | None = None) -> ModelConfig:
-    """The config of any MODEL that the blocks can run, with `changes` applied."""
-    config = locate(model).config().replace(**(changes or {}))
-    config.require_built()
-    return config
-
-
 def _on_hub(name: str) -> Location:
     location = _repository(name)
     return location if _is_whole(location) else _on_its_base(location)

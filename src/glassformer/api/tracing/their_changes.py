@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from itertools import cycle, islice
 from typing import Any
 
-from glassformer.config.fields import convert
+from glassformer.config.fields import convert, field_name
 from glassformer.config.model import Depth
 from glassformer.errors import UserError
 from glassformer.verify.their_model import nested, text_config, their_config
@@ -31,7 +31,7 @@ def with_changes(values: Mapping[str, Any], changes: Mapping[str, Any]) -> Mappi
     is_nested = isinstance(values.get("text_config"), dict)
     text, wanted = dict(values["text_config"] if is_nested else values), {}
     for given, value in changes.items():
-        key = given.lower().replace("-", "_")
+        key = field_name(given)
         if key == "n_layers" and config.is_encoder_decoder:
             key = (
                 "num_decoder_layers" if hasattr(config, "num_decoder_layers") else "decoder_layers"

@@ -3,6 +3,7 @@
 from collections import Counter
 from functools import cache, partial
 
+from glassformer.config.fields import field_name
 from glassformer.costing.serving import gguf
 from glassformer.costing.serving.record import ServedModel, Weight
 from glassformer.costing.serving.schemes import (
@@ -32,7 +33,7 @@ class Weights:
 
     def __init__(self, model: ServedModel, quantize: str | None, on_cpu: bool = False) -> None:
         self.model = model
-        self.quantize = quantize and str(quantize).lower().replace("-", "_")
+        self.quantize = quantize and field_name(str(quantize))
         is_ours = on_cpu and self.quantize in _OUR_SCHEMES
         if self.quantize in ("int4", "4bit", "4_bit", "q4") and not is_ours:
             raise UserError("Formats of 4 bits differ in size. Name one: awq, gptq, nf4 or q4_k_m.")
