@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from glassformer.config.model import ModelConfig as ModelConfig
     from glassformer.config.workload import Workload as Workload
     from glassformer.errors import UserError as UserError
-    from glassformer.explanation.ablation import Ablation as Ablation
+    from glassformer.explanation.interventions.ablation import Ablation as Ablation
     from glassformer.model.transformer import Transformer as Transformer
     from glassformer.server.serve import serve as serve
     from glassformer.store.load import load as load
@@ -38,7 +38,7 @@ __version__ = "0.1.0"
 _guard_forks()
 
 _HOMES = {
-    "Ablation": "explanation.ablation",
+    "Ablation": "explanation.interventions.ablation",
     "ModelConfig": "config.model",
     "Transformer": "model.transformer",
     "UserError": "errors",

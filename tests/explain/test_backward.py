@@ -18,8 +18,8 @@ from glassformer.config.mechanisms import Experts
 from glassformer.config.model import ModelConfig
 from glassformer.edits import formulas
 from glassformer.errors import UserError
-from glassformer.explanation.chain_rule import ChainRule
-from glassformer.explanation.narration import narrate
+from glassformer.explanation.checks.chain_rule import ChainRule
+from glassformer.explanation.story.narration import narrate
 from glassformer.graph import attention, layers
 from glassformer.graph.code import gradient_variable
 from glassformer.graph.experts import ChosenExperts

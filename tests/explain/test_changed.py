@@ -21,7 +21,7 @@ from glassformer import load, save
 from glassformer.api.explain import explain
 from glassformer.config.model import ModelConfig
 from glassformer.errors import UserError
-from glassformer.explanation.narration import narrate
+from glassformer.explanation.story.narration import narrate
 from glassformer.language import LANGUAGES
 from glassformer.model import ExplicitAttention, Transformer, layers
 

@@ -12,7 +12,7 @@ from glassformer.api.explain import explain
 from glassformer.decode.sample import Sampling, choose
 from glassformer.decode.translate import Choices, Translator
 from glassformer.explanation.choosing import SETTINGS, Setting
-from glassformer.explanation.narration import narrate
+from glassformer.explanation.story.narration import narrate
 
 
 @pytest.mark.parametrize("setting", [*SETTINGS, Setting(0.1, 20, 0.8, 0.3)])

@@ -19,8 +19,8 @@ from glassformer.config.mechanisms import Experts, Latent, LinearAttention, Rela
 from glassformer.config.model import ModelConfig
 from glassformer.edits.departures import departures
 from glassformer.errors import UserError
-from glassformer.explanation import sweep
 from glassformer.explanation.example import Continued
+from glassformer.explanation.interventions import sweep
 from glassformer.model import KVCache
 from glassformer.store.layout import named_tensors
 from glassformer.store.snapshots import Snapshot
@@ -198,7 +198,9 @@ def test_every_step_can_be_patched_and_is_still_checked(name):
 
 
 def test_the_check_sees_a_replacement_that_goes_wrong(monkeypatch):
-    monkeypatch.setattr("glassformer.explanation.replacing._is_among", lambda x, _: x >= 0)
+    monkeypatch.setattr(
+        "glassformer.explanation.interventions.replacing._is_among", lambda x, _: x >= 0
+    )
     check = explain(random_model(SMALL), IDS, ablate="1.0", chapters=["check"]).check
     assert check.failures == ["decoder.blocks.1.attention.core.replaced"]
 

@@ -15,7 +15,7 @@ from glassformer.config.model import ModelConfig
 from glassformer.config.presets import PRESETS
 from glassformer.errors import UserError
 from glassformer.explanation.cutting import count_parameters, cut_down
-from glassformer.explanation.narration import narrate
+from glassformer.explanation.story.narration import narrate
 from glassformer.explanation.vocabulary import running_names
 from glassformer.language import LANGUAGES
 from glassformer.render.explain.terminal import show_layer, show_story

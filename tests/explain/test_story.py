@@ -16,8 +16,9 @@ from strategies import configs
 
 from glassformer.api.explain import explain
 from glassformer.config.presets import PRESETS
-from glassformer.explanation.narration import narrate, read_chapters, wording
-from glassformer.explanation.renaming import renamed
+from glassformer.explanation.story.narration import narrate
+from glassformer.explanation.story.renaming import renamed
+from glassformer.explanation.story.sentences import read_chapters, wording
 from glassformer.language import LANGUAGES
 from glassformer.model import Transformer
 from glassformer.render.explain.terminal import show_layer, show_story

@@ -10,7 +10,7 @@ from strategies import random_model
 from glassformer.api.explain import explain
 from glassformer.config.presets import PRESETS
 from glassformer.decode.translate import translate_lines
-from glassformer.explanation.narration import wording
+from glassformer.explanation.story.sentences import wording
 from glassformer.explanation.vocabulary import name_of_model
 from glassformer.language import LANGUAGES
 from glassformer.model import Transformer

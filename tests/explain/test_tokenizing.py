@@ -12,8 +12,8 @@ import tokenizers
 from tokenizers import AddedToken, models, normalizers, pre_tokenizers, processors, trainers
 
 from glassformer.api.explain import explain
-from glassformer.explanation.subwords import learn_merges, likeliest_cuts
-from glassformer.explanation.tokenizing import tokenize_slowly
+from glassformer.explanation.tokens.chapter import tokenize_slowly
+from glassformer.explanation.tokens.subwords import learn_merges, likeliest_cuts
 from glassformer.text.bpe import train_tokenizer
 from glassformer.text.sentence_pieces import SentencePieces, Splitter
 from glassformer.text.tokenizer import Tokenizer

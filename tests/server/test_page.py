@@ -7,7 +7,7 @@ import torch
 from decode.conftest import make_bundle
 
 import glassformer
-from glassformer.explanation import experiment
+from glassformer.explanation.interventions import experiment
 from glassformer.render.cost.page import fragment
 
 COST = {"batch": 8, "seq": 64, "precision": "bf16", "gpu": "H100"}

@@ -1,6 +1,5 @@
 """Follow real numbers through a model, forward and backward."""
 
-import math
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, fields
@@ -12,12 +11,12 @@ import torch
 from glassformer.api.pages import write_page
 from glassformer.edits.apply import Edit
 from glassformer.errors import UserError
-from glassformer.explanation.ablation import Ablations, as_ablations, as_fixed_edit
 from glassformer.explanation.chapters import CHAPTERS
 from glassformer.explanation.example import Continued, Text
 from glassformer.explanation.follow import follow
-from glassformer.explanation.narration import narrate
+from glassformer.explanation.interventions.ablation import Ablations, as_ablations, as_fixed_edit
 from glassformer.explanation.records import Trace
+from glassformer.explanation.story.narration import narrate
 from glassformer.explanation.subject import AnyModel, LessonModel, open_subject
 from glassformer.language import Language, as_language, in_language
 from glassformer.render.explain.page import SIGNATURE, framed_page, page
@@ -43,7 +42,7 @@ class Explanation(Trace):
 
     def to_dict(self) -> dict[str, Any]:
         """What `--json` prints."""
-        story, example, check = narrate(self, self.lang), self.example, self.check
+        story, example, backward = narrate(self, self.lang), self.example, self.backward
         facts = ("name", "shape", "axes", "formula", "inputs", "parameters", "flops", "saved_bytes")
         written = ("code", "parameter_sum", "flop_sum", "head_flop_sum")
         return {
@@ -63,10 +62,7 @@ class Explanation(Trace):
                 | ({"verdict": story.verdicts[step.name]} if step.name in story.verdicts else {})
                 for step in self.steps
             ],
-            "likeliest": [
-                {"id": int(token), "name": self.token_names[token], "probability": float(share)}
-                for token, share in zip(*(x[example.place] for x in self.guesses), strict=True)
-            ],
+            "likeliest": self.named_guesses(*(x[example.place] for x in self.guesses)),
             "likeliest_at": example.place % len(example.inputs.ids),
             "choosing": self.choosing and self.choosing.to_dict(),
             "beam": self.beam and self.beam.to_dict(),
@@ -77,15 +73,8 @@ class Explanation(Trace):
             ],
             "intervention": self.intervention and self.intervention.to_dict(self),
             "snapshots": self.growth.to_list(self) if self.growth else [],
-            "check": {
-                "passed": check.passed,
-                "failures": check.failures,
-                "not_checked": check.not_checked,
-                "largest_difference": _finite(check.largest_difference),
-                "chain_difference": _finite(check.chain_difference),
-                "backward": self.backward and self.backward.check.to_dict(),
-            },
-            "backward": self.backward and self.backward.to_dict(),
+            "check": self.check.to_dict() | {"backward": backward and backward.check.to_dict()},
+            "backward": backward and backward.to_dict(),
             "training": self.training
             and {
                 "loss_before": self.training.loss_before,
@@ -162,7 +151,3 @@ def seeded(seed: int) -> Iterator[None]:
     with torch.inference_mode(False), torch.enable_grad(), torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)  # for random weights, and any noise it draws
         yield
-
-
-def _finite(value: float | None) -> float | None:
-    return value if value is not None and math.isfinite(value) else None

@@ -11,12 +11,12 @@ import torch
 from glassformer.api.explain import Explanation, explain, seeded
 from glassformer.edits.apply import Edit, blaming
 from glassformer.errors import UserError, unknown_name
-from glassformer.explanation.ablation import Ablations, as_ablations
 from glassformer.explanation.example import Text
-from glassformer.explanation.head_maps import MAP_NAMES, TITLES, HeadMaps, MapName
-from glassformer.explanation.narration import fill, wording
+from glassformer.explanation.interventions.ablation import Ablations, as_ablations
+from glassformer.explanation.interventions.head_maps import MAP_NAMES, TITLES, HeadMaps, MapName
+from glassformer.explanation.interventions.survey import Question, Survey
+from glassformer.explanation.story.sentences import fill, wording
 from glassformer.explanation.subject import AnyModel, open_subject
-from glassformer.explanation.survey import Question, Survey
 from glassformer.explanation.vocabulary import name_of_model
 from glassformer.language import Language, as_language, in_language, speaking
 from glassformer.phrases import Joined, Phrase

@@ -9,7 +9,7 @@ from glassformer.errors import UserError
 from glassformer.phrases import Phrase
 
 if TYPE_CHECKING:
-    from glassformer.explanation.ablation import Ablation
+    from glassformer.explanation.interventions.ablation import Ablation
 
 Ids = Annotated[str | None, typer.Option(metavar="N,N,...", help="Token ids, in place of --text.")]
 TargetIds = Annotated[
@@ -43,7 +43,7 @@ def parse_ablations(
     other: str | None = None,
     positions: str | None = None,
 ) -> list["Ablation"]:
-    from glassformer.explanation.ablation import Ablation
+    from glassformer.explanation.interventions.ablation import Ablation
 
     if not names:
         if mean or other is not None or positions is not None:

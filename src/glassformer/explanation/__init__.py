@@ -1,1 +1,1 @@
-"""Follow real numbers through a model. The records, the plan and the narration need no torch."""
+"""Follow real numbers through a model. The records and the story need no torch."""

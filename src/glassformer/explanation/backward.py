@@ -8,20 +8,20 @@ import torch
 from torch import Tensor
 
 from glassformer.explanation.capture import Captured
-from glassformer.explanation.gradient_check import GradientChecker
+from glassformer.explanation.checks.backward import GradientChecker
+from glassformer.explanation.checks.verdicts import Check
+from glassformer.explanation.checks.weights import gradient_of
 from glassformer.explanation.gradients import Backward, BackwardStep, Rule, WeightGradient
 from glassformer.explanation.outline import Outline, depths_of
 from glassformer.explanation.prediction import stream_paths
 from glassformer.explanation.recording import first_tensor
-from glassformer.explanation.records import Array, Check
+from glassformer.explanation.records import MAX_DRAWN, Array
 from glassformer.explanation.tape import Place, place_of, run_backward, with_place
 from glassformer.explanation.update import mean_loss, norm_of
-from glassformer.explanation.weight_check import gradient_of
 from glassformer.graph.experts import ChosenExperts
 from glassformer.model import Transformer
 from glassformer.step.batch import Batch
 
-MAX_DRAWN = 256  # rows and columns of a weight's gradient
 MAX_LABELS = 32  # of the vocabulary's tokens that are drawn
 
 
@@ -43,7 +43,8 @@ class BackwardPass:
         assert logits
         loss = mean_loss(logits.live, batch)
         values = {name: each.value for name, each in captured.items()}
-        values["probabilities"] = with_place(loss.detach(), loss)  # autograd's way from the logits
+        # The loss stands in for the probabilities, since autograd goes from it to the logits.
+        values["probabilities"] = with_place(loss.detach(), loss)
         places = {name: place for name, x in values.items() if (place := place_of(x))}
         inputs = {
             name: {*x.step.inputs.values(), *x.reads.values()} for name, x in captured.items()

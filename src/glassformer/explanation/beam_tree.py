@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from glassformer.decode.beam import Ranking, Search, beam_search
 from glassformer.decode.state import State
-from glassformer.explanation.passage import Passage
+from glassformer.explanation.story.passage import Passage, true_keys
 
 if TYPE_CHECKING:
     from glassformer.explanation.records import Trace
@@ -47,7 +47,7 @@ class BeamTree:
         said = {"beam": True, "beam_cut": self.is_cut, "beam_rules": self.has_rules}
         power = "" if self.length_penalty == 1 else f"^{self.length_penalty:g}"
         facts = {"width": self.width, "power": power, "n": len(self.steps)}
-        yield "beam", [key for key, holds in said.items() if holds], facts
+        yield "beam", true_keys(said), facts
 
     def to_dict(self) -> dict[str, Any]:
         return vars(self) | {

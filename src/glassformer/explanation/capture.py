@@ -15,9 +15,9 @@ from torch import Tensor
 from glassformer.config.model import ModelConfig
 from glassformer.edits.departures import is_within
 from glassformer.edits.watching import in_graph_order
-from glassformer.explanation.marking import Fit
+from glassformer.explanation.checks.marking import Fit
 from glassformer.explanation.outline import Outline, parents_of
-from glassformer.explanation.recording import ModuleCall, Seen, StepCost, weights_of
+from glassformer.explanation.recording import ModuleCall, Seen, StepCost, weights_in
 from glassformer.explanation.records import Step, StepOrigin
 from glassformer.explanation.tape import as_float
 from glassformer.explanation.variants import asides_of, part_of, variant_of
@@ -55,7 +55,9 @@ class _Walk:
         self.outline, self.ids = outline, ids
         self.steps: dict[str, Captured] = {}
         self.current: dict[str, str] = {}  # a node -> the step that its readers get just now
-        self.read_at: dict[str, list[Node]] = defaultdict(list)  # at another's module
+        self.read_at: dict[str, list[Node]] = defaultdict(
+            list
+        )  # nodes found at a module not their own
         for node in outline.inside[""]:
             if node.site and node.site.module != node.name and not outline.is_covered(node.name):
                 self.read_at[node.site.module].append(node)
@@ -157,8 +159,9 @@ class _Walk:
         symbols = outline.reads(path)
         reads, inputs = self._sources(symbols), dict[str, str]()
         for name, source in reads.items():
-            inputs[symbols[name] + "′" * (symbols[name] in inputs)] = source
-        node, weights = outline.nodes.get(f"{path}.weights"), weights_of(call)
+            symbol = symbols[name]
+            inputs[f"{symbol}′" if symbol in inputs else symbol] = source
+        node, weights = outline.nodes.get(f"{path}.weights"), weights_in(call.output.value)
         if node and weights is not None and weights.shape == outline.shape(node.axes):
             step = self._own_step(node.name, path, "weights", node.axes, inputs)
             step = replace(step, operation=node.operation, topic=node.topic)

@@ -16,12 +16,13 @@ from glassformer.errors import UserError
 from glassformer.explanation.backward import BackwardPass, bytes_needed
 from glassformer.explanation.beam_tree import BeamTree
 from glassformer.explanation.capture import Captured
+from glassformer.explanation.checks.verdicts import Check
 from glassformer.explanation.example import ExampleMaker
 from glassformer.explanation.gradients import Backward
 from glassformer.explanation.outline import Outline
 from glassformer.explanation.prediction import decode_once, logit_lens, search_once
 from glassformer.explanation.recording import Calls
-from glassformer.explanation.records import Check, Decoding, Example, Guesses, LessonNote, Training
+from glassformer.explanation.records import Decoding, Example, Guesses, LessonNote, Training
 from glassformer.explanation.update import train_once
 from glassformer.model import Transformer
 from glassformer.step.batch import Batch
@@ -61,7 +62,7 @@ class Chapters:
         return self._attempt("beam_fails", search) if example.source else None
 
     def run_backward(self, outline: Outline, captured: Mapping[str, Captured], free: int) -> None:
-        """The next two chapters rest on it."""
+        """`backward` and `training` both need it."""
         if not self.batch.n_scored:
             self._note("no_labels")
         elif (needed := bytes_needed(self.model, captured)) > free:

@@ -9,7 +9,7 @@ import numpy as np
 from glassformer.decode.rules import Rules
 from glassformer.decode.sample import Sampling, Vector, lightest_kept
 from glassformer.errors import UserError
-from glassformer.explanation.passage import Passage
+from glassformer.explanation.story.passage import Passage, true_keys
 
 if TYPE_CHECKING:
     from glassformer.explanation.example import ExampleMaker
@@ -20,7 +20,7 @@ N_NAMED = 12  # of the likeliest tokens
 
 
 class Setting(NamedTuple):
-    """As it stands, it leaves the model's probabilities alone."""
+    """The defaults leave the model's probabilities alone."""
 
     temperature: float = 1.0
     top_k: int = 0
@@ -28,7 +28,7 @@ class Setting(NamedTuple):
     min_p: float = 0.0
 
 
-# One dial at a time.
+# Each changes one thing.
 SETTINGS = (
     Setting(),
     Setting(temperature=0.5),
@@ -69,7 +69,7 @@ class Choosing:
         }
         before = trace.example.inputs.names[: self.place + 1][-3:]
         facts = {"before": " ".join(before), "V": len(self.logits)}
-        yield "choosing", [key for key, holds in said.items() if holds], facts
+        yield "choosing", true_keys(said), facts
 
     def outcome(self, setting: Setting) -> tuple[int, list[float]]:
         """How many tokens can still be drawn, and the chances of the likeliest."""
@@ -87,18 +87,18 @@ class Choosing:
 
 
 def choosing_from(logits: Vector, example: "Example", maker: "ExampleMaker") -> Choosing:
-    """`logits` are (T, V). A whole translation has only its end to come, so there it looks back."""
+    """`logits` are (T, V). A translation is already whole, so its least certain place is shown."""
     place = len(logits) - 1
     if example.source:
         place = int(np.exp(logits - logits.max(axis=1, keepdims=True)).sum(axis=1).argmax())
     ids = np.argsort(-logits[place], kind="stable")[:N_NAMED].tolist()
-    usual, has_rules = _habits(maker.bundle) if maker.bundle else (None, False)
+    usual, has_rules = _usual_setting(maker.bundle) if maker.bundle else (None, False)
     return Choosing(
         place, logits[place].astype(np.float32), ids, maker.name_each(ids), usual, has_rules
     )
 
 
-def _habits(bundle: "Bundle") -> tuple[Setting | None, bool]:
+def _usual_setting(bundle: "Bundle") -> tuple[Setting | None, bool]:
     try:
         own = Sampling().with_defaults(bundle.generation, not bundle.model.config.has_encoder)
         rules = Rules.of(bundle, note=lambda message: None)

@@ -12,13 +12,23 @@ from tokenizers.models import WordPiece
 from glassformer.decode.beam import beam_search
 from glassformer.decode.direct import WholeRows
 from glassformer.decode.eager import EagerState
+from glassformer.decode.state import State
 from glassformer.decode.translate import Choices, Translator
 from glassformer.errors import UserError
-from glassformer.explanation.narration import wording
 from glassformer.explanation.records import Example, LessonNote, Tokens
+from glassformer.explanation.story.sentences import wording
 from glassformer.explanation.subject import LessonModel
-from glassformer.explanation.vocabulary import END, MASK, START, Words, lone_names, running_names
+from glassformer.explanation.vocabulary import (
+    END,
+    MASK,
+    START,
+    Words,
+    lone_names,
+    mask_token,
+    running_names,
+)
 from glassformer.language import LANGUAGES, Language
+from glassformer.model import Transformer
 from glassformer.phrases import Phrase
 from glassformer.step.batch import IGNORE, Batch
 from glassformer.store.bundle import Bundle
@@ -26,7 +36,7 @@ from glassformer.text.tokenizer import cannot_encode
 
 MAX_TOKENS = 128  # attention's tables grow with the square of this
 LESSON_SOURCE, LESSON_TARGET = [3, 7, 12, 5, 9], [15, 8, 4]
-_HOME_ADVANTAGE = 1.7  # in bytes a token
+_READERS_BONUS = 1.7  # another language's sample must have this many times the bytes a token
 
 Text = str | Sequence[int]  # ids are read as they are, with no token added
 Namer = Callable[[Sequence[int]], list[str]]
@@ -51,6 +61,7 @@ class ExampleMaker:
         self.text: Text = ""  # of the example, as they were given
         self.target: Text | None = None
         self.limit = min(MAX_TOKENS, self.config.context)
+        self.end_id = self.bundle.tokenizer.end_id if self.bundle else END
         if self.bundle:
             self.name_each: Namer = partial(lone_names, self.bundle.tokenizer)
             self.name_text: Namer = partial(running_names, self.bundle.tokenizer)
@@ -137,7 +148,7 @@ class ExampleMaker:
         if self.config.encoder_only:
             raise UserError(Phrase("An encoder alone writes no text, so it has no next token."))
         if self.config.has_encoder:
-            end = self.bundle.tokenizer.end_id if self.bundle else END
+            end = self.end_id
             ends = self.bundle.tokenizer.end_ids if self.bundle else [END]
             # With no target, a trained model would first write a translation of its own.
             labels = self.make(text, [end] if target is None and self.bundle else target).labels.ids
@@ -178,7 +189,7 @@ class ExampleMaker:
 
         def fit(language: Language) -> tuple[bool, float]:
             text = wording(language)["samples"]["text"]
-            ids, bonus = tokenizer.encode(text), _HOME_ADVANTAGE if language == self.language else 1
+            ids, bonus = tokenizer.encode(text), _READERS_BONUS if language == self.language else 1
             knows_all = set(ids).isdisjoint(tokenizer.special_ids.values())  # such as [UNK]
             return knows_all, bonus * len(text.encode()) / len(ids)
 
@@ -231,8 +242,7 @@ class ExampleMaker:
     def _translate(self, bundle: Bundle, source: list[int]) -> list[int]:
         """What `translate --beam 1` writes."""
         search = Translator(bundle, Choices(beam=1), note=lambda message: None).search
-        # A changed model may be wrong with a cache, so it reads each row whole.
-        state = (EagerState if self.is_stock else WholeRows)(bundle.model, 1, [source])
+        state = search_state(bundle.model, source, self.is_stock)
         with torch.no_grad():
             (found,) = beam_search(state, [[bundle.tokenizer.start_id]], [self.limit], search)
         labels = found[0].tokens
@@ -256,11 +266,13 @@ class ExampleMaker:
         """A decoder reads the text and then the target, which alone is scored if there is one."""
         prompt, n_prompt = self._encode(text, is_prompt=True)
         answer, n_answer = self._encode(target or "")
-        answer, total = answer * (len(prompt) == n_prompt), n_prompt + n_answer
-        end = self.bundle.tokenizer.end_id if self.bundle else END
-        ids = self._cut("cut_text", prompt + answer, total)
+        if len(prompt) < n_prompt:  # the made vocabulary ran out within the text
+            answer = []
+        ids = self._cut("cut_text", prompt + answer, n_prompt + n_answer)
         # A lone token has nothing after it to learn from, so it is taken to end its text.
-        following = [*prompt, *answer, end if len(prompt + answer) == 1 else IGNORE][len(ids)]
+        following = [*prompt, *answer, self.end_id if len(prompt + answer) == 1 else IGNORE][
+            len(ids)
+        ]
         labels = [*ids[1:], following]
         if answer and len(prompt) <= len(ids):
             labels[: len(prompt) - 1] = [IGNORE] * (len(prompt) - 1)
@@ -271,8 +283,8 @@ class ExampleMaker:
 
     def _masked(self, text: Text, target: Text | None) -> Example:
         """An encoder alone guesses the token in each [MASK]. The target has the right ones."""
-        tokenizer = self.bundle and self.bundle.tokenizer
-        name = ((tokenizer and tokenizer.named_tokens) or {}).get("mask_token", MASK)
+        tokenizer = self.bundle.tokenizer if self.bundle else None
+        name = mask_token(tokenizer) if tokenizer else MASK
         marked = text.replace(MASK, name) if isinstance(text, str) else text
         (whole, total), answer = self._encode(marked, is_prompt=True), self._encode(target or "")[0]
         special = tokenizer.special_ids if tokenizer else {}
@@ -351,6 +363,11 @@ class ExampleMaker:
         if len(kept) < total:
             self.notes.append(LessonNote(note, {"kept": len(kept), "total": total}))
         return kept
+
+
+def search_state(model: Transformer, source: list[int], is_stock: bool) -> State:
+    """One row for a beam search. A changed model may be wrong with a cache, so it gets none."""
+    return (EagerState if is_stock else WholeRows)(model, 1, [source])
 
 
 def as_batch(example: Example) -> Batch:

@@ -15,23 +15,24 @@ from glassformer.edits.cores import edited_core, switch_cores
 from glassformer.edits.departures import Departures, departures
 from glassformer.edits.watching import watching
 from glassformer.errors import UserError
-from glassformer.explanation.ablation import Ablation, lift_ablations
 from glassformer.explanation.capture import Captured, capture
 from glassformer.explanation.chapters import CHAPTERS, Chapters
-from glassformer.explanation.check import check
+from glassformer.explanation.checks.forward import check
+from glassformer.explanation.checks.verdicts import Check
 from glassformer.explanation.choosing import choosing_from
 from glassformer.explanation.cutting import model_size
 from glassformer.explanation.example import Continued, ExampleMaker, Text, as_batch
-from glassformer.explanation.experiment import Experiment
+from glassformer.explanation.interventions.ablation import Ablation, lift_ablations
+from glassformer.explanation.interventions.experiment import Experiment
 from glassformer.explanation.outline import Outline, departures_at_depth, depths_of, nodes_of
 from glassformer.explanation.prediction import likeliest
 from glassformer.explanation.recording import recording
-from glassformer.explanation.records import Array, Check, Example, LessonNote, Step, Trace
+from glassformer.explanation.records import MAX_DRAWN, Array, Example, LessonNote, Step, Trace
 from glassformer.explanation.revisiting import revisit
 from glassformer.explanation.steps import costs_as_measured, costs_by_formula, steps_of
 from glassformer.explanation.subject import LessonModel, free_bytes
 from glassformer.explanation.sums import written_out
-from glassformer.explanation.tokenizing import tokenize_slowly
+from glassformer.explanation.tokens.chapter import tokenize_slowly
 from glassformer.explanation.vocabulary import name_of_model
 from glassformer.faster.stand_in import use_training_equals
 from glassformer.graph.node import Node
@@ -42,7 +43,6 @@ from glassformer.model.devices import own_random_state
 from glassformer.model.lora import LoRALinear
 from glassformer.step.batch import Batch
 
-MAX_DRAWN = 256  # rows and columns of a weight
 MAX_COLUMNS = 64  # tokens of the vocabulary, each of which needs room for its name
 
 

@@ -1,26 +1,15 @@
 """What the backward pass found, step by step, and which sentences tell it."""
 
-import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, SupportsFloat
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from glassformer.errors import UserError
-from glassformer.explanation.passage import Passage
-from glassformer.explanation.records import STEP_TOLERANCE, Array, Step, Trace, Verdict
-
-# What the check found of a step, apart from its difference on the example.
-GradientFinding = Literal[
-    "random",  # its backward pass differs under random gains and biases
-    "stopped",  # its result is cut off from autograd
-    "hooked",  # its gradient is not the sum of its readers' shares
-    "between",  # it is no step, as it leaves the value as it is, but it changes the gradient
-    "not_finite",  # the gradient that it is given is not
-    "no_formula",  # it is not the textbook's step
-    "partly",  # some of what it hands on cannot be told apart from what the user's code does
-]
+from glassformer.explanation.checks.verdicts import GradientCheck, finite
+from glassformer.explanation.records import Array, Step, Trace
+from glassformer.explanation.story.passage import Passage
 
 
 class Rule(NamedTuple):
@@ -29,13 +18,6 @@ class Rule(NamedTuple):
     forward: str  # the formula that it goes back through
     formula: str
     code: str
-
-
-class Difference(NamedTuple):
-    """The worst of the gradients that a step hands on."""
-
-    relative: float  # as a share of the gradient's largest number
-    of: str  # the step or the weight whose gradient it is
 
 
 class WeightGradient(NamedTuple):
@@ -64,54 +46,6 @@ class BackwardStep:
     function: str  # the hand-made autograd function on its way, if there is one
 
 
-@dataclass(frozen=True)
-class GradientCheck:
-    """The backward formulas against autograd."""
-
-    differences: Mapping[str, Difference]
-    findings: Mapping[str, GradientFinding]
-    names: tuple[str, ...]  # of all that has either, in the order of the backward pass
-
-    @property
-    def largest_difference(self) -> float:
-        return max((x.relative for x in self.differences.values()), default=0.0)
-
-    @property
-    def failures(self) -> list[str]:
-        return [name for name in self.names if self.verdict_on(name) == "failed"]
-
-    @property
-    def not_checked(self) -> list[str]:
-        return [name for name in self.names if self.verdict_on(name) == "not_checked"]
-
-    @property
-    def verdict(self) -> Verdict:
-        return "failed" if self.failures else "not_checked" if self.not_checked else "passed"
-
-    @property
-    def passed(self) -> bool:
-        return self.verdict == "passed"
-
-    def to_dict(self) -> dict[str, Any]:
-        return {
-            "passed": self.passed,
-            "failures": self.failures,
-            "not_checked": self.not_checked,
-            "largest_relative_difference": _finite(self.largest_difference),
-        }
-
-    def differs_at(self, name: str) -> bool:
-        return name in self.differences and self.differences[name].relative > STEP_TOLERANCE
-
-    def verdict_on(self, name: str) -> Verdict | None:
-        """None for a value that is checked with the module that made it."""
-        if self.differs_at(name):
-            return "failed"
-        if finding := self.findings.get(name):
-            return "not_checked" if finding in ("not_finite", "no_formula", "partly") else "failed"
-        return "passed" if name in self.differences else None
-
-
 @dataclass(frozen=True, repr=False, eq=False)
 class Backward:
     """The gradient of the example's mean cross-entropy, as autograd gave it."""
@@ -136,9 +70,9 @@ class Backward:
                 "name": name,
                 "formula": "\n".join(rule.formula for rule in step.rules) or None,
                 "code": "\n".join(rule.code for rule in step.rules) or None,
-                "gradient_norm": _finite(np.linalg.norm(self.gradients[name].astype(float))),
+                "gradient_norm": finite(norm(self.gradients[name])),
                 "readers": step.readers,
-                "weight_norms": {x.name: _finite(x.norm) for x in step.weights.values()},
+                "weight_norms": {x.name: finite(x.norm) for x in step.weights.values()},
                 "verdict": self.check.verdict_on(name),
             }
             for name, step in self.steps.items()
@@ -211,6 +145,10 @@ class Backward:
         return keys, self.check.differences[name]._asdict() | {"function": function}
 
 
+def norm(gradient: Array) -> float:
+    return float(np.linalg.norm(gradient.astype(float)))
+
+
 def kind_of(trace: Trace, step: Step) -> str:
     """Steps of one kind are gone back through in the same words."""
     assert trace.backward
@@ -231,7 +169,3 @@ def kind_of(trace: Trace, step: Step) -> str:
         case "mask" if step.topic == "biased":
             return "biased"
     return step.operation
-
-
-def _finite(value: SupportsFloat) -> float | None:
-    return float(value) if math.isfinite(value) else None

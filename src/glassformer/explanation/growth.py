@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from glassformer.explanation.passage import Passage
+from glassformer.explanation.story.passage import Passage
 
 if TYPE_CHECKING:
     from glassformer.explanation.records import Array, Guesses, Trace
@@ -48,10 +48,7 @@ class Growth:
             {
                 "step": step,
                 "loss": self.losses and self.losses[index],
-                "likeliest": [
-                    {"id": int(token), "name": trace.token_names[token], "probability": float(p)}
-                    for token, p in zip(ids[index], shares[index], strict=True)
-                ],
+                "likeliest": trace.named_guesses(ids[index], shares[index]),
             }
             for index, step in enumerate(self.steps)
         ]

@@ -9,18 +9,17 @@ import torch
 from torch import Tensor, nn
 
 from glassformer.decode.beam import Search
-from glassformer.decode.direct import WholeRows
-from glassformer.decode.eager import EagerState
 from glassformer.decode.rules import Rules
 from glassformer.decode.translate import Choices, Translator
 from glassformer.edits.formulas import largest_gap, size_of
 from glassformer.edits.watching import Call, watching
 from glassformer.explanation.beam_tree import BeamTree, grow_tree
-from glassformer.explanation.example import ExampleMaker
+from glassformer.explanation.checks.ties import following_choices, keeping_choices
+from glassformer.explanation.checks.verdicts import CHAIN_TOLERANCE, is_rounding
+from glassformer.explanation.example import ExampleMaker, search_state
 from glassformer.explanation.outline import deepened, depths_of
-from glassformer.explanation.recording import Calls, first_tensor, measuring, recording, weights_of
-from glassformer.explanation.records import CHAIN_TOLERANCE, Decoding, Example, Guesses, is_rounding
-from glassformer.explanation.ties import following_choices, keeping_choices
+from glassformer.explanation.recording import Calls, first_tensor, measuring, recording, weights_in
+from glassformer.explanation.records import Decoding, Example, Guesses
 from glassformer.explanation.vocabulary import END
 from glassformer.model import ExplicitAttention, KVCache, Transformer
 from glassformer.model.cache import AttentionCache, StateCache
@@ -119,8 +118,7 @@ def search_once(model: Transformer, example: Example, maker: ExampleMaker) -> Be
         search = replace(search, beam=Search.beam)
     decode = bundle.tokenizer.decode if bundle else lambda ids: " ".join(name(ids))
     with own_random_state(next(model.parameters()).device):
-        # A changed model may be wrong with a cache, so it reads each row whole.
-        state = (EagerState if maker.is_stock else WholeRows)(model, 1, [example.source.ids])
+        state = search_state(model, example.source.ids, maker.is_stock)
         start = example.inputs.ids[0]
         return grow_tree(state, start, min(limit, MAX_BEAM_STEPS), search, name, decode)
 
@@ -163,7 +161,7 @@ def _attention(calls: Calls, layers: Sequence[int], n_positions: int) -> dict[in
     rows = {}
     for layer in layers:
         cores = calls.get(f"decoder.blocks.{layer}.attention.core")
-        if cores and (weights := weights_of(cores[0])) is not None:
+        if cores and (weights := weights_in(cores[0].output.value)) is not None:
             seen = weights[0, :, -1, -n_positions:].mean(dim=0).nan_to_num().tolist()
             rows[layer] = [0.0] * (n_positions - len(seen)) + seen  # a window forgets the earliest
     return rows

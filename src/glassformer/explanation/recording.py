@@ -61,9 +61,8 @@ def map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
     return value
 
 
-def weights_of(core: ModuleCall) -> Tensor | None:
-    """The attention weights, (B, H, T, S), if a core returned them."""
-    output = core.output.value
+def weights_in(output: Any) -> Tensor | None:
+    """The attention weights, (B, H, T, S), if a core's output has them."""
     weights = output[1] if isinstance(output, tuple | list) and len(output) > 1 else None
     return weights if isinstance(weights, Tensor) and weights.ndim == 4 else None
 

@@ -13,21 +13,21 @@ from numpy.typing import NDArray
 from glassformer.config.model import ModelConfig, StackName
 from glassformer.config.optimizer import OptimizerConfig
 from glassformer.errors import UserError
+from glassformer.explanation.checks.verdicts import Check
 from glassformer.explanation.growth import Growth
-from glassformer.explanation.head_maps import HeadMaps
-from glassformer.explanation.intervention import Intervention
+from glassformer.explanation.interventions.head_maps import HeadMaps
+from glassformer.explanation.interventions.outcome import Intervention
 
 if TYPE_CHECKING:
     from glassformer.edits.departures import Departure
     from glassformer.explanation.beam_tree import BeamTree
     from glassformer.explanation.choosing import Choosing
     from glassformer.explanation.gradients import Backward
-    from glassformer.explanation.tokenizing import Tokenizing
+    from glassformer.explanation.tokens.chapter import Tokenizing
 
 Array = NDArray[Any]
 
-# As a share of a tensor's largest value. Rounding to 32 bits stays well below both.
-STEP_TOLERANCE, CHAIN_TOLERANCE = 2e-4, 1e-3
+MAX_DRAWN = 256  # rows and columns that are kept of a weight, or of its gradient
 
 # Why a step is not one of the textbook's.
 StepOrigin = Literal[
@@ -41,23 +41,7 @@ StepOrigin = Literal[
     "hook",
 ]
 
-# What the check found of a step, apart from its difference on the example.
-Finding = Literal[
-    "random",  # it differs under random gains and biases
-    "lacks",  # it has no tensor for one of the formulas' weights
-    "source",  # a small model with the same source differs there
-    "missing",  # it never ran
-    "unmatched",  # it cannot be held to any formula
-    "unused",  # it was added, and nothing calls it
-]
-Verdict = Literal["passed", "failed", "not_checked"]
-
 _COMPONENTS = {"norm": "norm", "learned_positions": "positions", "distance_bias": "positions"}
-
-
-def is_rounding(gap: float, size: float, tolerance: float) -> bool:
-    # A value near zero can be what is left of larger terms, with all of their rounding.
-    return gap <= tolerance * max(0.1, size)
 
 
 @dataclass(frozen=True)
@@ -117,57 +101,6 @@ class Example:
     labels: Tokens
     masks: tuple[int, ...] = ()  # the places whose tokens an encoder alone is to fill in
     place: int = -1  # whose guesses are the model's answer
-
-
-@dataclass(frozen=True)
-class Check:
-    """The formulas against the model. It is empty if it was not run."""
-
-    # Each step, recomputed from its recorded inputs, and the largest magnitude in its value.
-    differences: Mapping[str, float] = field(default_factory=dict)
-    sizes: Mapping[str, float] = field(default_factory=dict)
-    # The formulas alone, from the ids on, against the model's own forward pass. None if the model
-    # has no tensors for some of their weights.
-    chain_difference: float | None = None
-    logit_size: float = 0.0
-    findings: Mapping[str, Finding] = field(default_factory=dict)
-    names: tuple[str, ...] = ()  # of all that has a difference or a finding, in order
-
-    @property
-    def largest_difference(self) -> float:
-        return max(self.differences.values(), default=0.0)
-
-    @property
-    def failures(self) -> list[str]:
-        return [name for name in self.names if self.verdict_on(name) == "failed"]
-
-    @property
-    def not_checked(self) -> list[str]:
-        return [name for name in self.names if self.verdict_on(name) == "not_checked"]
-
-    @property
-    def differs(self) -> bool:
-        gap = self.chain_difference or 0.0
-        return bool(self.failures) or not is_rounding(gap, self.logit_size, CHAIN_TOLERANCE)
-
-    @property
-    def verdict(self) -> Verdict:
-        if self.differs:
-            return "failed"
-        return "not_checked" if self.not_checked or not self.names else "passed"
-
-    @property
-    def passed(self) -> bool:
-        return self.verdict == "passed"
-
-    def verdict_on(self, step: str) -> Verdict | None:
-        """None for the ids, and for a value that is checked with the module that made it."""
-        finding, gap = self.findings.get(step), self.differences.get(step)
-        if gap is not None and not is_rounding(gap, self.sizes[step], STEP_TOLERANCE):
-            return "failed"
-        if finding:
-            return "not_checked" if finding in ("unmatched", "unused") else "failed"
-        return None if gap is None else "passed"
 
 
 class Guesses(NamedTuple):
@@ -290,7 +223,7 @@ class Trace:
     @property
     def differs(self) -> bool:
         """Whether a check failed, forward or backward."""
-        return self.check.differs or bool(self.backward and self.backward.check.failures)
+        return self.check.differs or bool(self.backward and self.backward.check.differs)
 
     @property
     def traced(self) -> ModelSize:
@@ -310,6 +243,13 @@ class Trace:
     def logits(self) -> Array:
         """The step "head", unless a cap, a hook or a subclass of the whole model follows it."""
         return self[self.step("probabilities").inputs["Z"]]
+
+    def named_guesses(self, ids: Array, probabilities: Array) -> list[dict[str, Any]]:
+        """The likeliest tokens at one position, as the JSON lists them."""
+        return [
+            {"id": int(token), "name": self.token_names[token], "probability": float(share)}
+            for token, share in zip(ids, probabilities, strict=True)
+        ]
 
     def config_at(self, step: Step) -> ModelConfig:
         """The switches as the step's own block has them."""

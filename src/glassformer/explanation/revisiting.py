@@ -11,11 +11,11 @@ from glassformer.abandoning import stop_if_abandoned
 from glassformer.edits.cores import switch_cores
 from glassformer.edits.departures import departures
 from glassformer.errors import UserError
-from glassformer.explanation.ablation import Ablation, lift_ablations
 from glassformer.explanation.example import ExampleMaker, as_batch
-from glassformer.explanation.experiment import Experiment
 from glassformer.explanation.growth import Growth
-from glassformer.explanation.looking import attention_weights
+from glassformer.explanation.interventions.ablation import Ablation, lift_ablations
+from glassformer.explanation.interventions.activations import attention_weights
+from glassformer.explanation.interventions.experiment import Experiment
 from glassformer.explanation.prediction import likeliest
 from glassformer.explanation.records import Array, Example, Guesses
 from glassformer.explanation.subject import LessonModel

@@ -23,7 +23,7 @@ def train_once(
 ) -> Training:
     """Without `loss_before` it is measured again, as a model that draws noise would show."""
     loss_before = _loss_now(model, batch) if loss_before is None else loss_before
-    tuning = OptimizerConfig(rate=_gentle_rate(sum(x.numel() for x in model.parameters())))
+    settings = OptimizerConfig(rate=_gentle_rate(sum(x.numel() for x in model.parameters())))
     _add_balancing(model, batch)
     gradients = {name: x.grad for name, x in model.named_parameters() if x.grad is not None}
     norms = {name: norm_of(gradient) for name, gradient in gradients.items()}
@@ -32,10 +32,10 @@ def train_once(
     before = weight[at].item()
     for tensor in model.parameters():
         if tensor.grad is not None:
-            _first_adam_step(tensor.detach(), tensor.grad, tuning)
-    update = _adam_by_hand(f"{name}{list(at)}", before, gradient, weight[at].item(), tuning)
+            _first_adam_step(tensor.detach(), tensor.grad, settings)
+    update = _adam_by_hand(f"{name}{list(at)}", before, gradient, weight[at].item(), settings)
     model.zero_grad()
-    return Training(tuning, loss_before, _loss_now(model, batch), norms, flow, update)
+    return Training(settings, loss_before, _loss_now(model, batch), norms, flow, update)
 
 
 def mean_loss(logits: Tensor, batch: Batch) -> Tensor:
@@ -81,7 +81,7 @@ def _steepest(
     return name, tuple(map(int, at))
 
 
-def _first_adam_step(weight: Tensor, gradient: Tensor, tuning: OptimizerConfig) -> None:
+def _first_adam_step(weight: Tensor, gradient: Tensor, settings: OptimizerConfig) -> None:
     """By the kernel that `train` calls. No second step needs the moments, so none are kept."""
     for part, its_gradient in zip(_parts(weight), _parts(gradient), strict=True):
         adamw(
@@ -93,11 +93,11 @@ def _first_adam_step(weight: Tensor, gradient: Tensor, tuning: OptimizerConfig) 
             [part.new_zeros((), dtype=torch.float32)],
             fused=True,
             amsgrad=False,
-            beta1=tuning.beta1,
-            beta2=tuning.beta2,
-            lr=tuning.rate,
+            beta1=settings.beta1,
+            beta2=settings.beta2,
+            lr=settings.rate,
             weight_decay=0.0,
-            eps=tuning.eps,
+            eps=settings.eps,
             maximize=False,
         )
 
@@ -108,11 +108,11 @@ def _parts(x: Tensor) -> Iterator[Tensor]:
 
 
 def _adam_by_hand(
-    name: str, before: float, gradient: float, real: float, tuning: OptimizerConfig
+    name: str, before: float, gradient: float, real: float, settings: OptimizerConfig
 ) -> Update:
-    mean, square = (1 - tuning.beta1) * gradient, (1 - tuning.beta2) * gradient**2
-    corrected_mean, corrected_square = mean / (1 - tuning.beta1), square / (1 - tuning.beta2)
-    after = before - tuning.rate * corrected_mean / (math.sqrt(corrected_square) + tuning.eps)
+    mean, square = (1 - settings.beta1) * gradient, (1 - settings.beta2) * gradient**2
+    corrected_mean, corrected_square = mean / (1 - settings.beta1), square / (1 - settings.beta2)
+    after = before - settings.rate * corrected_mean / (math.sqrt(corrected_square) + settings.eps)
     return Update(
         name, before, gradient, mean, square, corrected_mean, corrected_square, after, real
     )

@@ -48,6 +48,11 @@ class Words:
         return [_visible(words.get(index, ""), index) for index in ids]
 
 
+def mask_token(tokenizer: Tokenizer) -> str:
+    """What this tokenizer calls the [MASK] that users write."""
+    return (tokenizer.named_tokens or {}).get("mask_token", MASK)
+
+
 def lone_names(tokenizer: Tokenizer, ids: Sequence[int]) -> list[str]:
     def name(piece: str, index: int) -> str:
         # SentencePiece's decoders drop the space that a text opens with, and so a lone token's.

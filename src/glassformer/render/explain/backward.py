@@ -8,9 +8,9 @@ from typing import cast
 import numpy as np
 from rich.cells import cell_len
 
-from glassformer.explanation.gradients import Backward, kind_of
-from glassformer.explanation.narration import Story
+from glassformer.explanation.gradients import Backward, kind_of, norm
 from glassformer.explanation.records import Array, Step, Trace
+from glassformer.explanation.story.narration import Story
 from glassformer.render.explain import screen
 from glassformer.render.explain.steps import HEAD_AXES, show_values, show_verdict
 from glassformer.render.terminal import printable
@@ -120,21 +120,17 @@ def _show_in_full(
             screen.code(rule.code)
     if _is_notable(backward, step) and (verdict := backward.check.verdict_on(step.name)):
         show_verdict(verdict, story.passages[f"backward verdict {step.name}"], indent=2)
-    norms = {labels["back_arrives"]: _norm(backward.gradients[step.name])}
+    norms = {labels["back_arrives"]: norm(backward.gradients[step.name])}
     symbols = {name: f"d{symbol}" for symbol, name in step.inputs.items()}
     for name, share in back.shares.items():
         if share is not None:
-            norms[f"{symbols.get(name, '')} → {name}".strip()] = _norm(share)
+            norms[f"{symbols.get(name, '')} → {name}".strip()] = norm(share)
     for symbol, weight in back.weights.items():
         norms[f"d{symbol}" if symbol in step.weights else symbol] = weight.norm
     rows = [[what, labels["back_norm"].format(norm=f"{x:.3g}")] for what, x in norms.items()]
     if step.axes[1] in HEAD_AXES and step.shape[1] > 1:
         screen.caption([labels["all_heads"].format(n=step.shape[1])])
     screen.table(rows)
-
-
-def _norm(gradient: Array) -> float:
-    return float(np.linalg.norm(gradient.astype(float)))
 
 
 def _unit_of(gradient: Array) -> float:

@@ -7,8 +7,9 @@ import numpy as np
 
 from glassformer.explanation.beam_tree import BeamTree, Branch
 from glassformer.explanation.choosing import SETTINGS, Choosing, Setting
-from glassformer.explanation.narration import Story, percent
 from glassformer.explanation.records import Trace
+from glassformer.explanation.story.narration import Story
+from glassformer.explanation.story.sentences import percent
 from glassformer.render.explain import screen
 from glassformer.render.explain.packing import Packer, pack
 from glassformer.render.wrap import wrap

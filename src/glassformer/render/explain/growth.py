@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from glassformer.explanation.head_maps import as_lists
-from glassformer.explanation.narration import Story, percent
+from glassformer.explanation.interventions.head_maps import as_lists
 from glassformer.explanation.records import Array, Trace
+from glassformer.explanation.story.narration import Story
+from glassformer.explanation.story.sentences import percent
 from glassformer.render.explain import screen
 from glassformer.render.explain.packing import Packer, rounded
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from glassformer.explanation.head_maps import (
+from glassformer.explanation.interventions.head_maps import (
     TITLES,
     HeadMap,
     HeadMaps,

@@ -2,8 +2,9 @@
 
 from typing import Any
 
-from glassformer.explanation.narration import Story, percent
 from glassformer.explanation.records import Trace
+from glassformer.explanation.story.narration import Story
+from glassformer.explanation.story.sentences import percent
 from glassformer.render.explain import screen
 from glassformer.render.explain.packing import Packer
 

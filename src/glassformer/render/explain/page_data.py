@@ -3,9 +3,9 @@
 from functools import cache
 from typing import Any
 
-from glassformer.explanation.narration import facts_of, narrate
 from glassformer.explanation.records import Guesses, Step, Trace
-from glassformer.explanation.renaming import renamed
+from glassformer.explanation.story.narration import facts_of, narrate
+from glassformer.explanation.story.renaming import renamed
 from glassformer.language import LANGUAGES
 from glassformer.render.explain.lines import adam_lines, verdict_label
 from glassformer.render.explain.packing import Packer, rounded
@@ -83,7 +83,7 @@ def _check(trace: Trace) -> dict[str, Any]:
     return {
         "verdict": check.verdict,
         "label": verdict_label(trace),
-        "nRecomputed": len(check.differences.keys() - set(check.not_checked)),
+        "nRecomputed": check.n_recomputed,
         # As text, since JSON has no infinity.
         "differences": {name: f"{gap:.3g}" for name, gap in check.differences.items()},
         "largest": f"{check.largest_difference:.1e}",

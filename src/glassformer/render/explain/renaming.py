@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from glassformer.explanation.records import Trace
-from glassformer.explanation.renaming import renamed
+from glassformer.explanation.story.renaming import renamed
 from glassformer.language import LANGUAGES
 
 

@@ -6,8 +6,8 @@ import numpy as np
 from rich.cells import cell_len, set_cell_size
 from rich.text import Text
 
-from glassformer.explanation.narration import figure
 from glassformer.explanation.records import Array
+from glassformer.explanation.story.sentences import figure
 from glassformer.render.terminal import results
 from glassformer.render.wrap import fill_lines, wrap
 

@@ -6,8 +6,9 @@ from typing import Literal
 import numpy as np
 from rich.cells import cell_len
 
-from glassformer.explanation.narration import Story
-from glassformer.explanation.records import Array, Step, Trace, Verdict
+from glassformer.explanation.checks.verdicts import Verdict
+from glassformer.explanation.records import Array, Step, Trace
+from glassformer.explanation.story.narration import Story
 from glassformer.render.explain import screen
 from glassformer.render.explain.panels import group_size, panels_of
 from glassformer.render.terminal import printable

@@ -7,8 +7,9 @@ from itertools import groupby
 import numpy as np
 
 from glassformer.errors import UserError
-from glassformer.explanation.narration import Story, figure, narrate, percent
 from glassformer.explanation.records import Guesses, LessonNote, Step, Trace, Training
+from glassformer.explanation.story.narration import Story, narrate
+from glassformer.explanation.story.sentences import figure, percent
 from glassformer.language import Language
 from glassformer.phrases import Phrase
 from glassformer.render.explain import screen

@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from glassformer.explanation.narration import Story
 from glassformer.explanation.records import Trace
-from glassformer.explanation.replay import Word
-from glassformer.explanation.tokenizing import Learning
+from glassformer.explanation.story.narration import Story
+from glassformer.explanation.tokens.chapter import Learning
+from glassformer.explanation.tokens.replay import Word
 from glassformer.render.explain import screen
 from glassformer.render.explain.packing import Packer
 

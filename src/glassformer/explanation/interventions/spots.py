@@ -14,6 +14,7 @@ from glassformer.costing.formula import sizes_of
 from glassformer.edits.departures import Departures, is_within
 from glassformer.edits.watching import in_graph_order
 from glassformer.errors import UserError
+from glassformer.explanation.interventions.head_maps import stack_of
 from glassformer.explanation.outline import depths_of, nodes_of, parents_of
 from glassformer.graph.node import Node, Shape, Site
 from glassformer.graph.writer import length_of
@@ -75,8 +76,8 @@ def kinds_of_attention(model: Transformer) -> list[str]:
 
 def core_path(kind: str, layer: int) -> str:
     """A core's result has each head's output, before the heads are merged."""
-    stack, part = ("decoder", "cross") if kind == "cross" else (kind, "attention")
-    return f"{stack}.blocks.{layer}.{part}.core"
+    sublayer = "cross" if kind == "cross" else "attention"
+    return f"{stack_of(kind)}.blocks.{layer}.{sublayer}.core"
 
 
 def core_paths(model: Transformer) -> dict[str, tuple[str, int]]:
@@ -85,7 +86,7 @@ def core_paths(model: Transformer) -> dict[str, tuple[str, int]]:
     return {
         core_path(kind, layer): (kind, layer)
         for kind in kinds_of_attention(model)
-        for layer in range(depths["decoder" if kind == "cross" else kind])
+        for layer in range(depths[stack_of(kind)])
     }
 
 
@@ -110,7 +111,7 @@ class Spots:
                     head=match[3],
                 )
             )
-        depth = depths_of(self.model)["decoder" if kind == "cross" else kind]
+        depth = depths_of(self.model)[stack_of(kind)]
         if not 0 <= layer < depth:
             raise UserError(
                 Phrase(

@@ -14,14 +14,19 @@ from torch import Tensor, nn
 from glassformer.edits.formulas import largest, size_of
 from glassformer.edits.watching import in_graph_order
 from glassformer.explanation.capture import Captured
-from glassformer.explanation.chain_rule import ChainRule, relative_gap
-from glassformer.explanation.gradients import Difference, GradientCheck, GradientFinding
-from glassformer.explanation.marking import differs_backward
+from glassformer.explanation.checks.chain_rule import ChainRule, relative_gap
+from glassformer.explanation.checks.marking import differs_backward
+from glassformer.explanation.checks.verdicts import (
+    STEP_TOLERANCE,
+    Check,
+    Difference,
+    GradientCheck,
+    GradientFinding,
+)
+from glassformer.explanation.checks.weights import Formula, WeightCheck
 from glassformer.explanation.outline import Outline
 from glassformer.explanation.recording import first_tensor
-from glassformer.explanation.records import STEP_TOLERANCE, Check
 from glassformer.explanation.tape import Tape, place_of
-from glassformer.explanation.weight_check import Formula, WeightCheck
 from glassformer.graph.node import Node
 
 
@@ -46,7 +51,8 @@ class GradientChecker:
         for name in order:
             self._find_formula(name, forward.verdict_on(name) == "passed")
         weights = WeightCheck(self.formulas, self._tensors_without_formula())
-        for name in reversed(self.formulas):  # so a tied table's few rows wait, and not the head's
+        # In forward order, a tied matrix waits with the embedding's few rows, not all the head's.
+        for name in reversed(self.formulas):
             self._go_through(name, weights, labels)
         for tensor, (users, gap, size) in weights.results.items():
             self._mark(users, gap, size, self.names[tensor])
@@ -56,7 +62,9 @@ class GradientChecker:
                 self._check_shares(name)
         noted = self.differences.keys() | self.findings.keys()
         names = [name for name in order if name in noted] + sorted(noted - {*order})
-        return GradientCheck(self.differences, self.findings, tuple(names))
+        return GradientCheck(
+            differences=self.differences, findings=self.findings, names=tuple(names)
+        )
 
     def agrees(self, name: str) -> bool:
         return name not in self.findings and self.differences[name].relative <= STEP_TOLERANCE

@@ -1,6 +1,6 @@
 """Make the maps of one model's heads, on one text."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from numbers import Integral
 from typing import NamedTuple
@@ -12,10 +12,11 @@ from glassformer.edits.apply import require_runs
 from glassformer.edits.cores import edited_core, switch_cores
 from glassformer.edits.departures import departures
 from glassformer.errors import UserError
-from glassformer.explanation.ablation import Ablation, lift_ablations
 from glassformer.explanation.example import ExampleMaker, Text, as_batch
-from glassformer.explanation.experiment import Experiment
-from glassformer.explanation.head_maps import (
+from glassformer.explanation.interventions.ablation import Ablation, lift_ablations
+from glassformer.explanation.interventions.activations import attention_weights, values_at
+from glassformer.explanation.interventions.experiment import Experiment
+from glassformer.explanation.interventions.head_maps import (
     TITLES,
     ByLayer,
     HeadMap,
@@ -24,13 +25,12 @@ from glassformer.explanation.head_maps import (
     mean_at_distance,
     previous_token_map,
 )
-from glassformer.explanation.looking import attention_weights, values_at
-from glassformer.explanation.metric import Metric, metric_of
+from glassformer.explanation.interventions.metric import Metric, metric_of
+from glassformer.explanation.interventions.spots import Spot, Spots, core_paths
+from glassformer.explanation.interventions.sweep import GrowingBatch, one_by_one
 from glassformer.explanation.outline import depths_of
 from glassformer.explanation.records import Array, LessonNote, Tokens
-from glassformer.explanation.spots import Spot, Spots, core_paths
 from glassformer.explanation.subject import LessonModel
-from glassformer.explanation.sweep import Staircase, one_by_one
 from glassformer.faster.stand_in import use_faster_equals
 from glassformer.language import Language
 from glassformer.phrases import Joined, Phrase
@@ -82,8 +82,14 @@ class Survey:
 
     def make(self, name: MapName) -> HeadMap:
         """Its values are empty if no head of this model has such a number."""
-        maker: Callable[[], HeadMap] = getattr(self, f"_{name}")
-        return maker()
+        makers = {
+            "ablation": self._ablation,
+            "patching": self._patching,
+            "attention": self._attention,
+            "previous_token": self._previous_token,
+            "induction": self._induction,
+        }
+        return makers[name]()
 
     def _ablation(self) -> HeadMap:
         logits, own = self._readings[0]
@@ -189,7 +195,7 @@ class Survey:
         with self.experiment.running():
             if not self.is_stock:
                 return [values_at(self.model, self._cores, batch) for batch in batches]
-            # So few tokens wait on the memory, and a second row costs next to nothing.
+            # A short pass is bound by reading the weights, so a second row is almost free.
             both = (x[0] if x[0] is None else torch.cat(x) for x in zip(*batches, strict=True))
             logits, outputs = values_at(self.model, self._cores, Batch._make(both))
         rows = (slice(row, row + 1) for row in range(len(batches)))
@@ -214,11 +220,11 @@ class Survey:
         self, name: MapName, metric: Metric, outputs: Mapping[Spot, Tensor], start: int
     ) -> dict[str, Array]:
         model, replaced = self.model, [each.spot for each in self.experiment.replacements]
-        # A table that is replaced may let a token see later ones, and the head's rows are chosen.
+        # The quick way needs attention to stay causal, and runs the head on only a few rows.
         is_quick = self.is_stock and not any(
             len(spot.token_axes) > 1 or spot.name.startswith("head") for spot in replaced
         )
-        staircase = Staircase(model, self.batch, metric, start, may_trim=not replaced)
+        batch = GrowingBatch(model, self.batch, metric, start, may_trim=not replaced)
         rows: dict[str, dict[int, Array]] = {kind: {} for kind, _ in self._cores.values()}
         with self.experiment.running():
             for kind, layers in rows.items():
@@ -226,9 +232,7 @@ class Survey:
                 if not own:
                     continue
                 found = (
-                    staircase.changes(own)
-                    if is_quick
-                    else one_by_one(model, self.batch, metric, own)
+                    batch.changes(own) if is_quick else one_by_one(model, self.batch, metric, own)
                 )
                 for spot, row in zip(own, found.cpu().split([x.n_heads for x in own]), strict=True):
                     layers[self._cores[spot][1]] = row.numpy()

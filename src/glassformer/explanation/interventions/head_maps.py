@@ -98,6 +98,11 @@ class HeadMaps:
         return self.maps[name]
 
 
+def stack_of(kind: str) -> str:
+    """The stack whose blocks have this kind of attention."""
+    return "decoder" if kind == "cross" else kind
+
+
 def as_lists(table: "Array", digits: int = 7) -> list[list[float | None]]:
     return [[float(f"{x:.{digits}g}") if np.isfinite(x) else None for x in row] for row in table]
 
@@ -107,7 +112,7 @@ def as_tables(rows: ByLayer, depths: Mapping[str, int]) -> dict[str, "Array"]:
     tables = {}
     for kind, layers in rows.items():
         if layers:
-            depth = depths["decoder" if kind == "cross" else kind]
+            depth = depths[stack_of(kind)]
             tables[kind] = np.full((depth, max(map(len, layers.values()))), np.nan, np.float32)
             for layer, row in layers.items():
                 tables[kind][layer, : len(row)] = row

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from glassformer.edits.apply import evaluating
+from glassformer.explanation.interventions.spots import Spot, core_paths, kinds_of_attention
+from glassformer.explanation.recording import weights_in
 from glassformer.explanation.records import Array
-from glassformer.explanation.spots import Spot, core_paths, kinds_of_attention
 from glassformer.model import Transformer
 from glassformer.model.devices import own_random_state
 from glassformer.step.batch import Batch
@@ -19,7 +20,7 @@ from glassformer.step.batch import Batch
 def values_at(
     model: Transformer, spots: Iterable[Spot], batch: Batch
 ) -> tuple[Tensor, dict[Spot, Tensor]]:
-    """The logits and these values, in a pass that changes nothing, nor what noise comes next.
+    """The logits and these values, in a pass that leaves the model and the random state alone.
 
     A spot is left out if a changed model does not come to it once, with the axes that it should.
     """
@@ -45,15 +46,13 @@ def attention_weights(model: Transformer) -> Iterator[dict[str, dict[int, Array]
     weights: dict[str, dict[int, Array]] = {kind: {} for kind in kinds_of_attention(model)}
     modules = dict(model.named_modules(remove_duplicate=False))
     turns: dict[nn.Module, list[tuple[str, int]]] = {}  # layers that share a core call it in turn
-    for path, place in core_paths(model).items():
-        if path in modules and not (
-            place[0] == "decoder" and model.config.has_linear_attention(place[1])
-        ):
-            turns.setdefault(modules[path], []).append(place)
+    for path, (kind, layer) in core_paths(model).items():
+        is_linear = kind == "decoder" and model.config.has_linear_attention(layer)
+        if path in modules and not is_linear:
+            turns.setdefault(modules[path], []).append((kind, layer))
 
     def keep(core: nn.Module, arguments: Any, output: Any) -> None:
-        found = output[1] if isinstance(output, tuple | list) and len(output) > 1 else None
-        if isinstance(found, Tensor) and found.ndim == 4 and turns[core]:
+        if (found := weights_in(output)) is not None and turns[core]:
             kind, layer = turns[core].pop(0)
             weights[kind][layer] = found.detach().float().cpu().numpy()
 

@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
-from glassformer.explanation.narration import wording
 from glassformer.explanation.records import LessonNote, Tokens, Trace
-from glassformer.explanation.tokenizing import tokenize_slowly
+from glassformer.explanation.story.sentences import wording
+from glassformer.explanation.tokens.chapter import tokenize_slowly
 from glassformer.language import LANGUAGES, Language
 
 

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from glassformer.edits.formulas import largest
-from glassformer.explanation.chain_rule import KeepRows
-from glassformer.explanation.marking import Fit
+from glassformer.explanation.checks.chain_rule import KeepRows
+from glassformer.explanation.checks.marking import Fit
 from glassformer.graph.node import Node
 
 
@@ -65,7 +65,7 @@ class WeightCheck:
                 return
             users, gap, size = self.results[tensor]
             shares = self.waiting[tensor, rows.start]
-            shares.append(share.float())  # it is worked out, and fewer bits now halve the time
+            shares.append(share.float())  # comparing needs only 32 bits, at half the time
             size = max(size, largest(shares[-1]))
             if len(shares) == self.n_uses[tensor]:
                 gap = max(gap, largest(reduce(torch.sub, shares, gradients[name][rows].cpu())))

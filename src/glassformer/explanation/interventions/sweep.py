@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from glassformer.abandoning import stop_if_abandoned
-from glassformer.explanation.metric import Metric
-from glassformer.explanation.spots import Spot
+from glassformer.explanation.interventions.metric import Metric
+from glassformer.explanation.interventions.spots import Spot
 from glassformer.model import KVCache, Transformer
 from glassformer.model.devices import own_random_state
 from glassformer.step.batch import Batch
@@ -46,8 +46,8 @@ def one_by_one(model: Transformer, batch: Batch, metric: Metric, outputs: Output
     return torch.cat(found) - measure()
 
 
-class Staircase:
-    """The same for a stock model, in one pass through the blocks with a batch that grows.
+class GrowingBatch:
+    """What `one_by_one` gives, for a stock model, in one pass through the blocks.
 
     Row 0 is the model as it is. A head's row is copied from it on reaching that head's layer, so
     nothing below is computed again, and each weight is read once for all the heads.
@@ -73,9 +73,9 @@ class Staircase:
         length = max(self.end - self.start, 0 if batch.source is None else batch.source.shape[1])
         heads, size = heads_of(outputs), max(1, MAX_TOKENS // length)
         groups = (heads[first : first + size] for first in range(0, len(heads), size))
-        return torch.cat([self._climb(group, outputs) for group in groups])
+        return torch.cat([self._run(group, outputs) for group in groups])
 
-    def _climb(self, heads: Sequence[Head], outputs: Outputs) -> Tensor:
+    def _run(self, heads: Sequence[Head], outputs: Outputs) -> Tensor:
         """The heads are of one kind of attention, in the order of their layers."""
         model, batch = self.model, self.batch
         places = [place - self.start for place in self.metric.places]

@@ -1,4 +1,4 @@
-"""Hold a user's module to the formulas of its slot, as a teacher marks homework.
+"""Hold a user's module to the formulas of its slot, forward and backward.
 
 It is run twice: as it is, and with random gains and biases. Fresh gains are all 1 and fresh biases
 0, so a module that forgets them is right on the example.
@@ -14,11 +14,11 @@ from torch import Tensor
 
 from glassformer.edits.formulas import compute, largest, largest_gap, size_of
 from glassformer.edits.watching import in_graph_order
-from glassformer.explanation.chain_rule import ChainRule, relative_gap
-from glassformer.explanation.matching import Assignment, Dimensions, Matching
+from glassformer.explanation.checks.chain_rule import ChainRule, relative_gap
+from glassformer.explanation.checks.matching import Assignment, Dimensions, Matching
+from glassformer.explanation.checks.verdicts import STEP_TOLERANCE, Finding, is_rounding
 from glassformer.explanation.outline import Outline
 from glassformer.explanation.recording import ModuleCall, first_tensor, map_tensors
-from glassformer.explanation.records import STEP_TOLERANCE, Finding, is_rounding
 from glassformer.graph.node import Node
 
 MAX_TRIES, MAX_WORK = 256, 100_000_000  # the second counts weights, over all tries
@@ -74,10 +74,10 @@ def mark(
     if matching.lacks_weights:  # though it may read a tied matrix where that is kept
         return Mark(finding="unmatched" if tied.issuperset(matching.unnamed) else "lacks")
 
-    dice = torch.Generator().manual_seed(0)
+    generator = torch.Generator().manual_seed(0)
     tensors = [*call.module.parameters(), *map(matching.tensors.__getitem__, matching.by_name)]
     random = {
-        x: (0.5 + 0.5 * torch.randn(x.shape, generator=dice)).to(x)
+        x: (0.5 + 0.5 * torch.randn(x.shape, generator=generator)).to(x)
         for x in tensors
         if x.squeeze().ndim < 2
     }
@@ -114,7 +114,7 @@ def differs_backward(
     """Whether its inputs' gradients are not the formulas', under the random gains and biases."""
     if not fit.random:
         return False
-    dice, leaves = torch.Generator().manual_seed(0), list[Tensor]()
+    generator, leaves = torch.Generator().manual_seed(0), list[Tensor]()
 
     def as_leaf(x: Tensor) -> Tensor:
         if x.is_floating_point():
@@ -125,14 +125,16 @@ def differs_backward(
         with _holding(fit.random):
             run = _run(outline, call, inputs, next(iter(fit.random)).device, as_leaf)
             results = {name: x for name, x in run.results.items() if x.requires_grad}
-            pulls = {name: torch.randn(x.shape, generator=dice) for name, x in results.items()}
-            total = torch.stack([(results[name] * x).sum() for name, x in pulls.items()]).sum()
+            upstream = {
+                name: torch.randn(x.shape, generator=generator) for name, x in results.items()
+            }
+            total = torch.stack([(results[name] * x).sum() for name, x in upstream.items()]).sum()
             found = torch.autograd.grad(total, leaves, materialize_grads=True)
     except Exception:  # its code may refuse to be run on its own
         return False
     nodes, values = outline.inside[call.path], {k: x.detach() for k, x in run.inputs.items()}
     rule = ChainRule(fit.weights(fit.random), lambda *_: None, outline.length_of(nodes[-1].stack))
-    for name, expected in rule.through(nodes, values, pulls).items():
+    for name, expected in rule.through(nodes, values, upstream).items():
         for leaf, gradient in zip(leaves, found, strict=True):
             if in_graph_order(call.path, leaf).cpu().equal(values[name]):
                 gap = largest(expected - in_graph_order(call.path, gradient).cpu())

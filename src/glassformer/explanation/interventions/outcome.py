@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from glassformer.explanation.passage import Passage
+from glassformer.explanation.story.passage import Passage
 
 if TYPE_CHECKING:
     from glassformer.explanation.records import Array, Trace

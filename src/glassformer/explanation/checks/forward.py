@@ -9,10 +9,10 @@ from glassformer.edits.departures import is_within
 from glassformer.edits.formulas import chain, compute, largest_gap, size_of
 from glassformer.edits.mistakes import never_called
 from glassformer.explanation.capture import Captured
-from glassformer.explanation.marking import Gap, mark
+from glassformer.explanation.checks.marking import Gap, mark
+from glassformer.explanation.checks.ties import settling_ties
+from glassformer.explanation.checks.verdicts import Check, Finding
 from glassformer.explanation.outline import Outline, parents_of
-from glassformer.explanation.records import Check, Finding
-from glassformer.explanation.ties import settling_ties
 from glassformer.model import Transformer
 
 
@@ -42,12 +42,12 @@ def check(
     gaps = {name: checker.gaps[name] for name in captured if name in checker.gaps}
     order = {name: index for index, name in enumerate(captured)}
     return Check(
-        {name: gap.largest for name, gap in gaps.items()},
-        {name: gap.size for name, gap in gaps.items()},
-        checker.chain_difference(logits, choices),
-        size_of(logits),
-        findings,
-        tuple(sorted(gaps | findings, key=lambda name: order.get(name, len(order)))),
+        differences={name: gap.largest for name, gap in gaps.items()},
+        sizes={name: gap.size for name, gap in gaps.items()},
+        chain_difference=checker.chain_difference(logits, choices),
+        logit_size=size_of(logits),
+        findings=findings,
+        names=tuple(sorted(gaps | findings, key=lambda name: order.get(name, len(order)))),
     )
 
 

@@ -12,7 +12,7 @@ from typing import Any, Literal
 import tokenizers
 from tokenizers.models import Unigram
 
-from glassformer.explanation.subwords import (
+from glassformer.explanation.tokens.subwords import (
     Cut,
     Match,
     Merge,

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
-from glassformer.explanation.spots import Spot
+from glassformer.explanation.interventions.spots import Spot
 from glassformer.explanation.tape import as_float, with_place
 from glassformer.model import KVCache, Transformer
 from glassformer.model.transformer import Stack
 
 if TYPE_CHECKING:
-    from glassformer.explanation.ablation import Ablation
+    from glassformer.explanation.interventions.ablation import Ablation
 
 Log = dict[Spot, tuple[Tensor, Tensor]]  # the latest value, before and after
 Positions = Mapping[str, Tensor]  # for the axes S and T: that of each column read so far, (B, n)

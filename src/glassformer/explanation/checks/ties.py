@@ -9,7 +9,7 @@ from types import ModuleType
 import torch
 from torch import Tensor, nn
 
-from glassformer.explanation.records import STEP_TOLERANCE
+from glassformer.explanation.checks.verdicts import STEP_TOLERANCE
 from glassformer.graph.node import Node
 from glassformer.model.experts import Choice
 

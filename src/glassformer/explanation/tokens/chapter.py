@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tokenizers import Regex, pre_tokenizers
 
-from glassformer.explanation.passage import Passage
-from glassformer.explanation.replay import Method, Replay, Word, replay_of
-from glassformer.explanation.subwords import learn_merges
-from glassformer.explanation.vocabulary import MASK, name_of_bytes
+from glassformer.explanation.story.passage import Passage, true_keys
+from glassformer.explanation.tokens.replay import Method, Replay, Word, replay_of
+from glassformer.explanation.tokens.subwords import learn_merges
+from glassformer.explanation.vocabulary import MASK, mask_token, name_of_bytes
 from glassformer.text.bpe import WORD_PATTERN
 
 if TYPE_CHECKING:
@@ -74,7 +74,7 @@ class Tokenizing:
         }
         facts = {"shown": len(self.ids), "whole": self.n_tokens}
         facts |= {"dropped": self.n_dropped, "unknown": self.n_unknown}
-        yield "tokenizing", [key for key, holds in said.items() if holds], facts
+        yield "tokenizing", true_keys(said), facts
         n_characters, n_whole, _, rounds = self.learning
         said = {
             "learning_by_others": self.method not in ("bpe", None),
@@ -86,7 +86,7 @@ class Tokenizing:
             "learning_nothing": not rounds,
         }
         facts = {"shown": n_characters, "whole": n_whole}
-        yield "learning", [key for key, holds in said.items() if holds], facts
+        yield "learning", true_keys(said), facts
 
     def to_dict(self) -> dict[str, Any]:
         words = [
@@ -118,7 +118,7 @@ def tokenize_slowly(bundle: "Bundle | None", example: "Example", limit: int) -> 
     tokenizer = bundle.tokenizer
     text = example.text.strip() if example.source else example.text
     if example.masks:
-        text = text.replace(MASK, (tokenizer.named_tokens or {}).get("mask_token", MASK))
+        text = text.replace(MASK, mask_token(tokenizer))
     real, frame = tokenizer.encode_sources([text, ""], markup=True)
     replay = replay_of(tokenizer)
     words = list(replay.words(text, limit - len(frame)))

@@ -15,3 +15,8 @@ class Narrated(Protocol):
     """A field of a trace that picks its own sentences, and measures their facts."""
 
     def passages(self, trace: "Trace") -> Iterable[Passage]: ...
+
+
+def true_keys(conditions: Mapping[str, object]) -> list[str]:
+    """The pieces of wording whose conditions hold, in order."""
+    return [key for key, holds in conditions.items() if holds]

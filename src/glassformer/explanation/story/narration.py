@@ -1,27 +1,17 @@
-"""Trace -> words. This picks the sentences and measures their facts; wording/ holds the words."""
+"""Trace -> words. This picks the sentences, and wording/ holds them."""
 
 import math
-import tomllib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache
-from pathlib import Path
-from string import Formatter
 from typing import Any, NamedTuple
 
-from glassformer.config.workload import Workload
-from glassformer.costing.formula import sizes_of
-from glassformer.explanation.measured import measured
-from glassformer.explanation.passage import Narrated, Passage
 from glassformer.explanation.records import Decoding, Step, Trace
+from glassformer.explanation.story.facts import step_facts
+from glassformer.explanation.story.passage import Narrated, Passage
+from glassformer.explanation.story.sentences import fill, wording
 from glassformer.language import Language
 
 MAX_NAMED = 3  # of the modules or steps in one sentence
-
-_ONE_TOKEN = Workload(seq=1)
-_NORMS = {"layernorm": "LayerNorm", "rmsnorm": "RMSNorm"}
-_ACTIVATIONS = {"relu": "ReLU", "gelu": "GELU", "gelu_tanh": "GELU", "silu": "SiLU"}
-_GATES = {"relu": "ReGLU", "gelu": "GeGLU", "gelu_tanh": "GeGLU", "silu": "SwiGLU"}
 
 
 class Told(NamedTuple):
@@ -40,29 +30,6 @@ class Story:
     labels: Mapping[str, str]
 
 
-@cache
-def wording(language: Language) -> dict[str, Any]:
-    return read_chapters(Path(__file__).with_name("wording") / language)
-
-
-def read_chapters(folder: Path) -> dict[str, Any]:
-    """The tables of all the folder's files, merged."""
-
-    def merge(into: dict[str, Any], table: Mapping[str, Any], place: str) -> None:
-        for key, value in table.items():
-            if isinstance(value, dict) and isinstance(into.setdefault(key, {}), dict):
-                merge(into[key], value, f"{place}{key}.")
-            elif key in into:
-                raise ValueError(f"{place}{key} is defined in another file too")
-            else:
-                into[key] = value
-
-    words: dict[str, Any] = {}
-    for file in sorted(folder.glob("*.toml")):
-        merge(words, tomllib.loads(file.read_text("utf-8")), f"{file}: ")
-    return words
-
-
 class Facts(NamedTuple):
     """What there is to say of a trace, in any language."""
 
@@ -71,7 +38,7 @@ class Facts(NamedTuple):
 
 
 def facts_of(trace: Trace) -> Facts:
-    return Facts({step.name: _facts(trace, step) for step in trace.steps}, [*_passages(trace)])
+    return Facts({step.name: step_facts(trace, step) for step in trace.steps}, [*_passages(trace)])
 
 
 def narrate(
@@ -133,26 +100,6 @@ def narrate(
     )
 
 
-def figure(value: float) -> str:
-    """Three significant digits, with no exponent for everyday sizes."""
-    return f"{value:,.0f}" if abs(value) >= 99.95 else f"{value:#.3g}"
-
-
-def percent(share: float) -> str:
-    return f"{share:.1%}" if share >= 0.001 else f"{100 * share:.2g}%"
-
-
-class _Filler(Formatter):
-    def format_field(self, value: Any, format_spec: str) -> str:
-        if "|" in format_spec:
-            return f"{value:,} {format_spec.split('|')[value != 1]}"
-        own = {"#": figure, "%": percent}.get(format_spec)
-        return own(value) if own else format(value, format_spec)
-
-
-fill = _Filler().format
-
-
 def _asides(trace: Trace, step: Step) -> Iterator[str]:
     # A change, such as ALiBi, may well bring in the positions that the config leaves out.
     untrue = {"no_positions"} if trace.departures else set()
@@ -195,31 +142,6 @@ def _without_routing(trace: Trace) -> list[str]:
     return [f"{stack}.blocks.{layer}.ffn" for layer in layers if layer not in shown]
 
 
-def _facts(trace: Trace, step: Step) -> dict[str, Any]:
-    config = trace.config_at(step)
-    facts: dict[str, Any] = dict(sizes_of(config, _ONE_TOKEN)) | {
-        "group": config.n_heads // config.kv_heads,
-        "scale": config.attention_scale,
-        "limit": config.value_of("gate_clamp.limit"),
-        "reach": config.value_of("relative_bias.max_distance"),
-        "V": (step.stack == "encoder" and config.source_vocab_size) or config.vocab_size,
-        "n": step.shape[1],
-        "axis": step.axes[-1],
-        "width": step.shape[-1],
-        "root": math.sqrt(step.shape[-1]),
-        "module": step.module,
-        "gap": trace.check.differences.get(step.name, 0.0),
-        "which": step.name.rpartition(".")[2][0].upper(),  # Q, K or V, in a step of their heads
-        "norm": _NORMS[config.norm],
-        "activation": _ACTIVATIONS[config.nonlinearity],
-        "gated": _GATES[config.nonlinearity],
-        "network": (_GATES if config.is_gated else _ACTIVATIONS)[config.nonlinearity],
-    }
-    for more in step.asides.values():
-        facts |= more
-    return facts if step.origin else facts | measured(trace, step)
-
-
 def _not_checked(trace: Trace) -> tuple[list[str], list[str]]:
     """The steps that match no formula, and the added modules that never ran."""
     names = trace.check.not_checked
@@ -253,7 +175,7 @@ def _check_facts(trace: Trace) -> dict[str, Any]:
         "largest": check.largest_difference,
         "size": check.sizes[max(check.differences, key=check.differences.__getitem__)],
         "chain": math.nan if check.chain_difference is None else check.chain_difference,
-        "n": len(check.differences.keys() - set(check.not_checked)),
+        "n": check.n_recomputed,
         "n_failures": len(check.failures),
         "first": [*check.failures, "head"][0],
     }

@@ -14,10 +14,10 @@ from glassformer.edits.apply import Edit
 from glassformer.edits.cores import switch_cores
 from glassformer.edits.departures import Departures, departures
 from glassformer.errors import UserError
-from glassformer.explanation.intervention import Replaced
-from glassformer.explanation.looking import values_at
-from glassformer.explanation.replacing import Reading, Replacement, Replacer, install
-from glassformer.explanation.spots import Rewrite, Spot, Spots
+from glassformer.explanation.interventions.activations import values_at
+from glassformer.explanation.interventions.outcome import Replaced
+from glassformer.explanation.interventions.replacing import Reading, Replacement, Replacer, install
+from glassformer.explanation.interventions.spots import Rewrite, Spot, Spots
 from glassformer.model import Transformer
 from glassformer.phrases import Phrase
 from glassformer.step.batch import Batch

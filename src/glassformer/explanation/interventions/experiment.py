@@ -11,15 +11,26 @@ from torch import Tensor
 
 from glassformer.edits.departures import Departures, is_within
 from glassformer.edits.watching import in_graph_order
-from glassformer.explanation.ablation import Ablation, locate, open_cores, required_values
 from glassformer.explanation.capture import Captured, plainest
 from glassformer.explanation.example import ExampleMaker, as_batch
-from glassformer.explanation.intervention import Intervention, Replaced, Shift
+from glassformer.explanation.interventions.ablation import (
+    Ablation,
+    locate,
+    open_cores,
+    required_values,
+)
+from glassformer.explanation.interventions.outcome import Intervention, Replaced, Shift
+from glassformer.explanation.interventions.replacing import (
+    Log,
+    Reading,
+    Replacement,
+    by_spot,
+    install,
+)
+from glassformer.explanation.interventions.spots import Spot, is_head
 from glassformer.explanation.outline import Outline
 from glassformer.explanation.prediction import N_GUESSES
 from glassformer.explanation.records import Example, LessonNote, Step
-from glassformer.explanation.replacing import Log, Reading, Replacement, by_spot, install
-from glassformer.explanation.spots import Spot, is_head
 from glassformer.graph.node import Node
 from glassformer.graph.replace import Replace
 from glassformer.model import Transformer
@@ -49,7 +60,7 @@ class Experiment:
         self.replacements: list[Replacement] = []
         self.replaced: list[Replaced] = []
         self.log: Log = {}
-        self.reading = Reading()  # it outlasts a pass, since the lens runs only the model's end
+        self.reading = Reading()  # kept between passes: the lens runs no stack that would fill it
         if not ablations:
             return
         found = locate(model, changed, ablations)
@@ -110,8 +121,12 @@ class Experiment:
         probabilities, shifts = both.softmax(dim=-1), []
         best = probabilities.topk(min(N_GUESSES, both.shape[-1])).indices
         for place, label in enumerate(labels):
-            ids = dict.fromkeys([*best[:, place].flatten().tolist(), *[label][: label >= 0]])
-            shifts.append([Shift(i, *probabilities[:, place, i].tolist()) for i in ids])
+            ids = best[:, place].flatten().tolist()
+            if label != IGNORE:
+                ids.append(label)
+            shifts.append(
+                [Shift(i, *probabilities[:, place, i].tolist()) for i in dict.fromkeys(ids)]
+            )
         before, after = (float(F.cross_entropy(x, torch.tensor(labels))) for x in both)
         is_scored = max(labels) != IGNORE and before + after < torch.inf
         losses = (before, after) if is_scored else None

@@ -1,0 +1,1 @@
+"""A trace in words, in each language."""

@@ -1,0 +1,1 @@
+"""The chapter on tokenizing, which replays the model's own tokenizer move by move."""
