@@ -16,8 +16,8 @@ from glassformer.language import Language, speaking
 from glassformer.phrases import Phrase
 from glassformer.render.compare import document, page
 from glassformer.render.compare.charts import charts_of
-from glassformer.render.cost.terminal import block_text
 from glassformer.render.curve import picture
+from glassformer.render.document.text import block_text
 from glassformer.training.request import File
 
 _SVG_SIGNATURE = "<!-- glassformer compare -->"

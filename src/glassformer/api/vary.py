@@ -19,7 +19,7 @@ from glassformer.errors import UserError
 from glassformer.language import in_language, speaking
 from glassformer.phrases import Phrase, localize, say
 from glassformer.render.compare.page import SIGNATURE
-from glassformer.render.cost.terminal import block_text
+from glassformer.render.document.text import block_text
 from glassformer.render.training import ProgressDisplay
 from glassformer.store.files import is_unused
 from glassformer.training.clock import Clock

@@ -85,7 +85,7 @@ class Findings:
         keys = _differing(settings)
         if any(each["data"] is None for each in settings):  # an earlier release did not say
             keys = [key for key in keys if key != "data"]
-        # These follow from others, and are news only where those are the same.
+        # These follow from other settings, so they are listed only where those are the same.
         for key, causes in ("tokenizer", {"vocab_size", "from", "data"}), ("ends", {"steps"}):
             keys = [each for each in keys if each != key or causes.isdisjoint(keys)]
         found = [{key: each.get(key) for key in keys} for each in settings]
@@ -151,10 +151,8 @@ def _contrast(best: Group, other: Group, confidence: float) -> Contrast:
 
 
 def _scaling(groups: Sequence[Group]) -> Scaling | None:
-    groups, keys = (
-        sorted(groups, key=lambda x: x.parameters),
-        _differing(x.settings for x in groups),
-    )
+    keys = _differing(group.settings for group in groups)
+    groups = sorted(groups, key=lambda group: group.parameters)
     sizes = [group.parameters for group in groups]
     is_series = len(set(sizes)) == len(sizes) >= _LEAST_SIZES and not _SIZES.isdisjoint(keys)
     if not is_series or sizes[-1] < _LEAST_SPAN * sizes[0] or min(x.mean for x in groups) <= 0:

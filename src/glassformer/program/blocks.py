@@ -7,24 +7,24 @@ from itertools import groupby
 from glassformer.graph.node import Node
 from glassformer.program import names
 from glassformer.program.names import Constants
-from glassformer.program.parts import Line, Part, Scribe, feed_forward
+from glassformer.program.parts import Line, Part, PartWriter, feed_forward
 
 
 def block(nodes: Sequence[Node], prefix: str, constants: Constants) -> Part:
     """One line for each sublayer, with its norms and its sum."""
     stream = nodes[0].inputs["X"]
-    scribe = Scribe("Block", prefix, {stream: "X"}, constants)
-    part, values = scribe.part, scribe.variables
+    writer = PartWriter("Block", prefix, {stream: "X"}, constants)
+    part, values = writer.part, writer.variables
     for sublayer, group in groupby(nodes, lambda x: re.split("[._]", x.name[len(prefix) :])[0]):
         when = "cross" if sublayer == "cross" else ""
         for is_inside, run in groupby(group, lambda node: node.part not in ("norm", "add")):
             steps = list(run)
             if is_inside:
-                values[steps[-1].name] = _sublayer(scribe, sublayer, steps, when)
+                values[steps[-1].name] = _sublayer(writer, sublayer, steps, when)
             for node in () if is_inside else steps:
                 read = [values[name] for name in node.inputs.values()]
                 if name := names.class_of(node):
-                    values[node.name] = f"{scribe.module(node, name)}({read[0]})"
+                    values[node.name] = f"{writer.module(node, name)}({read[0]})"
                 else:
                     values[node.name] = " + ".join(read)
         last = steps[-1]
@@ -35,7 +35,7 @@ def block(nodes: Sequence[Node], prefix: str, constants: Constants) -> Part:
     return part
 
 
-def _sublayer(block: Scribe, name: str, nodes: Sequence[Node], when: str) -> str:
+def _sublayer(block: PartWriter, name: str, nodes: Sequence[Node], when: str) -> str:
     """Its call."""
     write = _attention if name != "ffn" else _mixture if nodes[0].config.experts else feed_forward
     part = write(nodes, f"{block.prefix}{name}.", block.constants)
@@ -47,15 +47,15 @@ def _sublayer(block: Scribe, name: str, nodes: Sequence[Node], when: str) -> str
 
 
 def _mixture(nodes: Sequence[Node], prefix: str, constants: Constants) -> Part:
-    scribe = Scribe("MixtureOfExperts", prefix, {nodes[0].inputs["X"]: "X"}, constants)
+    writer = PartWriter("MixtureOfExperts", prefix, {nodes[0].inputs["X"]: "X"}, constants)
     for is_shared, group in groupby(nodes, lambda node: node.name.startswith(f"{prefix}shared.")):
         if not is_shared:
-            scribe.write(group)
+            writer.write(group)
             continue
         network = list(group)
-        module = scribe.part.module("shared", feed_forward(network, f"{prefix}shared.", constants))
-        scribe.variables[network[-1].name] = f"{module}(X)"
-    return scribe.part
+        module = writer.part.module("shared", feed_forward(network, f"{prefix}shared.", constants))
+        writer.variables[network[-1].name] = f"{module}(X)"
+    return writer.part
 
 
 def _attention(nodes: Sequence[Node], prefix: str, constants: Constants) -> Part:
@@ -64,13 +64,13 @@ def _attention(nodes: Sequence[Node], prefix: str, constants: Constants) -> Part
     name = "Attention"
     if "M" not in given.values() and (config.linear_attention or config.latent):
         name = "LinearAttention" if config.linear_attention else "LatentAttention"
-    scribe = Scribe(name, prefix, given, constants)
+    writer = PartWriter(name, prefix, given, constants)
     is_shared = name == "Attention" and config.has_encoder  # by self-attention and cross-attention
     if is_shared:
-        scribe.part.forward.append(Line("M = X if M is None else M", remark="variables.M"))
+        writer.part.forward.append(Line("M = X if M is None else M", remark="variables.M"))
     for node in nodes if name == "LatentAttention" else _like_with_like(nodes):
-        scribe.add(node, "M" if is_shared and node.topic in ("key", "value") else "")
-    return scribe.part
+        writer.add(node, "M" if is_shared and node.topic in ("key", "value") else "")
+    return writer.part
 
 
 def _like_with_like(nodes: Sequence[Node]) -> list[Node]:

@@ -50,7 +50,7 @@ class Part:
         return f"self.{attribute}"
 
 
-class Scribe:
+class PartWriter:
     """Adds nodes to one part. `given` says which variable holds each value from outside."""
 
     def __init__(
@@ -97,13 +97,13 @@ class Scribe:
     def _alone(self, name: str, node: Node) -> Part:
         """A node as a function or class of its own."""
         symbols = ["X"] if len(node.inputs) == 1 else [*map(names.plain, node.inputs)]
-        scribe = Scribe(name, node.name, {x: x for x in symbols or ["ids"]}, self.constants)
-        scribe.part.result = result = (
+        writer = PartWriter(name, node.name, {x: x for x in symbols or ["ids"]}, self.constants)
+        writer.part.result = result = (
             "X" if node.symbol in node.inputs else names.plain(node.symbol)
         )
-        scribe._inline(node, dict(zip(map(variable, node.inputs), symbols, strict=True)), result)
-        scribe.part.forward[-1].shape = scribe.part.forward[-1].remark = ""
-        return scribe.part
+        writer._inline(node, dict(zip(map(variable, node.inputs), symbols, strict=True)), result)
+        writer.part.forward[-1].shape = writer.part.forward[-1].remark = ""
+        return writer.part
 
     def _inline(self, node: Node, inputs: Mapping[str, str], result: str) -> None:
         forward, slots = self.part.forward, self.constants.slots(node)
@@ -158,4 +158,4 @@ class Scribe:
 
 
 def feed_forward(nodes: Sequence[Node], prefix: str, constants: Constants) -> Part:
-    return Scribe("FeedForward", prefix, {nodes[0].inputs["X"]: "X"}, constants).write(nodes)
+    return PartWriter("FeedForward", prefix, {nodes[0].inputs["X"]: "X"}, constants).write(nodes)

@@ -57,7 +57,7 @@ class Choice:
         self._offsets = _Offsets(self.tokenizer, row.prompt, 0 if row.source else len(prompt))
         self.has_ended = False
 
-    def news(self) -> Piece | None:
+    def take_new(self) -> Piece | None:
         row = self.row
         text, scores = "".join(row.pieces[self._n_pieces :]), row.logprobs[self._n_tokens :]
         if self.has_ended or not (text or row.ending):
@@ -96,8 +96,8 @@ def write(
             yield from _echo(served, engine, list(alike))
     for together in batches_of(rows, BATCH):
         for _ in Decoding(engine, streaming).run(together):
-            yield [piece for row in together if (piece := by_row[row].news())] or None
-    yield [piece for choice in choices if (piece := choice.news())] or None  # with max_tokens 0
+            yield [piece for row in together if (piece := by_row[row].take_new())] or None
+    yield [piece for choice in choices if (piece := choice.take_new())] or None  # with max_tokens 0
 
 
 def _echo(served: ServedModel, engine: Engine, alike: list[Choice]) -> Iterator[list[Piece] | None]:

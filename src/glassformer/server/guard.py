@@ -40,7 +40,7 @@ class Guard:
             await asyncio.wait_for(send(message), PATIENCE_SECONDS)
 
         async def watch() -> None:
-            await receive()  # after the body, the only news is that the client has gone
+            await receive()  # after the body, the only message is that the client has gone
             answering.cancel()
 
         answering = asyncio.ensure_future(self.app(scope, unread.get, send_in_time))

@@ -22,7 +22,7 @@ _ENDLESS = JobSize(n_steps=10**9)  # worth waiting for the fast kernels
 
 @dataclass(frozen=True)
 class ServedModel:
-    """What it cannot do holds the reason in place of a model."""
+    """If it cannot serve the page, or cannot write, that field holds the reason."""
 
     name: str
     may_change: bool  # since the caller holds it too

@@ -11,7 +11,7 @@ from typing import Any
 from glassformer.comparison.findings import Contrast, Findings, Group, Scaling
 from glassformer.comparison.statistics import Estimate
 from glassformer.phrases import Joined, Phrase, say
-from glassformer.render.cost.document import Block, Line, Row, Table
+from glassformer.render.document.blocks import Block, Line, Row, Table
 from glassformer.render.terminal import printable
 from glassformer.training.recipe import spell, spell_settings
 

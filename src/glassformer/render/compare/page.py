@@ -1,4 +1,4 @@
-"""A comparison as one page that needs no script and no network. It is dressed as `cost`'s is."""
+"""A comparison as one page that needs no script and no network."""
 
 from html import escape
 from pathlib import Path
@@ -7,8 +7,8 @@ from glassformer.comparison.findings import Findings
 from glassformer.phrases import LANGUAGE, say
 from glassformer.render.compare.charts import charts_of
 from glassformer.render.compare.document import each_run, summary
-from glassformer.render.cost.page import block_html, styled, whole_page
 from glassformer.render.curve import picture
+from glassformer.render.document.page import block_html, styled, whole_page
 
 SIGNATURE = '<meta name="generator" content="glassformer compare">'
 

@@ -12,8 +12,8 @@ from glassformer.costing.report import Report
 from glassformer.costing.timeline import timeline_of
 from glassformer.costing.traced import TracedReport
 from glassformer.costing.working import Equation
-from glassformer.render.cost.document import Block, Line, Row, Section, Table
 from glassformer.render.cost.wording import Wording, in_bytes, in_gib
+from glassformer.render.document.blocks import Block, Line, Row, Section, Table
 
 _GROUPS = {"weights": "weights", "optimizer": "optimizer", "gradients": "optimizer"}
 

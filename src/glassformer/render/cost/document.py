@@ -4,7 +4,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import groupby
-from typing import NamedTuple, get_args
+from typing import get_args
 
 from glassformer.costing import working
 from glassformer.costing.hardware import HERE
@@ -18,6 +18,7 @@ from glassformer.costing.traced import TracedReport
 from glassformer.costing.walk.allocations import Category
 from glassformer.costing.working import Equation
 from glassformer.render.cost.wording import Wording, in_bytes, in_flops
+from glassformer.render.document.blocks import Row, Section, Table
 
 _PLACES = {
     "loss": r"^$|loss",
@@ -27,29 +28,6 @@ _PLACES = {
     "attention": r"attention|attn|cross",
     "embedding": r"embed|wte",
 }
-
-
-class Row(NamedTuple):
-    cells: Sequence[str]  # a label, and then figures
-    share: float | None = None  # drawn as a bar
-    tone: str = ""  # a kind of memory, or "total", "heading", "good" or "bad"
-    equations: Sequence[Equation] = ()
-
-
-Table = list[Row]
-
-
-class Line(NamedTuple):
-    text: str
-    tone: str  # "command", or for a verdict "good", "bad" or "total"
-
-
-Block = Table | Line | str
-
-
-class Section(NamedTuple):
-    key: str
-    blocks: Sequence[Block]
 
 
 def summary(report: BaseReport, say: Wording) -> str:
@@ -139,13 +117,8 @@ def compute(report: Report, say: Wording) -> Section:
     for name, equation in working.of_flops(report).items():
         tone = "total" if name == "train_step" else ""
         if equation.value:
-            rows.append(
-                Row(
-                    (say(f"compute.{name}"), in_flops(equation.value)),
-                    tone=tone,
-                    equations=[equation],
-                )
-            )
+            cells = say(f"compute.{name}"), in_flops(equation.value)
+            rows.append(Row(cells, tone=tone, equations=[equation]))
     return Section("compute", [rows])
 
 

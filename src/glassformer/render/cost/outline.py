@@ -5,8 +5,8 @@ from glassformer.costing.serving.report import ServingReport
 from glassformer.costing.traced import TracedReport
 from glassformer.render.cost import document, serving, traced, verdicts
 from glassformer.render.cost.answer import training_answer
-from glassformer.render.cost.document import Section
 from glassformer.render.cost.wording import Wording
+from glassformer.render.document.blocks import Section
 
 AnyReport = Report | TracedReport | ServingReport
 DETAILS = ("parameters", "compute", "training", "inference", "symbols")

@@ -9,8 +9,8 @@ from glassformer.costing.serving.record import Cache
 from glassformer.costing.serving.report import Answers, ServingReport
 from glassformer.costing.working import Equation
 from glassformer.render.cost import answer, document
-from glassformer.render.cost.document import Block, Line, Row, Section, Table
 from glassformer.render.cost.wording import Wording, in_bytes, in_flops, in_gib
+from glassformer.render.document.blocks import Block, Line, Row, Section, Table
 
 
 def summary(report: ServingReport, say: Wording) -> str:

@@ -6,8 +6,8 @@ from collections.abc import Callable, Mapping
 
 from glassformer.costing.traced import TracedReport
 from glassformer.render.cost import document
-from glassformer.render.cost.document import Row, Section, Table
 from glassformer.render.cost.wording import Wording, in_bytes, in_flops
+from glassformer.render.document.blocks import Row, Section, Table
 
 _MOST_DEPARTURES = 8
 _STATES = {

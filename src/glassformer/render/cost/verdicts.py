@@ -4,8 +4,8 @@ from glassformer.costing.plan import CapacityPlan, Fit
 from glassformer.costing.report import BaseReport, Comparison
 from glassformer.costing.working import Equation
 from glassformer.render.cost.answer import name_of
-from glassformer.render.cost.document import Block, Row, Section, Table
 from glassformer.render.cost.wording import Wording, in_bytes, in_flops, in_gib
+from glassformer.render.document.blocks import Block, Row, Section, Table
 
 
 def plan(made: CapacityPlan, say: Wording) -> Section:
@@ -16,9 +16,8 @@ def plan(made: CapacityPlan, say: Wording) -> Section:
         columns.append("time")
     table = [Row([say(f"plan.{column}") for column in columns], tone="heading")]
     blocks: list[Block] = [table + [_fit(fit, made, say) for fit in made.fits]]
-    if not made.gpu and (
-        lacking := [fit.gpu.name for fit in made.fits if made.lacks_bf16(fit.gpu)]
-    ):
+    lacking = [fit.gpu.name for fit in made.fits if made.lacks_bf16(fit.gpu)]
+    if lacking and not made.gpu:
         blocks.append(say("plan.no_bf16", gpus=say("setup.list").join(lacking)))
     return Section("plan", [*blocks, *(_timing(made, say) if made.flops else ())])
 

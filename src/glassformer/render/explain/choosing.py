@@ -11,7 +11,7 @@ from glassformer.explanation.records import Trace
 from glassformer.explanation.story.narration import Story
 from glassformer.explanation.story.sentences import percent
 from glassformer.render.explain import screen
-from glassformer.render.explain.packing import Packer, pack
+from glassformer.render.explain.packing import pack
 from glassformer.render.wrap import wrap
 
 N_BRIEF_SETTINGS, N_TOKENS = 4, 4
@@ -20,17 +20,13 @@ MAX_INDENT = 12  # levels of the tree
 Path = tuple[int, ...]
 
 
-def choosing_data(trace: Trace, packer: Packer) -> dict[str, Any] | None:
+def choosing_data(trace: Trace) -> dict[str, Any] | None:
     """Every logit with all its bits, since top-p depends on the whole tail."""
     if (found := trace.choosing) is None:
         return None
     logits = pack(np.sort(found.logits)[::-1], exact=True)
     usual = found.usual and found.usual._asdict()
     return {"place": found.place, "names": found.names, "logits": logits, "usual": usual}
-
-
-def beam_data(trace: Trace, packer: Packer) -> dict[str, Any] | None:
-    return trace.beam.to_dict() if trace.beam else None
 
 
 def show_choosing(trace: Trace, story: Story, full: bool) -> None:

@@ -10,7 +10,7 @@ from glassformer.explanation.records import Array, Trace
 from glassformer.explanation.story.narration import Story
 from glassformer.explanation.story.sentences import percent
 from glassformer.render.explain import screen
-from glassformer.render.explain.packing import Packer, rounded
+from glassformer.render.explain.packing import rounded
 
 N_ROWS = 6
 
@@ -30,7 +30,7 @@ def show_growth(trace: Trace, story: Story, full: bool) -> None:
     screen.table(rows, header=True)
 
 
-def growth_data(trace: Trace, packer: Packer) -> dict[str, Any] | None:
+def growth_data(trace: Trace) -> dict[str, Any] | None:
     if not (growth := trace.growth):
         return None
     return {

@@ -17,7 +17,6 @@ from glassformer.explanation.records import Array, Trace
 from glassformer.language import LANGUAGES, speaking
 from glassformer.phrases import Phrase, localize, say
 from glassformer.render.explain import screen
-from glassformer.render.explain.packing import Packer
 
 N_RANKED = 8
 _KINDS = {
@@ -64,8 +63,8 @@ def maps_html(maps: HeadMaps) -> str:
     return "\n".join(parts)
 
 
-def heads_data(trace: Trace, packer: Packer) -> dict[str, Any] | None:
-    """The maps that were asked for, and the one that a trace has for nothing."""
+def heads_data(trace: Trace) -> dict[str, Any] | None:
+    """The maps that were asked for, and the one that needs no further pass."""
     maps = dict(trace.heads.maps) if trace.heads else {}
     weights = {
         str(kind): dict(zip(layers, trace.attention(f"{kind}_weights")[:, None], strict=True))
@@ -74,24 +73,23 @@ def heads_data(trace: Trace, packer: Packer) -> dict[str, Any] | None:
     }
     if (free := previous_token_map(weights, trace.depths, trace.config.main_stack)).values:
         maps.setdefault(free.name, free)
-    return (
-        {
-            "wereAsked": bool(trace.heads),
-            "gaps": [_in_each_language(gap) for gap in trace.heads.gaps] if trace.heads else [],
-            "maps": [
-                {
-                    "name": name,
-                    "title": _in_each_language(TITLES[each.name]),
-                    "description": _in_each_language(each.description),
-                    "isSigned": each.baseline is not None,
-                    "values": {kind: as_lists(table, 4) for kind, table in each.values.items()},
-                }
-                for name, each in maps.items()
-            ],
-        }
-        if maps
-        else None
-    )
+    if not maps:
+        return None
+    return {
+        "wereAsked": bool(trace.heads),
+        "gaps": [_in_each_language(gap) for gap in trace.heads.gaps] if trace.heads else [],
+        "maps": list(map(_map_data, maps.values())),
+    }
+
+
+def _map_data(each: HeadMap) -> dict[str, Any]:
+    return {
+        "name": each.name,
+        "title": _in_each_language(TITLES[each.name]),
+        "description": _in_each_language(each.description),
+        "isSigned": each.baseline is not None,
+        "values": {kind: as_lists(table, 4) for kind, table in each.values.items()},
+    }
 
 
 def _in_each_language(phrase: str) -> dict[str, str]:

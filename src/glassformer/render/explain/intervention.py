@@ -6,7 +6,6 @@ from glassformer.explanation.records import Trace
 from glassformer.explanation.story.narration import Story
 from glassformer.explanation.story.sentences import percent
 from glassformer.render.explain import screen
-from glassformer.render.explain.packing import Packer
 
 
 def show_intervention(trace: Trace, story: Story) -> None:
@@ -22,7 +21,7 @@ def show_intervention(trace: Trace, story: Story) -> None:
     screen.table(rows, header=True)
 
 
-def intervention_data(trace: Trace, packer: Packer) -> dict[str, Any] | None:
+def intervention_data(trace: Trace) -> dict[str, Any] | None:
     if not (intervention := trace.intervention):
         return None
     return {

@@ -11,7 +11,6 @@ from glassformer.explanation.records import Trace
 from glassformer.language import Language
 from glassformer.render.explain.packing import to_json
 from glassformer.render.explain.page_data import page_data
-from glassformer.render.explain.views import VIEWS
 
 _ASSETS = files(__package__) / "assets"
 SIGNATURE = '<meta name="generator" content="glassformer explain">'
@@ -23,11 +22,18 @@ _SHARED = (
     *("scales", "layout", "heatmap", "charts"),
     *("heads", "diagram", "operands", "product", "derivatives", "walk", "frame", "keys"),
 )
+# Each is a script in assets/views, with a style sheet if it needs one. A script names its chapter,
+# and within a chapter the tabs stand in this order.
+_VIEWS = (
+    *("tokenizing", "forward", "experts", "attention", "maps"),
+    *("prediction", "intervention", "lens", "choosing", "beam", "decoding"),
+    *("backward", "training", "growth", "check", "parameters"),
+)
 
 
 def page(trace: Trace, language: Language, live: Sequence[str] = ()) -> str:
     """`live` names the further views of a served page, which alone may fetch from its server."""
-    views = [*(f"views/{view.name}" for view in VIEWS), *(f"views/{name}" for name in live)]
+    views = [f"views/{name}" for name in (*_VIEWS, *live)]
     script = "\n".join(
         [
             *(_asset(f"{name}.js") for name in _SHARED),

@@ -1,23 +1,36 @@
 """Trace -> the page's data."""
 
+from collections.abc import Mapping
 from functools import cache
 from typing import Any
 
 from glassformer.explanation.records import Guesses, Step, Trace
 from glassformer.explanation.story.narration import facts_of, narrate
 from glassformer.explanation.story.renaming import renamed
-from glassformer.language import LANGUAGES
+from glassformer.language import LANGUAGES, Language
+from glassformer.render.explain.backward_data import backward_data
+from glassformer.render.explain.choosing import choosing_data
+from glassformer.render.explain.growth import growth_data
+from glassformer.render.explain.heads import heads_data
+from glassformer.render.explain.intervention import intervention_data
 from glassformer.render.explain.lines import adam_lines, verdict_label
 from glassformer.render.explain.packing import Packer, rounded
 from glassformer.render.explain.panels import cross_rows, group_size
-from glassformer.render.explain.renaming import with_renamings
-from glassformer.render.explain.views import VIEWS
 
 
 def page_data(trace: Trace) -> dict[str, Any]:
     traces, facts = {name: renamed(trace, name) for name in LANGUAGES}, cache(facts_of)
     stories = {name: vars(narrate(own, name, known=facts(own))) for name, own in traces.items()}
-    return with_renamings(trace, _data) | {"stories": stories}
+    data = _data(trace)
+    versions = {name: data if own is trace else _data(own) for name, own in traces.items()}
+    return data | {"stories": stories, "renamed": _differing(versions)}
+
+
+def _differing(versions: Mapping[Language, dict[str, Any]]) -> dict[Language, dict[str, Any]]:
+    """Of each language's data, the parts that are not the same in all."""
+    first, *others = versions.values()
+    keys = [key for key in first if any(x is not first and x[key] != first[key] for x in others)]
+    return {name: {key: data[key] for key in keys} for name, data in versions.items()}
 
 
 def _data(trace: Trace) -> dict[str, Any]:
@@ -61,7 +74,15 @@ def _data(trace: Trace) -> dict[str, Any]:
         "training": _training(trace),
         "parameters": [[*key, count] for key, count in trace.parameters_by_component().items()],
         "flops": [[*key, count] for key, count in trace.flops_by_component().items()],
-    } | {view.name: view.data(trace, packer) for view in VIEWS if view.data}
+        # None hides the view of that name.
+        "tokenizing": trace.tokenizing and trace.tokenizing.to_dict(),
+        "maps": heads_data(trace),
+        "intervention": intervention_data(trace),
+        "choosing": choosing_data(trace),
+        "beam": trace.beam and trace.beam.to_dict(),
+        "backward": backward_data(trace, packer),
+        "growth": growth_data(trace),
+    }
 
 
 def _step(trace: Trace, step: Step, packer: Packer) -> dict[str, Any]:

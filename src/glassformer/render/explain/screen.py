@@ -87,7 +87,7 @@ def number(value: float) -> str:
     """At most six characters."""
     size = abs(value)
     if size == np.inf:
-        return "−∞"
+        return "∞" if value > 0 else "−∞"
     if size >= 99_999:
         return f"{value:.0e}"
     return f"{value:z.2f}" if size < 9.99 else figure(value).replace(",", "")

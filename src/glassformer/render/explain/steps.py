@@ -1,6 +1,6 @@
 """One step of the forward pass in the terminal: in brief, or with all of its numbers."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Literal
 
 import numpy as np
@@ -114,10 +114,14 @@ def _sample(trace: Trace, step: Step) -> str:
         new = trace[step.name][trace[step.name] != trace[step.inputs["X"]]]
         row = new if new.size else row
     if row.dtype.kind == "i":
-        return f"[{' '.join(map(str, row[:FULL_CHANNELS]))}{' …' * (len(row) > FULL_CHANNELS)}]"
-    numbers = map("{:.2g}".format if step.operation == "softmax" else screen.number, row[:3])
+        return _first(row, FULL_CHANNELS, str)
+    spell = "{:.2g}".format if step.operation == "softmax" else screen.number
     whose = f"{trace.tokens_along(axes[-2])[0]} → " if is_mask else ""
-    return f"{whose}[{' '.join(numbers)}{' …' if len(row) > 3 else ''}]"
+    return whose + _first(row, 3, spell)
+
+
+def _first(row: Array, n: int, spell: Callable[[float], str]) -> str:
+    return f"[{' '.join(map(spell, row[:n]))}{' …' if len(row) > n else ''}]"
 
 
 def _costs(story: Story, step: Step, as_sums: bool, of_one_head: bool) -> list[str]:
@@ -129,16 +133,12 @@ def _costs(story: Story, step: Step, as_sums: bool, of_one_head: bool) -> list[s
 
     parameters = counted(step.parameters, step.parameter_sum, "parameter_count")
     unit = "flops" if step.flop_sum else "measured_flops"
-    flops, kept = (
-        counted(step.flops, step.flop_sum, unit),
-        counted(step.saved_bytes, "", "saved_short"),
-    )
+    flops = counted(step.flops, step.flop_sum, unit)
+    kept = counted(step.saved_bytes, "", "saved_short")
     own = []
     if of_one_head and step.head_flop_sum:
-        own, flops = (
-            [labels["this_head"] + labels["colon"] + f"{step.head_flop_sum} {labels[unit]}"],
-            [],
-        )
+        own = [labels["this_head"] + labels["colon"] + f"{step.head_flop_sum} {labels[unit]}"]
+        flops = []
     costs = parameters + flops + kept
     if costs and step.axes[1] in HEAD_AXES and step.shape[1] > 1:
         costs[0] = labels["all_heads"].format(n=step.shape[1]) + labels["colon"] + costs[0]

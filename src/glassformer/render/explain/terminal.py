@@ -1,7 +1,5 @@
 """The story of a trace, chapter by chapter."""
 
-import re
-from collections.abc import Hashable, Iterable, Iterator
 from itertools import groupby
 
 import numpy as np
@@ -15,17 +13,17 @@ from glassformer.phrases import Phrase
 from glassformer.render.explain import screen
 from glassformer.render.explain.backward import show_backward, show_backward_steps
 from glassformer.render.explain.choosing import show_choosing
+from glassformer.render.explain.forward import place_name, show_forward, sublayers
 from glassformer.render.explain.growth import show_growth
 from glassformer.render.explain.intervention import show_intervention
 from glassformer.render.explain.lines import adam_lines, verdict_label
 from glassformer.render.explain.panels import cross_rows, group_size, panels_of
-from glassformer.render.explain.steps import Detail, show_in_full, show_step, show_verdict
+from glassformer.render.explain.steps import show_in_full, show_verdict
 from glassformer.render.explain.tokenizing import show_tokenizing
 
 MAX_ROWS = 8  # of a table with one for each token
 MAX_EXPERTS = 4  # of a token's, or of the busiest, in one row
 MAX_QUOTED = 300  # characters of the user's text
-WORKED = ("tokens", "query", "scores", "up")  # the short story shows the sums of these steps alone
 
 
 def show_story(trace: Trace, language: Language, full: bool = False) -> None:
@@ -38,7 +36,7 @@ def show_story(trace: Trace, language: Language, full: bool = False) -> None:
     tells_all = full or not trace.config.has_encoder
     _introduce(trace, story)
     show_tokenizing(trace, story, full)
-    _forward(trace, story, full)
+    show_forward(trace, story, full)
     _prediction(trace, story, MAX_ROWS if full else MAX_ROWS // 2)
     show_intervention(trace, story)
     if trace.layers_with("cross_weights") and (
@@ -63,7 +61,7 @@ def show_story(trace: Trace, language: Language, full: bool = False) -> None:
     if full:
         screen.paragraph(story.passages["sums"])
     counts = trace.parameters_by_component()
-    screen.bars([(_place(trace, story, *key), n, f"{n:,}") for key, n in counts.items()])
+    screen.bars([(place_name(trace, story, *key), n, f"{n:,}") for key, n in counts.items()])
     screen.line()
     screen.paragraph(story.labels["more"], "dim")
 
@@ -78,24 +76,11 @@ def show_layer(trace: Trace, language: Language, layer: int, head: int | None) -
         steps = [step for step, count in zip(steps, counts, strict=True) if head < count]
     _introduce(trace, story)
     for stack, group in groupby(steps, lambda step: step.stack):
-        screen.heading(_place(trace, story, stack, layer))
-        for sublayer in _sublayers(story, group):
+        screen.heading(place_name(trace, story, stack, layer))
+        for sublayer in sublayers(story, group):
             for step in sublayer:
                 show_in_full(trace, story, step, head)
     show_backward_steps(trace, story, steps, head)
-
-
-def _sublayers(story: Story, steps: Iterable[Step]) -> Iterator[list[Step]]:
-    """A layer's steps in runs, each of which is given its heading as it is taken."""
-
-    def sublayer_of(step: Step) -> str | None:
-        found = re.search(r"blocks\.\d+\.(attention|cross|ffn)", step.name)
-        return found[1] if found else None
-
-    for name, run in groupby(steps, sublayer_of):
-        if name:
-            screen.subheading(story.labels[name])
-        yield list(run)
 
 
 def _require_within(name: str, chosen: int, limit: int) -> None:
@@ -176,77 +161,6 @@ def _chapter(story: Story, name: str) -> None:
     screen.paragraph(story.passages[name])
 
 
-def _place(trace: Trace, story: Story, stack: str, place: int | str) -> str:
-    labels = story.labels
-    name = labels["layer_n"].format(n=place) if isinstance(place, int) else labels[place]
-    return f"{labels[stack]} · {name}" if trace.config.has_encoder and stack != "output" else name
-
-
-def _forward(trace: Trace, story: Story, full: bool) -> None:
-    """A kind of step is told once, and a layer with no new kind is left out."""
-
-    def chapter_of(step: Step) -> tuple[str, int | str]:
-        whole = "output" if step.stack == "output" else step.part
-        return step.stack, whole if step.layer is None else step.layer
-
-    def is_notable(step: Step) -> bool:
-        return bool(step.origin) or step.topic == "replace" or step.name in story.verdicts
-
-    def kind_of(step: Step) -> Hashable:
-        if not is_notable(step):
-            return step.topic, step.variant, *(() if step.layer is None else step.asides)
-        place = re.sub(r"blocks\.\d+", "", step.name)
-        return place, step.module, trace.check.verdict_on(step.name)
-
-    are_alike = not trace.departures and _are_alike(trace)
-    told: set[Hashable] = set()
-    abridged: set[str] = set()
-    for (stack, place), group in groupby(trace.steps, chapter_of):
-        steps = list(group)
-        if isinstance(place, int) and place > 0 and told.issuperset(map(kind_of, steps)):
-            if stack not in abridged:
-                label = "same_layers" if are_alike else "other_layers"
-                screen.paragraph(story.labels[label], "italic")
-            abridged.add(stack)
-            continue
-        screen.heading(_place(trace, story, stack, place))
-        runs = (
-            run
-            for sublayer in _sublayers(story, steps)
-            for run in groupby(sublayer, lambda step: kind_of(step) not in told)
-        )
-        for is_new, run in runs:
-            if not is_new:
-                _as_before(trace, story, list(run), full)
-                continue
-            for step in run:
-                told.add(kind_of(step))
-                if is_notable(step):
-                    screen.paragraph(step.name, "cyan")
-                is_drawn = step.topic.endswith("_weights") or (full and step.topic == "masked")
-                detail: Detail = "full" if full else "sums" if step.topic in WORKED else "brief"
-                show_step(trace, story, step, [0] if is_drawn else [], detail)
-
-
-def _are_alike(trace: Trace) -> bool:
-    """Whether each stack's layers all have the same formulas."""
-    formulas: dict[tuple[str, int], list[str]] = {}
-    for step in trace.steps:
-        if step.layer is not None:
-            formulas.setdefault((step.stack, step.layer), []).append(step.formula)
-    return all(own == formulas[stack, 0] for (stack, _), own in formulas.items())
-
-
-def _as_before(trace: Trace, story: Story, steps: list[Step], full: bool) -> None:
-    titles = list(dict.fromkeys(story.steps[step.name].title for step in steps))
-    listed = " · ".join(titles) if full or len(titles) < 3 else f"{titles[0]} … {titles[-1]}"
-    is_first = trace.config.has_encoder and steps[0].layer == 0 and not trace.departures
-    if is_first and {"query", "scores"} <= {step.topic for step in steps}:
-        screen.paragraph(story.labels["own_qkv"], "dim")
-    else:
-        screen.paragraph(story.labels["as_before"].format(steps=listed), "dim")
-
-
 def _last_positions(story: Story, positions: list[int], most: int = MAX_ROWS) -> list[int]:
     if len(positions) > most:
         screen.caption([story.labels["last_positions"].format(shown=most, whole=len(positions))])
@@ -299,7 +213,9 @@ def _training(trace: Trace, training: Training, story: Story) -> None:
     screen.paragraph(story.passages["gradient"])
     screen.caption([labels["gradient_norms"]])
     norms = trace.gradients_by_layer()
-    screen.bars([(_place(trace, story, *key), norm, figure(norm)) for key, norm in norms.items()])
+    screen.bars(
+        [(place_name(trace, story, *key), norm, figure(norm)) for key, norm in norms.items()]
+    )
 
     screen.paragraph(story.passages["adam"])
     *moments, (rule, numbers, result) = adam_lines(training)

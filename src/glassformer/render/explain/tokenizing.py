@@ -1,14 +1,13 @@
-"""Tokenizing, in the terminal and for the page."""
+"""Tokenizing, in the terminal."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from glassformer.explanation.records import Trace
 from glassformer.explanation.story.narration import Story
 from glassformer.explanation.tokens.chapter import Learning
 from glassformer.explanation.tokens.replay import Word
 from glassformer.render.explain import screen
-from glassformer.render.explain.packing import Packer
 
 
 class Amount(NamedTuple):
@@ -21,10 +20,6 @@ class Amount(NamedTuple):
 
 SHORT, FULL = Amount(words=1, moves=4, rounds=3), Amount(words=12, moves=24, rounds=12)
 _BEFORE = 4  # pieces that a row shows before the one that has just been made
-
-
-def tokenizing_data(trace: Trace, packer: Packer) -> dict[str, Any] | None:
-    return trace.tokenizing.to_dict() if trace.tokenizing else None
 
 
 def show_tokenizing(trace: Trace, story: Story, full: bool) -> None:

@@ -32,6 +32,25 @@ const bars = (items, reach = 0) => (canvas, width) => {
   };
 };
 
+/** The likeliest tokens at one position. */
+function guessBars(ids, probabilities, reach) {
+  const bar = (value, rank) => ({ label: data.names[ids[rank]], value, text: percent(value) });
+  return bars(probabilities.map(bar), reach);
+}
+
+/** A check's largest difference for each kind of step. `differences` are [step, text] pairs. */
+function differenceBars(differences, verdictOf) {
+  const worst = new Map();
+  for (const [name, written] of differences) {
+    const step = stepsByName.get(name);
+    const [label, value] = [told(step).title, written === "inf" ? Infinity : Number(written)];
+    if (!(value > (worst.get(label)?.value ?? -1))) continue;
+    const text = value ? withMinus(value.toExponential(1)) : "0";
+    worst.set(label, { label, value, text, part: verdictOf(name) === "failed" ? "bad" : step.part });
+  }
+  return bars([...worst.values()]);
+}
+
 /** Queries on the left, keys on the right, and a line as strong as the weight between them. */
 const links = (map) => (canvas, width) => {
   const { rem } = look;

@@ -41,13 +41,12 @@ function attentionMap({ topic, layer, head }) {
 }
 
 // What a click in a grid can do, besides choosing the head. A head is { topic, layer, head }, and
-// an action is { name, isOffered(topic), act(head), isMarked(head) }. Its name is its label's key.
+// an action is { name, act(head), isMarked(head) }. Its name is its label's key.
 const headActions = [];
-const addHeadAction = (action) => headActions.push(action);
 let clickAction = null; // the name of the one in hand
 
-function clickModes(offered, action) {
-  const options = [null, ...offered.map(({ name }) => name)];
+function clickModes(action) {
+  const options = [null, ...headActions.map(({ name }) => name)];
   const captions = options.map((name) => [name, say(name ?? "click_shows")]);
   return chips("click", say("click"), captions, action?.name ?? null, (name) => {
     clickAction = name;
@@ -57,8 +56,7 @@ function clickModes(offered, action) {
 
 /** A figure of layers by heads. `map` adds to the heat map: `at(row, head)`, `scale` and so on. */
 function headGrid(title, detail, { topic, layers, heads, chosen, choose, ...map }, ...below) {
-  const offered = headActions.filter((action) => action.isOffered(topic));
-  const action = offered.find(({ name }) => name === clickAction);
+  const action = headActions.find(({ name }) => name === clickAction);
   const act = action?.act ?? choose;
   const headAt = (row, head) => ({ topic, layer: layers[row], head });
   const row = layers.indexOf(chosen?.layer);
@@ -70,10 +68,10 @@ function headGrid(title, detail, { topic, layers, heads, chosen, choose, ...map 
     axes: [say("layer_axis"), say("axis_H")],
     mark: row >= 0 && chosen.head >= 0 && cellMark([row, chosen.head]),
     crossed: (...cell) =>
-      isAblated(headAt(...cell)) || offered.some(({ isMarked }) => isMarked(headAt(...cell))),
+      isAblated(headAt(...cell)) || headActions.some(({ isMarked }) => isMarked(headAt(...cell))),
     pick: act && ((...cell) => act(headAt(...cell))),
     ...map,
   };
-  const modes = offered.length > 0 && clickModes(offered, action);
+  const modes = headActions.length > 0 && clickModes(action);
   return figure(title, detail, heatmap(grid), modes, below);
 }

@@ -2,6 +2,8 @@
 //
 // An operand is { title, source, map, whole }: `whole` is its size before any cropping.
 
+const SMALL = { height: 10 }; // a map beside the main one
+
 function headName(step) {
   return say(step.value.caption, { n: ownHead(step, headsAt(step).chosen) });
 }

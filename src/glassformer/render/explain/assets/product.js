@@ -28,6 +28,14 @@ const notedTerm = (text, note) =>
 const answerLine = (parts, value) =>
   element("p", { class: "sum answer" }, parts, " = ", element("strong", {}, precise(value)));
 
+/** Chooses a cell, and brings its working to the reader: aloud for the keys, or else into sight. */
+function workOut(wishes) {
+  change(wishes);
+  const answer = document.querySelector(".answer");
+  if (document.activeElement.matches(".plot")) announce(answer.textContent);
+  else answer.closest(".card").scrollIntoView({ block: "nearest", behavior: "smooth" });
+}
+
 /** What attention's scores are divided by, and how that is written. */
 const divisorOf = ({ scale }, width) => scale !== 1 && (scale
   ? { by: 1 / scale, text: ` × ${precise(scale)}` }

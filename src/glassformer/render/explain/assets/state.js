@@ -19,8 +19,6 @@ function addView(view) {
   allViews.push({ isShown, ...view, ...(view.steps && asWalk(view)) });
 }
 
-const addControls = (part) => controls.push(part);
-
 const viewsOf = (chapter) => allViews.filter((view) => view.chapter === chapter && view.isShown());
 const shownViews = () => CHAPTERS.flatMap(viewsOf);
 const viewNamed = (name) => shownViews().find((view) => view.name === name);

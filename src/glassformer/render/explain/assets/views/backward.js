@@ -1,7 +1,5 @@
 // The backward pass, one step at a time, and its check.
 
-const SMALL = { height: 10 };
-
 const tokenName = (id) => data.names[id] ?? data.labels.names[data.labels.ids.indexOf(id)];
 const backOf = (step) => data.backward.steps[step.name];
 
@@ -109,12 +107,7 @@ function outgoingFigures(step) {
   const isTextbook = !step.origin && data.backward.verdicts[step.name] === "passed";
   const workingOf = (operand, at) => isTextbook && operand.isApart && backwardWorking(step, arriving(step), operand, at);
   const figures = operands.map((operand) => {
-    const pick = (...cell) => {
-      change({ of: operand.key, cell });
-      const answer = document.querySelector(".answer");
-      if (document.querySelector(".cursor")) announce(answer.textContent);
-      else answer.closest(".card").scrollIntoView({ block: "nearest", behavior: "smooth" });
-    };
+    const pick = (...cell) => workOut({ of: operand.key, cell });
     const mark = operand === chosen && cellMark(cell);
     return gradientFigure(operand, { ...SMALL, ...(workingOf(operand, [0, 0]) && { mark, pick }) });
   });
@@ -195,17 +188,12 @@ function backwardCheckView() {
     return element(name in steps ? "button" : "span", name in steps ? { onclick } : {}, element("code", {}, name));
   };
   const notable = Object.keys(verdicts).filter((name) => verdicts[name] !== "passed");
-  const worst = new Map();
-  for (const [name, text] of Object.entries(differences)) {
-    const [step, value] = [stepsByName.get(name), text === "inf" ? Infinity : Number(text)];
-    const [label, part] = [told(step).title, verdicts[name] === "failed" ? "bad" : step.part];
-    if (value > (worst.get(label)?.value ?? -1)) worst.set(label, { label, value, part, text: value ? withMinus(text) : "0" });
-  }
+  const gaps = Object.entries(differences);
   return box("stack",
     marked("h2", verdict, say(`backward_${verdict}`)),
     prose("backward_check"),
     notable.length > 0 && box("card", notable.map((name) => box("verdict", link(name), backwardVerdict(name)))),
-    worst.size > 0 && figure(say("back_differences"), "", bars([...worst.values()])));
+    gaps.length > 0 && figure(say("back_differences"), "", differenceBars(gaps, (name) => verdicts[name])));
 }
 
 addView({

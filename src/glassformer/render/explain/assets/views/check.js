@@ -6,21 +6,10 @@ function verdictRow(step) {
   return box("verdict", link, verdictOn(step));
 }
 
-/** The largest difference for each kind of step. */
-function differenceBars() {
-  const worst = new Map();
-  for (const [name, written] of Object.entries(data.check.differences)) {
-    const step = stepsByName.get(name);
-    const [label, value] = [told(step).title, written === "inf" ? Infinity : Number(written)];
-    if (step.verdict === "not_checked" || !(value > (worst.get(label)?.value ?? -1))) continue;
-    const text = value ? withMinus(value.toExponential(1)) : "0";
-    worst.set(label, { label, value, text, part: step.verdict === "failed" ? "bad" : step.part });
-  }
-  return bars([...worst.values()]);
-}
-
 function checkView() {
-  const { verdict, label, nRecomputed, largest, chain } = data.check;
+  const { verdict, label, nRecomputed, largest, chain, differences } = data.check;
+  const verdictOf = (name) => stepsByName.get(name).verdict;
+  const checked = Object.entries(differences).filter(([name]) => verdictOf(name) !== "not_checked");
   const rows = data.steps.filter(verdictOn).map(verdictRow);
   return box("stack",
     marked("h2", verdict, say(label)),
@@ -32,7 +21,7 @@ function checkView() {
       [largest, say("step_difference")],
       [chain ?? say("step_not_checked"), say("chain_difference")]),
     rows.length > 0 && box("card", element("b", {}, say("changed_steps")), rows),
-    figure(say("differences"), "", differenceBars()));
+    figure(say("differences"), "", differenceBars(checked, verdictOf)));
 }
 
 addView({ name: "check", chapter: "accounts", draw: checkView });

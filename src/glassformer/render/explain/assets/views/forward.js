@@ -1,20 +1,10 @@
 // The forward pass, one step at a time.
 
-const SMALL = { height: 10 };
-
-function pickCell(...cell) {
-  change({ cell });
-  const answer = document.querySelector(".answer");
-  const isByKeyboard = document.activeElement.matches(".plot");
-  if (isByKeyboard) announce(answer.textContent);
-  else answer.closest("figure").scrollIntoView({ block: "nearest", behavior: "smooth" });
-}
-
 function productFigures(step, result) {
   const { rows: length, winner } = result.map;
   const cell = state.own.cell ?? [length - 1, winner ? Math.max(0, winner(length - 1).column) : 0];
   const [factors, { rows, columns }] = [factorsOf(step), cellMark(cell)];
-  const choice = { mark: { rows, columns }, pick: pickCell };
+  const choice = { mark: { rows, columns }, pick: (...cell) => workOut({ cell }) };
   const outcome = operandFigure(result, choice, hint(say("product_hint")));
   const working = productFigure(step, factors, result.map, cell);
   return [

@@ -71,19 +71,16 @@ function attentionFigures(own) {
 function growthView(own) {
   const { steps, losses, ids, probabilities } = data.growth;
   const { snapshot, position } = own;
-  const answers = ids[snapshot][position].map((id, rank) => {
-    const value = probabilities[snapshot][position][rank];
-    return { label: data.names[id], value, text: percent(value) };
-  });
   const now = stepName(snapshot) + (losses ? ` · ${say("loss")} ${losses[snapshot].toFixed(2)}` : "");
   const labels = labelsMap(own);
   const peak = Math.max(...probabilities.map((each) => each[position][0])); // so that the bars grow
+  const answers = guessBars(ids[snapshot][position], probabilities[snapshot][position], peak);
   return box("stack",
     heading("growth"),
     prose("growth"),
     box("timeline", slider("snapshot", say("snapshot"), { min: 0, max: steps.length - 1 }, snapshot, (snapshot) => change({ snapshot }), now)),
     box("columns top",
-      figure(say("likeliest"), `${say("after", { token: data.tokens.T[position] })} · ${stepName(snapshot)}`, bars(answers, peak)),
+      figure(say("likeliest"), `${say("after", { token: data.tokens.T[position] })} · ${stepName(snapshot)}`, answers),
       labels && figure(say("right_token"), say("right_token_detail"), heatmap(labels))),
     own.kind && attentionFigures(own));
 }

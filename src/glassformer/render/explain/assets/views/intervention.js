@@ -57,7 +57,7 @@ addView({
 });
 
 // Every other view shows the changed model, so each has the two predictions above it.
-addControls({
+controls.push({
   name: "shift",
   draw() {
     if (!data.intervention || state.view === "intervention") return null;

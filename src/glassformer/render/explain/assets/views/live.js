@@ -188,9 +188,8 @@ const liveControls = {
 };
 controls.unshift(liveControls); // so that it does not move when others come and go
 
-addHeadAction({
+headActions.push({
   name: "switch_off",
-  isOffered: () => true,
   act: (head) => toggleHead(nameOfHead(head)),
   isMarked: (head) => headsOff().includes(nameOfHead(head)),
 });

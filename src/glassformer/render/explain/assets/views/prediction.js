@@ -18,15 +18,12 @@ function predictionView() {
     cell: [3.2, 9],
     height: Math.max(18, 2.4 * ids.length),
   };
-  const answers = ids.at(data.place).map((id, rank) => {
-    const value = probabilities.at(data.place)[rank];
-    return { label: data.names[id], value, text: percent(value) };
-  });
+  const answers = guessBars(ids.at(data.place), probabilities.at(data.place));
   return box("stack",
     heading("prediction"),
     prose("prediction"),
     box("columns top",
-      figure(say("likeliest"), say("after", { token: data.tokens.T.at(data.place) }), bars(answers)),
+      figure(say("likeliest"), say("after", { token: data.tokens.T.at(data.place) }), answers),
       figure(say("every_position"), frameHint(map), heatmap(map))));
 }
 

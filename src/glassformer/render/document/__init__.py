@@ -1,0 +1,1 @@
+"""Tables and sentences, as terminal text or as a page. `cost` and `compare` report in them."""
