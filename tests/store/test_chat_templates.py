@@ -25,16 +25,14 @@ from glassformer.store.folder import save_folder
 from glassformer.text import templates
 from glassformer.text.bpe import END
 from glassformer.text.chat import (
-    RefusedConversation,
     encode_chat,
-    encode_conversation,
-    encode_conversations,
     for_chat,
     for_training,
     render_chat,
     without_preamble,
 )
-from glassformer.text.messages import Conversation
+from glassformer.text.chat_encoding import encode_conversations
+from glassformer.text.messages import Conversation, Place
 
 CASES = Path(__file__).parents[1] / "cases"
 THINKING = (
@@ -57,6 +55,10 @@ BRACKETS = (
     "{% generation %}{{ m.content }} {{ eos_token }}{% endgeneration %}"
     "{% else %}{{ bos_token }}[INST] {{ m.content | tojson }} [/INST]{% endif %}{% endfor %}"
 )
+
+
+def encode_conversation(tokenizer, one):
+    return next(encode_conversations(tokenizer, [one]))
 
 
 def scored_texts(tokenizer, messages):
@@ -380,10 +382,9 @@ def test_special_names_stay_text_in_tools_calls_and_thoughts(template):
 
 def test_a_refusal_says_which_conversation_it_was():
     conversations = [Conversation(conversation("a", "b"))] * 70
-    conversations[67] = Conversation([*conversation("a", "b"), SYSTEM])
-    with pytest.raises(RefusedConversation, match="comes first") as refusal:
-        encode_conversations(with_template(MOVING), conversations)
-    assert refusal.value.index == 67
+    conversations[67] = Conversation([*conversation("a", "b"), SYSTEM], place=Place(68, "chats"))
+    with pytest.raises(UserError, match=r"^Record 68 of chats: .*comes first"):
+        list(encode_conversations(with_template(MOVING), conversations))
 
 
 def test_a_long_conversation_is_rendered_no_more_often_than_a_short_one(monkeypatch):
@@ -391,8 +392,8 @@ def test_a_long_conversation_is_rendered_no_more_often_than_a_short_one(monkeypa
     short, long = (Conversation(reasoned(*"ab" * n)) for n in (20, 200))
     encode_conversation(tokenizer, short)
     monkeypatch.setattr(templates, "_ask", lambda line: sizes.append(len(line)) or ask(line))
-    encode_conversations(tokenizer, [short])
-    encode_conversations(tokenizer, [long])
+    encode_conversation(tokenizer, short)
+    encode_conversation(tokenizer, long)
     assert len(sizes) == 2 and sizes[1] < 11 * sizes[0]
 
 

@@ -3,6 +3,7 @@
 import csv
 import json
 import os
+import random
 from contextlib import suppress
 
 import pyarrow.parquet
@@ -13,7 +14,10 @@ from hypothesis import strategies as st
 from glassformer.errors import UserError
 from glassformer.text.account import Account
 from glassformer.text.kinds import read_files, read_pairs_file
-from glassformer.text.messages import Conversation, Preference
+from glassformer.text.messages import Conversation, Place, Preference
+from glassformer.text.plain_records import read_plain
+from glassformer.text.record_reading import read_record
+from glassformer.text.shapes import fields_in, shape_of
 
 
 def user(content, **more):
@@ -410,3 +414,37 @@ def test_an_end_token_that_is_written_out_is_not_learned_as_letters(read):
     )
     assert [x.messages for x in found] == [CHAT, CHAT, [CHAT[0], assistant(mention)]]
     assert sorted(left_out.values()) == [1, 2]
+
+
+def test_the_quick_way_through_plain_records_gives_what_the_general_one_does():
+    dice, place, n_plain = random.Random(0), Place(1, "data"), 0
+    odd = ["", " ", "[]", json.dumps(CHAT), "2</s>", "\ud800", 0, 7, None, CHAT, ["a"], "false"]
+    names = f"""{NAMES} id Output context response image reasoning_content loss kto_tag dialog
+        system_prompt functions completions labels query solution rejected_response"""
+
+    def text():
+        return dice.choice(odd if dice.random() < 0.1 else ["Add.", " 加 ", "2\n"])
+
+    def message():
+        role = dice.choice(["user", "human", "gpt", "gpt", "assistant", "system", "tool", "Bot"])
+        keys = dice.choice(["role", "from"]), dice.choice(["content", "value", "value", "text"])
+        return dict(zip(keys, [role, text()], strict=True)) | extra(0.1)
+
+    def extra(chance):
+        return {dice.choice(names.split()): text()} if dice.random() < chance else {}
+
+    layouts = "instruction output", "instruction input output", "prompt context completion"
+    for _ in range(5000):
+        record = {name: text() for name in dice.choice(layouts).split()}
+        if dice.random() < 0.5:
+            listed = [message() for _ in range(dice.randrange(4))]
+            record = {dice.choice(["messages", "conversations"]): listed}
+        record |= extra(0.6)
+        quick, general, unread = fields_in(record), fields_in(record), []
+        if found := read_plain(quick, place):
+            assert (shape := shape_of(general)) in ("messages", "instruction"), record
+            assert found == read_record(general, shape, place, unread), record
+            assert not unread and "label" not in general.rest
+            n_plain += 1
+        assert quick.rest == general.rest, record
+    assert 1000 < n_plain < 4000

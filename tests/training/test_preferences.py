@@ -21,7 +21,7 @@ from glassformer.edits.departures import departures
 from glassformer.step.batch import IGNORE, Batch
 from glassformer.step.dpo import DPO
 from glassformer.step.learner import Learner
-from glassformer.text.chat import encode_conversation
+from glassformer.text.chat_encoding import encode_conversations
 from glassformer.text.messages import exchange
 from glassformer.training.events import Stepped, Validated
 from glassformer.training.interrupts import Interrupted
@@ -87,7 +87,7 @@ def dpo(preferences, chat_model, tmp_path):
 
 
 def log_probability(bundle, question, answer):
-    encoded = encode_conversation(bundle.tokenizer, exchange(question, answer))
+    [encoded] = encode_conversations(bundle.tokenizer, [exchange(question, answer)])
     ids, scored = torch.tensor(encoded.ids), torch.tensor(encoded.scored)
     every = bundle.model(ids[None, :-1])[0].log_softmax(-1).gather(1, ids[1:, None])
     return every[scored[1:]].sum().item()

@@ -13,7 +13,8 @@ from glassformer.phrases import Phrase, plain
 from glassformer.render.writing import pairs_html
 from glassformer.store.bundle import Bundle
 from glassformer.text.account import Account
-from glassformer.text.chat import bare_answer, encode_named
+from glassformer.text.chat import bare_answer
+from glassformer.text.chat_encoding import encode_conversations
 from glassformer.text.files import Notify
 from glassformer.text.messages import Message
 from glassformer.text.questions import Question
@@ -62,7 +63,9 @@ def answer_all(
     """In their order. The account is complete, and has been told, before the first is written."""
     plan, rows = chat_plan(bundle, sampling, note), []
     conversations = [question.conversation for question in questions]
-    for number, encoded in enumerate(encode_named(plan.tokenizer, conversations, prompt=True)):
+    for number, encoded in enumerate(
+        encode_conversations(plan.tokenizer, conversations, prompt=True)
+    ):
         account.left_out.update(encoded.reasons)
         rows.append(Continuation(plan, encoded.ids, number))
     context = plan.config.context
@@ -112,5 +115,5 @@ def _expected_text(question: Question, tokenizer: Tokenizer) -> str | None:
         return expected["content"] if expected else None
     earlier = frozenset(range(len(asked.messages)))
     whole = replace(asked, messages=[*asked.messages, expected], unscored=earlier)
-    [encoded] = encode_named(tokenizer, [whole])
+    [encoded] = encode_conversations(tokenizer, [whole])
     return bare_answer(tokenizer, tokenizer.decode(list(compress(encoded.ids, encoded.scored))))

@@ -13,7 +13,7 @@ from glassformer.api.scores import Compared, PairScores, TextScores
 from glassformer.decode.defaults import BATCH
 from glassformer.errors import UserError
 from glassformer.language import in_language
-from glassformer.phrases import Joined, Phrase
+from glassformer.phrases import Phrase
 from glassformer.render.training import ProgressDisplay
 from glassformer.text.account import Account
 from glassformer.text.conversations import Dialogues
@@ -125,7 +125,7 @@ def _score_likelihood(
     else:
         total = score_text(bundle, found, listen)
     if not total.tokens or not total.bytes:
-        raise UserError(Joined("\n", [Phrase("There is no text to score."), *account.lines()]))
+        raise account.refusal(Phrase("There is no text to score."))
     report(account, listen)
     per_byte = total.nats / total.bytes
     per_token, bits = total.nats / total.tokens, per_byte / math.log(2)
@@ -155,7 +155,8 @@ def _with_answers(
     for question, answer in zip(questions, written, strict=True):
         # What counts is the answer, and not the reasoning that led to it.
         text, expected = (x.rpartition("</think>")[2] for x in (answer.text, answer.expected or ""))
-        compared.append(Compared.of(answer.prompt, text, expected, question.conversation.place))
+        place = str(question.conversation.place)
+        compared.append(Compared.of(answer.prompt, text, expected, place))
         listen(Counted(Phrase("Answering"), len(compared), len(questions)))
     found = _compare(compared)
     return replace(

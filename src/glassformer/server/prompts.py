@@ -8,7 +8,7 @@ from glassformer.phrases import Joined, Phrase
 from glassformer.server.refusal import Refusal
 from glassformer.server.requests import ChatRequest, CompletionRequest
 from glassformer.server.served import ServedModel
-from glassformer.text.chat import encode_conversations
+from glassformer.text.chat_encoding import encode_conversations
 from glassformer.text.messages import Conversation
 
 MAX_TOKENS_IN_ALL = 2**20  # read and written, for all of a request's choices

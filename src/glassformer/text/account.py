@@ -4,7 +4,8 @@ from collections import Counter
 from dataclasses import dataclass, field
 from itertools import starmap
 
-from glassformer.phrases import Phrase
+from glassformer.errors import UserError
+from glassformer.phrases import Joined, Phrase
 
 
 @dataclass
@@ -26,6 +27,10 @@ class Account:
 
     def lines(self) -> list[str]:
         return [*self.notes, *starmap(describe_left_out, self.left_out.items())]
+
+    def refusal(self, reason: str) -> UserError:
+        """For data of which nothing is left. The account says where it has gone."""
+        return UserError(Joined("\n", [reason, *self.lines()]))
 
 
 def describe_left_out(reason: str, count: int) -> str:

@@ -9,12 +9,13 @@ import re
 import secrets
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 from glassformer.phrases import Phrase
 from glassformer.text.chat_template import REASONING_KEYS, ChatTemplate, Lead, common_start
-from glassformer.text.markup import Span
 from glassformer.text.messages import Message
+from glassformer.text.tokenizer import Span
 from glassformer.text.tool_calls import function_of, has_arguments
 
 _STAMP = f"@{secrets.randbelow(10**9)}"  # no text holds it, and no filter changes it
@@ -22,7 +23,6 @@ _MARK = re.compile(rf"{_STAMP}:(\d+)@")
 _TAG = re.compile(r"</?\w+>")
 _CLUE = 8  # characters of a template's own text that are enough to know it by
 _REASONING = Phrase("reasoning")
-_KINDS = {"assistant": Phrase("answers"), "tool": Phrase("tool results")}
 
 
 class Marked:
@@ -46,8 +46,7 @@ class Marked:
                 thought, end, content = content.rpartition("</think>")
                 is_empty = thought.strip() == "<think>"
                 marked = (thought if is_empty else self._mark(thought, turn, _REASONING)) + end
-            kind = _KINDS.get(role) or Phrase("{role} messages", role=role)
-            message["content"] = marked + self._mark(content, turn, kind)
+            message["content"] = marked + self._mark(content, turn, _kind_of(role))
         return message
 
     def _mark(self, text: str, turn: int, kind: str) -> str:
@@ -67,6 +66,13 @@ class Marked:
         self.texts.append((turn, kind))
         before, after = text[:start], text[start + len(core) :]
         return f"{before}{_STAMP}:{number}@{core}{_STAMP}:{number + 1}@{after}"
+
+
+@lru_cache
+def _kind_of(role: str) -> str:
+    """What an account calls the texts of this role."""
+    named = {"assistant": Phrase("answers"), "tool": Phrase("tool results")}
+    return named.get(role) or Phrase("{role} messages", role=role)
 
 
 class Answer(NamedTuple):

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from glassformer.errors import UserError
 from glassformer.text.markup import any_of
 from glassformer.text.messages import Message
-from glassformer.text.templates import render_all
+from glassformer.text.templates import render_all, text_or_raise
 from glassformer.text.tool_calls import CallForm, recast
 
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
@@ -195,10 +195,8 @@ class ChatTemplate:
     @cached_property
     def _last_answer(self) -> str:
         """The simplest example. A template that refuses even this is of no use."""
-        [text] = render_all(self.source, [self._example([_QUESTION, _ANSWER], prompt=False)])
-        if isinstance(text, UserError):
-            raise text
-        return text
+        example = self._example([_QUESTION, _ANSWER], prompt=False)
+        return text_or_raise(*render_all(self.source, [example]))
 
     @cached_property
     def _call(self) -> list[Message]:

@@ -11,17 +11,18 @@ from glassformer.text.fields import (
     Fields,
     LeftOut,
     Malformed,
+    Unread,
     is_empty,
     is_off,
     is_on,
-    name_field,
     without_nulls,
 )
-from glassformer.text.messages import Conversation, Preference, Record, sides_of
+from glassformer.text.messages import Conversation, Place, Preference, Record, sides_of
 from glassformer.text.parts import Part
+from glassformer.text.plain_records import read_plain
+from glassformer.text.record_reading import read_record, reading
 from glassformer.text.records import has_text, text_size
-from glassformer.text.shapes import Shape, fields_in, read_record, reading, shape_of
-from glassformer.text.turns import Unread
+from glassformer.text.shapes import Shape, fields_in, shape_of
 
 Dialogues = list[Conversation] | list[Preference]
 
@@ -35,11 +36,9 @@ def read_conversations(parts: Sequence[Part], account: Account) -> Dialogues:
     for part in parts:
         reader.read(part)
     reader.report_unread()
-    name = (
-        parts[0].name
-        if len(parts) == 1
-        else Phrase("{name} with the files beside it", name=parts[0].name)
-    )
+    name = parts[0].name
+    if len(parts) > 1:
+        name = Phrase("{name} with the files beside it", name=name)
     return reader.larger_kind(name)
 
 
@@ -59,12 +58,8 @@ def as_documents(records: Iterable[Any]) -> Iterator[Any]:
         except (Malformed, LeftOut):
             found = False
         if isinstance(found, str):
-            unread_values = [value for _, value in unread]
-            yield (
-                {"text (2)": fields.take("text"), "messages": unread_values}
-                | fields.rest
-                | {"text": found}
-            )
+            beside = {"text (2)": fields.take("text"), "messages": [value for _, value in unread]}
+            yield beside | fields.rest | {"text": found}
         else:
             yield record
 
@@ -82,7 +77,10 @@ class _Reader:
         waiting: list[tuple[Record, Any, Unread]] = []  # each with its label
         guess = _Guess()
         for number, record in enumerate(records_of(part, self._account), 1):
-            fields = fields_in(record)
+            fields, place = fields_in(record), Place(number, part.name)
+            if plain := read_plain(fields, place):
+                waiting.append((plain, None, _left_over(plain, fields, [])))
+                continue
             if not (shape := shape_of(fields)):
                 if size := text_size(record):
                     self._other_sizes.append(size)
@@ -90,13 +88,8 @@ class _Reader:
             if not is_empty(label := fields.take("label")):
                 labels.append(label)
             unread: Unread = []
-            if found := self._one(
-                fields,
-                shape,
-                Phrase("Record {number:,} of {name}", number=number, name=part.name),
-                unread,
-            ):
-                waiting.append((found, label, unread))
+            if found := self._one(fields, shape, place, unread):
+                waiting.append((found, label, _left_over(found, fields, unread)))
                 if shape == "question":
                     guess.add(found, fields)
         guess.check(part.name)
@@ -109,23 +102,13 @@ class _Reader:
             self._found.append(found)
             self._count(unread if are_verdicts else [*unread, (Phrase("the field 'label'"), label)])
 
-    def _one(self, fields: Fields, shape: Shape, place: str, unread: Unread) -> Record | None:
+    def _one(self, fields: Fields, shape: Shape, place: Place, unread: Unread) -> Record | None:
         found = None
         with reading(place, self._account):
             found = read_record(fields, shape, place, unread)
-        if found is None:
-            return None
         if isinstance(found, str):
             self._other_sizes.append(len(found))
             return None
-        if fields.rest:  # many files repeat the first message in a field of its own
-            said = [message["content"] for side in sides_of(found) for message in side.messages]
-            rest = fields.rest.items()
-            unread += [
-                (name_field(name, "records"), value) for name, value in rest if value not in said
-            ]
-        # Only the kind of each value is kept, since an unread field may be large.
-        unread[:] = [(name, _stand_in(value)) for name, value in unread]
         return found
 
     def _count(self, unread: Unread) -> None:
@@ -158,14 +141,12 @@ class _Reader:
         others = Phrase("records of other kinds")
         sizes[others], counts[others] = sum(self._other_sizes), len(self._other_sizes)
         if 2 * sizes[kept] < sizes.total() or 2 * counts[kept] < counts.total():
-            mixture = Joined(
-                ", ", (Phrase("{kind}: {n:,}", kind=kind, n=n) for kind, n in (+counts).items())
-            )
+            mixture = (Phrase("{kind}: {n:,}", kind=kind, n=n) for kind, n in (+counts).items())
             raise UserError(
                 "{name} is a mixture ({mixture}), and training takes one kind at a time. Give "
                 "each kind a file of its own, or choose a --field of text.",
                 name=name,
-                mixture=mixture,
+                mixture=Joined(", ", mixture),
             )
         for kind in sorted(counts.keys() - {kept}):
             self._account.leave_out(
@@ -175,7 +156,7 @@ class _Reader:
 
 
 class _Guess:
-    """A question and an answer are only a guess at what matters, if other fields hold more."""
+    """Refuses to read only a "question" and an "answer" where other fields hold more text."""
 
     def __init__(self) -> None:
         self._n_read = 0
@@ -204,6 +185,14 @@ def _is_verdict(label: Any) -> bool:
 
 def _size(found: Iterable[Record]) -> int:
     return sum(text_size(side.messages) for each in found for side in sides_of(each))
+
+
+def _left_over(found: Record, fields: Fields, unread: Unread) -> Unread:
+    """All that was not read. Only the kind of each value is kept, since one may be large."""
+    if fields.rest:  # many files repeat the first message in a field of its own
+        said = [message["content"] for side in sides_of(found) for message in side.messages]
+        unread += [(name, value) for name, value in fields.unread("records") if value not in said]
+    return unread and [(name, _stand_in(value)) for name, value in unread]
 
 
 def _stand_in(value: Any) -> Any:

@@ -15,6 +15,8 @@ from glassformer.text.records import cell_of
 _PRINTED = re.compile(r"""\s*[\[{(]+['"]""")
 _MAX_LITERAL = 1 << 22  # characters; Python's parser takes much memory for each
 
+Unread = list[tuple[str, Any]]  # what a field is called in the account, and its value
+
 
 class Malformed(Exception):
     """A record that cannot be read. The message follows "Record 7 of chats.json"."""
@@ -53,9 +55,12 @@ class Fields:
         name = self.find(names)
         return self.rest.pop(name) if name else None
 
+    def unread(self, owner: str) -> Unread:
+        return [(_name_field(name, owner), value) for name, value in self.rest.items()]
+
 
 @lru_cache(maxsize=1024)  # most records of a file have the same fields
-def name_field(name: str, owner: str) -> str:
+def _name_field(name: str, owner: str) -> str:
     """An unread field, as an account names it."""
     return {
         "records": Phrase("the field {name!r}", name=name),

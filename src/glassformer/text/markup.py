@@ -1,13 +1,11 @@
 """A template's text -> tokens. The special tokens are those that the template itself wrote."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
-from glassformer.text.tokenizer import Tokenizer, cannot_encode
-
-Span = tuple[int, int]  # of characters
+from glassformer.text.tokenizer import Span, Tokenizer
 
 # Unicode keeps this noncharacter for a program's own use. It breaks up a special token's name in
 # the user's text while that passes through a template.
@@ -39,25 +37,20 @@ def restore_breaks(text: str) -> str:
     return text.replace(ascii(BREAK)[1:-1], BREAK)
 
 
-def encode_markup(tokenizer: Tokenizer, text: str) -> tuple[list[int], list[Span]]:
-    """Ids, and where each lies in `text`."""
-    if BREAK not in text:
-        return _encode(tokenizer, text, markup=True)
+def encode_markup(tokenizer: Tokenizer, texts: Sequence[str]) -> list[tuple[list[int], list[Span]]]:
+    """Each text's ids, and where they lie in it."""
+    whole = iter(tokenizer.encode_with_spans([x for x in texts if BREAK not in x], markup=True))
+    return [_encode_in_parts(tokenizer, text) if BREAK in text else next(whole) for text in texts]
+
+
+def _encode_in_parts(tokenizer: Tokenizer, text: str) -> tuple[list[int], list[Span]]:
+    """The names that are broken up become text."""
     ids, spans, start = [], [], 0
     for part in filter(None, any_of(tuple(tokenizer.special_ids)).split(text)):
         places = [start + at for at, letter in enumerate(part + " ") if letter != BREAK]
         is_name = part in tokenizer.special_ids
-        part_ids, part_spans = _encode(tokenizer, part.replace(BREAK, ""), markup=is_name)
+        [(part_ids, part_spans)] = tokenizer.encode_with_spans([part.replace(BREAK, "")], is_name)
         ids += part_ids
         spans += [(places[left], places[right]) for left, right in part_spans]
         start += len(part)
     return ids, spans
-
-
-def _encode(tokenizer: Tokenizer, text: str, markup: bool) -> tuple[list[int], list[Span]]:
-    tokenizer.backend.encode_special_tokens = not markup
-    try:
-        encoding = tokenizer.backend.encode(text, add_special_tokens=False)
-    except Exception as error:
-        raise cannot_encode(error) from error
-    return encoding.ids, encoding.offsets

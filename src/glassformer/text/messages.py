@@ -21,12 +21,22 @@ _END_TOKENS = (
 )
 
 
+class Place(NamedTuple):
+    """Where a record lies. It is put into words only if a message needs it."""
+
+    number: int
+    name: str
+
+    def __str__(self) -> str:
+        return Phrase("Record {number:,} of {name}", number=self.number, name=self.name)
+
+
 @dataclass(frozen=True, slots=True)
 class Conversation:
     messages: list[Message]
     variables: Mapping[str, Any] = field(default_factory=dict)  # for the template, such as "tools"
     unscored: frozenset[int] = frozenset()  # the answers that are read but not learned, by index
-    place: str = field(default="", compare=False)  # for errors, as in "Record 7 of chats.json"
+    place: Place | str = field(default="", compare=False)  # for errors
 
     @property
     def answers(self) -> list[int]:
@@ -62,6 +72,6 @@ def without_end(answer: str) -> str | None:
     return answer[: answer.rindex("<")].rstrip()
 
 
-def exchange(question: str, answer: str, place: str = "") -> Conversation:
+def exchange(question: str, answer: str) -> Conversation:
     messages = [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
-    return Conversation(messages, place=place)
+    return Conversation(messages, place="A pair")

@@ -9,16 +9,17 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from glassformer.errors import UserError
-from glassformer.phrases import Joined, Phrase, first_few
+from glassformer.phrases import Phrase, first_few
 from glassformer.text.account import Account
 from glassformer.text.conversations import records_of
-from glassformer.text.fields import Fields, LeftOut
+from glassformer.text.fields import Fields, LeftOut, Unread
 from glassformer.text.files import group_lines
-from glassformer.text.messages import Conversation, Message
+from glassformer.text.messages import Conversation, Message, Place
 from glassformer.text.parts import MAX_NAMES, Source
+from glassformer.text.record_reading import read_question, reading
 from glassformer.text.records import has_text, holds_json, read_records
-from glassformer.text.shapes import fields_in, read_question, reading
-from glassformer.text.turns import ROLE_FIELDS, Unread, read_tools
+from glassformer.text.shapes import fields_in
+from glassformer.text.turns import ROLE_FIELDS, read_tools
 
 
 class Question(NamedTuple):
@@ -81,25 +82,19 @@ def read_questions(records: Iterable[Any], name: str, account: Account) -> list[
         if isinstance(record, str) and not record.strip():
             continue
         missed.append(number)
-        with reading(
-            place := Phrase("Record {number:,} of {name}", number=number, name=name), account
-        ):
-            questions.append(_question(record, place, account)._replace(number=number))
+        with reading(place := Place(number, name), account):
+            questions.append(_question(record, place, account))
             missed.pop()
     if missed:
         numbers = first_few(list(map(str, missed)), MAX_NAMES)
         account.note(Phrase("Records that get no answer: {numbers}.", numbers=numbers))
     if not questions:
-        raise UserError(
-            Joined(
-                "\n", [Phrase("There is nothing to answer in {name}.", name=name), *account.lines()]
-            )
-        )
+        raise account.refusal(Phrase("There is nothing to answer in {name}.", name=name))
     return questions
 
 
 def _records_in_file(path: Path, encoding: str | None, account: Account) -> Iterator[Any]:
-    """Those of running text are its lines."""
+    """In running text, each line is a record."""
     source = Source(path, encoding)
     if source.is_folder:
         raise UserError(
@@ -125,7 +120,7 @@ def are_questions(lines: Sequence[str], name: str) -> bool:
     return False
 
 
-def _question(record: Any, place: str, account: Account) -> Question:
+def _question(record: Any, place: Place, account: Account) -> Question:
     fields = fields_in({"prompt": record} if isinstance(record, str) else record)
     unread: Unread = []
     conversation = read_question(fields, place, unread)
@@ -136,4 +131,4 @@ def _question(record: Any, place: str, account: Account) -> Question:
     account.left_out.update(name for name, value in unread if has_text(value))
     # A table's cell may hold a date or NaN, which JSON cannot.
     rest = json.loads(json.dumps(fields.rest, default=str), parse_constant=lambda _: None)
-    return question._replace(fields=rest)
+    return question._replace(number=place.number, fields=rest)

@@ -33,6 +33,12 @@ def render_all(template: str, jobs: Sequence[Mapping[str, Any]]) -> list[str | U
     return replies + [too_slow] * (len(jobs) - len(replies))
 
 
+def text_or_raise(reply: str | UserError) -> str:
+    if isinstance(reply, UserError):
+        raise reply
+    return reply
+
+
 def _try_together(template: str, jobs: Sequence[Mapping[str, Any]]) -> list[str | UserError]:
     """Nothing, if the worker dies."""
     request = {"template": template, "jobs": jobs, "seconds": MAX_SECONDS, "room": MAX_ADDED_LENGTH}

@@ -1,9 +1,10 @@
 """Text <-> token ids."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
 import tokenizers
 
@@ -11,6 +12,8 @@ from glassformer.errors import UserError
 from glassformer.phrases import Phrase
 from glassformer.text.sentence_pieces import SentencePieces
 from glassformer.text.source_lengths import SourceLengths
+
+Span = tuple[int, int]  # of characters
 
 # In a byte-level vocabulary, a printable byte is its own character. The others follow from U+0100.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
@@ -67,12 +70,24 @@ class Tokenizer:
         """
         if self.sentence_pieces:
             return self.sentence_pieces.target.encode(texts, [self.end_id] if framed else [])
+        return [x.ids for x in self._run(self.backend.encode_batch_fast, texts, framed, markup)]
+
+    def encode_with_spans(
+        self, texts: Sequence[str], markup: bool
+    ) -> list[tuple[list[int], list[Span]]]:
+        """Each text's ids, and where they lie in it."""
+        return [
+            (x.ids, x.offsets) for x in self._run(self.backend.encode_batch, texts, False, markup)
+        ]
+
+    def _run(
+        self, encode: Callable[..., Any], texts: Sequence[str], framed: bool, markup: bool
+    ) -> list[tokenizers.Encoding]:
         self.backend.encode_special_tokens = not markup
         try:
-            encodings = self.backend.encode_batch_fast(list(texts), add_special_tokens=framed)
+            return encode(list(texts), add_special_tokens=framed)
         except Exception as error:  # the library has no narrower kind
             raise cannot_encode(error) from error
-        return [encoding.ids for encoding in encodings]
 
     def encode_prompt(self, text: str) -> list[int]:
         """What a decoder reads to continue `text`: the ids that transformers would give it."""
@@ -112,6 +127,13 @@ class Tokenizer:
     @cached_property
     def _letter(self) -> list[int]:
         return self.encode("a")
+
+
+def require_unicode(text: str) -> None:
+    try:
+        text.encode()
+    except UnicodeError as error:
+        raise cannot_encode(error) from None
 
 
 def cannot_encode(error: Exception) -> UserError:

@@ -10,19 +10,19 @@ from glassformer.text.fields import (
     Fields,
     LeftOut,
     Malformed,
+    Unread,
     as_text,
     decoded,
     is_empty,
     is_off,
     is_on,
-    name_field,
     without_nulls,
 )
 from glassformer.text.messages import Message
 
 ROLE_FIELDS = ("role", "from")
 WEIGHTS = ("weight", "loss_weight", "loss", "train", "training")
-NEEDS_MEDIA = Phrase("records that need images, audio, video or files")
+_NEEDS_MEDIA = Phrase("records that need images, audio, video or files")
 
 _SPELLINGS = {
     "system": "system developer",
@@ -32,13 +32,11 @@ _SPELLINGS = {
     "tool": "tool function observation ipython function_response tool_response",
     "pretrain": "pretrain",  # XTuner's, for running text
 }
-_ROLES = {name: role for role, names in _SPELLINGS.items() for name in names.split()}
+ROLES = {name: role for role, names in _SPELLINGS.items() for name in names.split()}
 _TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
 _MEDIA = re.compile("(input_)?(image|audio|video|file)(_url|_file)?")
-_MEDIA_FIELDS = ("image", "images", "audio", "audios", "video", "videos")
+MEDIA_FIELDS = ("image", "images", "audio", "audios", "video", "videos")
 _TAGGED_CALL = re.compile("<tool_call>((?:(?!<tool_call>).)*?)</tool_call>", re.DOTALL)
-
-Unread = list[tuple[str, Any]]  # what a field is called in the account, and its value
 
 
 class Turn(NamedTuple):
@@ -53,7 +51,7 @@ def plain_turn(role: str, content: Any) -> Turn:
 def read_turn(fields: Fields, unread: Unread) -> Turn:
     refuse_media(fields)
     spelled = as_text(fields.take(*ROLE_FIELDS)).strip()
-    if not (role := _ROLES.get(spelled.lower())):
+    if not (role := ROLES.get(spelled.lower())):
         raise Malformed(
             Phrase(
                 "has the unknown role {spelled!r:.40}. Rename it to system, user, assistant or "
@@ -79,13 +77,13 @@ def read_turn(fields: Fields, unread: Unread) -> Turn:
     if message["role"] == "assistant":
         _add_thought_and_calls(message, fields, unread)
     is_learned = is_learned_by(fields)
-    unread += [(name_field(name, "messages"), value) for name, value in fields.rest.items()]
+    unread += fields.unread("messages")
     return Turn(message, is_learned)
 
 
 def refuse_media(fields: Fields) -> None:
-    if not is_empty(fields.take(*_MEDIA_FIELDS)):
-        raise LeftOut(NEEDS_MEDIA)
+    if not is_empty(fields.take(*MEDIA_FIELDS)):
+        raise LeftOut(_NEEDS_MEDIA)
 
 
 def read_tools(tools: list[dict[str, Any]]) -> list[dict[str, Any]]:
@@ -123,7 +121,7 @@ def _are_parts(content: Any, role: str) -> bool:
     if role == "tool" or isinstance(content, dict):
         known = [kind for kind in kinds if kind in _TEXT_PARTS or _MEDIA.fullmatch(kind)]
         return 0 < len(known) == len(objects)
-    return bool(kinds) or any(part.keys() & {"text", *_MEDIA_FIELDS} for part in objects)
+    return bool(kinds) or any(part.keys() & {"text", *MEDIA_FIELDS} for part in objects)
 
 
 def _joined(parts: list[Any], unread: Unread) -> Message:
@@ -134,7 +132,7 @@ def _joined(parts: list[Any], unread: Unread) -> Message:
         kind = as_text(fields.take("type")) or "text"
         refuse_media(fields)
         if _MEDIA.fullmatch(kind):
-            raise LeftOut(NEEDS_MEDIA)
+            raise LeftOut(_NEEDS_MEDIA)
         if kind in _TEXT_PARTS:
             texts.append(as_text(fields.take("text", "value", "content", "refusal")))
         elif kind in ("reasoning", "thinking"):
@@ -145,7 +143,7 @@ def _joined(parts: list[Any], unread: Unread) -> Message:
             raise Malformed(
                 Phrase("has content of the unknown type {kind!r:.40}. Give it as 'text'", kind=kind)
             )
-        unread += [(name_field(name, "content"), value) for name, value in fields.rest.items()]
+        unread += fields.unread("content")
     more = {"reasoning_content": "\n".join(thoughts), "tool_calls": calls}
     return {"content": "\n".join(texts)} | {name: value for name, value in more.items() if value}
 
@@ -188,6 +186,6 @@ def _call(given: Any, unread: Unread) -> dict[str, Any]:
     arguments = decoded(arguments)
     call = {"id": call_id} if (call_id := as_text(outer.take("id"))) else {}
     outer.take("type")
-    rest = outer.rest | inner.rest
-    unread += [(name_field(name, "tool calls"), value) for name, value in rest.items()]
+    outer.rest |= inner.rest
+    unread += outer.unread("tool calls")
     return call | {"type": "function", "function": {"name": name, "arguments": arguments}}

@@ -93,9 +93,7 @@ def read_contents(
 
 def require_answers(found: Supervised, account: Account) -> None:
     if not found:
-        raise UserError(
-            Joined("\n", [Phrase("The data has no answer to score."), *account.lines()])
-        )
+        raise account.refusal(Phrase("The data has no answer to score."))
 
 
 def require_reference(found: Supervised, request: Request, has_encoder: bool | None) -> None:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 from glassformer.phrases import Phrase
 from glassformer.step.batch import IGNORE
 from glassformer.text.account import Account
-from glassformer.text.chat import Encoded, encode_named
+from glassformer.text.chat_encoding import Encoded, encode_conversations
 from glassformer.text.fields import strings_in
 from glassformer.text.messages import Conversation, Preference, Record, sides_of
 from glassformer.text.tokenizer import Tokenizer
@@ -80,7 +80,7 @@ def answer_rows(
     tokenizer: Tokenizer, conversations: Sequence[Conversation], account: Account
 ) -> Iterator[EncodedExample]:
     """Whole conversations, in which only the answers have labels. Each has at least one."""
-    for encoded in encode_named(tokenizer, conversations):
+    for encoded in encode_conversations(tokenizer, conversations):
         if any(encoded.scored[1:]):
             yield _row(encoded, account)
         else:
@@ -91,7 +91,7 @@ def preference_rows(
     tokenizer: Tokenizer, records: Sequence[Preference], account: Account
 ) -> Iterator[tuple[EncodedExample, EncodedExample]]:
     """The row of each record's chosen answer, and that of its rejected one."""
-    encoded = encode_named(tokenizer, [side for record in records for side in record])
+    encoded = encode_conversations(tokenizer, [side for record in records for side in record])
     for chosen, rejected in zip(encoded, encoded, strict=True):
         if not (any(chosen.scored[1:]) and any(rejected.scored[1:])):
             account.leave_out(

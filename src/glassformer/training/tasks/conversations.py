@@ -5,7 +5,8 @@ from itertools import takewhile
 
 from glassformer.step.batch import IGNORE, Batch
 from glassformer.text.account import Account
-from glassformer.text.chat import encode_chat, encode_named, for_training
+from glassformer.text.chat import encode_chat, for_training
+from glassformer.text.chat_encoding import encode_conversations
 from glassformer.text.messages import Conversation
 from glassformer.text.tokenizer import Tokenizer
 from glassformer.training.examples import EncodedExample, answer_rows
@@ -27,7 +28,7 @@ class ConversationTask(ExampleTask[Conversation]):
         return answer_rows(tokenizer, examples, account)
 
     def shown(self, tokenizer: Tokenizer, example: Conversation) -> Example:
-        [encoded] = encode_named(tokenizer, [example])
+        [encoded] = encode_conversations(tokenizer, [example])
         return Example(encoded.text, tuple(encoded.spans))
 
     def prompt(self, tokenizer: Tokenizer, example: Batch) -> Prompt:

@@ -8,7 +8,8 @@ from glassformer.step.batch import Batch
 from glassformer.step.dpo import DPO
 from glassformer.step.learner import MakeObjective
 from glassformer.text.account import Account
-from glassformer.text.chat import encode_named, for_training
+from glassformer.text.chat import for_training
+from glassformer.text.chat_encoding import encode_conversations
 from glassformer.text.messages import Preference
 from glassformer.text.tokenizer import Tokenizer
 from glassformer.training.batches import PreferenceTable
@@ -40,7 +41,7 @@ class PreferenceTask(ExampleTask[Preference]):
         return chain.from_iterable(preference_rows(tokenizer, examples, account))
 
     def shown(self, tokenizer: Tokenizer, example: Preference) -> Example:
-        chosen, rejected = encode_named(tokenizer, example)
+        chosen, rejected = encode_conversations(tokenizer, example)
         return Example(chosen.text, tuple(chosen.spans), rejected=tuple(rejected.answers))
 
     def prompt(self, tokenizer: Tokenizer, example: Batch) -> Prompt:
