@@ -88,6 +88,8 @@ def _in_nf4(layer: nn.Linear, workload: Workload) -> nn.Module:
     small = theirs.Linear4bit(layer.in_features, layer.out_features, False, dtype, device="meta")
     small.weight = theirs.Params4bit(layer.weight.detach(), quant_type="nf4", module=small)
     small.bias = layer.bias
+    # To serve on a CPU with AVX-512, it would repack the matrix, which fails for many shapes.
+    small.support_avx512bf16_for_cpu = False
     return small.to(layer.weight.device)  # which quantizes it
 
 
