@@ -174,9 +174,8 @@ def test_a_short_run_scores_only_what_it_has_time_to_learn(dpo, preferences, mon
 
 def test_there_is_room_for_both_answers_of_a_record(dpo, monkeypatch):
     roomy = dpo(steps=1).recipe
-    budget = (
-        timeline_of(Job(roomy.model, replace(roomy.workload, batch=2, accumulation=4))).peak - 1
-    )
+    one_record = replace(roomy.workload, batch=2, accumulation=4, attention="fused")
+    budget = timeline_of(Job(roomy.model, one_record)).peak - 1
     tight = Machine("cpu", 1, "fp32", budget, can_compile=False, prefers_explicit=False)
     monkeypatch.setattr("glassformer.training.prepare.measure_machine", lambda *_, **__: tight)
     assert dpo("tight", steps=1).recipe.workload.recompute

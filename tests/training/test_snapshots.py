@@ -63,7 +63,9 @@ def test_a_listener_gets_the_model_of_each_snapshot_and_disturbs_nothing(edit, b
     assert sum("validation_loss" in line for line in lines) == 3
     assert last["tokens"] == 12 * recipe.feed.batch * recipe.feed.seq
     sizes = {"batch": recipe.feed.batch, "seq": recipe.feed.seq, "optimizer": "muon"}
-    stock = cost(recipe.model, precision="fp32", **sizes).to_dict()["flops"]["train_step"]
+    # The core depends on the CPU, and the fused one computes its scores again to go backward.
+    step = cost(recipe.model, precision="fp32", attention=recipe.workload.attention, **sizes)
+    stock = step.to_dict()["flops"]["train_step"]
     added = 6 * 16 * 16 * last["tokens"] if edit else 0
     assert last["flops"] == pytest.approx(12 * stock + added, rel=1e-9)
 
