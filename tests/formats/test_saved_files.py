@@ -30,6 +30,11 @@ def desk(tmp_path):
     return copy_of(1, tmp_path)
 
 
+def history(folder, key):
+    lines = (folder / "metrics.jsonl").read_text(encoding="utf-8").splitlines()
+    return [point[key] for point in map(json.loads, lines) if key in point]
+
+
 def assert_same_logits(folder, name):
     bundle = glassformer.load(folder, "cpu")
     ids, source = torch.tensor([bundle.tokenizer.encode_prompt("The pear is")]), None
@@ -96,10 +101,9 @@ def test_a_stopped_run_refuses_another_base_model(desk):
 
 def test_a_stopped_runs_history_gets_its_learning_rates(desk):
     run = glassformer.resume(desk / "stopped-text", progress=False)
-    lines = (run.folder / "metrics.jsonl").read_text(encoding="utf-8").splitlines()
-    rates = [point["rate"] for point in map(json.loads, lines) if "rate" in point]
     shares = map(run.recipe.schedule.rate, range(run.steps))
-    assert rates == pytest.approx([share * run.recipe.tuning.rate for share in shares])
+    rates = [share * run.recipe.tuning.rate for share in shares]
+    assert history(run.folder, "rate") == pytest.approx(rates)
 
 
 def test_a_finished_run_is_recalled(desk):
@@ -114,8 +118,13 @@ def test_a_recipe_repeats_its_run(tmp_path):
         SAVED / "book.txt", out=tmp_path / "again", recipe=recipe, device="cpu", progress=False
     )
     assert (run.steps, run.parameters) == (summary["steps"], summary["parameters"])
-    # Another processor rounds otherwise, and 200 steps let that grow.
-    assert run.validation_loss == pytest.approx(summary["validation_loss"], rel=0.02)
+    rates = [share * run.recipe.tuning.rate for share in history(recipe.parent, "rate")]
+    assert history(run.folder, "rate") == pytest.approx(rates)
+    # It was saved with AVX2. AVX-512 rounds otherwise: the gap is about 1e-5 at step 20, and
+    # grows to 4% by the last. So the first steps are the close check.
+    losses = history(recipe.parent, "loss")[:15]
+    assert history(run.folder, "loss")[:15] == pytest.approx(losses, rel=1e-4)
+    assert run.validation_loss == pytest.approx(summary["validation_loss"], rel=0.1)
 
 
 def test_a_changed_model_opens_and_its_stopped_run_finishes(tmp_path):

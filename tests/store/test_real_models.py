@@ -45,7 +45,9 @@ def open_both(name, is_lossless=True):
 def test_gpt2():
     ours, theirs, _ = open_both(GPT2)
     prompt = ours.tokenizer.encode_prompt("The quick brown fox, 床前明月光 🙂   and then")
-    assert_continues_alike(ours.model, theirs, prompt)
+    # Its logits reach 290, where fp32 leaves each model up to 8e-4 from its own exact result.
+    assert_continues_alike(ours.model, theirs, prompt, tolerance=2e-3)
+    assert_continues_alike(ours.model.double(), theirs.double(), prompt, n_tokens=2, tolerance=1e-9)
 
 
 def test_smollm2():
