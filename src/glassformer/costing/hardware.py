@@ -47,7 +47,7 @@ class GPU(NamedTuple):
         return tensor_bytes + allocator_allowance(tensor_bytes) + self.context_bytes
 
 
-# The rates come from these tables on GitHub. docs/cost.md has the files, and the other sources.
+# The rates come from these tables on GitHub. docs/cost-formulas.md lists every source.
 _BEKMAN, _LIGHTNING = "stas00/ml-engineering", "Lightning-AI/pytorch-lightning"
 _NANOCHAT, _EXO, _LEVANTER = "karpathy/nanochat", "exo-explore/exo", "stanford-crfm/levanter"
 
