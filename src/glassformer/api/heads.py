@@ -19,6 +19,7 @@ from glassformer.explanation.story.sentences import fill, wording
 from glassformer.explanation.subject import AnyModel, open_subject
 from glassformer.explanation.vocabulary import name_of_model
 from glassformer.language import Language, as_language, in_language, speaking
+from glassformer.model.devices import quick_fp32
 from glassformer.phrases import Joined, Phrase
 from glassformer.render.explain.heads import maps_html, maps_text
 
@@ -97,9 +98,8 @@ def heads(
                 )
             )
         survey = Survey(subject, question, ablations, lang)
-        with (
-            nullcontext() if survey.is_stock else blaming(Phrase("The changed model does not run"))
-        ):
+        failure = Phrase("The changed model does not run")
+        with nullcontext() if survey.is_stock else blaming(failure), quick_fp32(subject.device):
             made = {name: survey.make(name) for name in names}
     empty = [TITLES[name] for name, each in made.items() if not each.values]
     if empty:

@@ -39,7 +39,7 @@ from glassformer.graph.node import Node
 from glassformer.language import Language
 from glassformer.model import Transformer
 from glassformer.model.attention import CORES
-from glassformer.model.devices import own_random_state
+from glassformer.model.devices import own_random_state, quick_fp32
 from glassformer.model.lora import LoRALinear
 from glassformer.step.batch import Batch
 
@@ -68,7 +68,8 @@ def follow(
         model.requires_grad_()
     if not is_stock:
         require_runs(model)
-    with nullcontext() if is_stock else blaming("The changed model cannot be explained"):
+    blame = nullcontext() if is_stock else blaming("The changed model cannot be explained")
+    with blame, quick_fp32(subject.device):
         maker = ExampleMaker(subject, language, is_stock)
         example = maker.make(text, target)
         trace = _follow(subject, changed, maker, example, wanted, ablations)
@@ -87,7 +88,7 @@ def _follow(
     ablations: Sequence[Ablation],
 ) -> Trace:
     model, config, is_stock = subject.model, subject.model.config, maker.is_stock
-    batch = as_batch(example).to(next(model.parameters()).device)
+    batch = as_batch(example).to(subject.device)
     source_seq = len(example.source.ids) if example.source else None
     workload = Workload(seq=len(example.inputs.ids), source_seq=source_seq, attention="explicit")
     _require_room(config, workload, nodes_of(model))

@@ -28,7 +28,7 @@ from glassformer.model.rope_scaling import speeds_change
 from glassformer.step.batch import Batch
 
 N_GUESSES = 5
-LENS_ROWS = 256
+LENS_ROWS = 128  # at once. More are no quicker, and each has a logit for the whole vocabulary
 MAX_BEAM, MAX_BEAM_STEPS = 8, 32  # so that the tree can be read, and is quick to grow
 
 
@@ -59,9 +59,9 @@ def logit_lens(model: Transformer, calls: Calls) -> Guesses | None:
     # Reading the head's matrix takes longer than a few rows do, so layers go through it together.
     for batch in torch.cat(finished).split(max(1, LENS_ROWS // finished[0].shape[1])):
         early = model.head(batch)
-        layers.append(likeliest(early.softmax(dim=-1)))
+        layers += [likeliest(logits.softmax(dim=-1)) for logits in early]
     logits = calls[""][0].output.value
-    guesses = Guesses(*map(np.concatenate, zip(*layers, strict=True)))
+    guesses = Guesses(*map(np.stack, zip(*layers, strict=True)))
     return guesses if _agree(logits, early[-1:]) else None
 
 

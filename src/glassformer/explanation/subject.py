@@ -56,6 +56,10 @@ class LessonModel:
     edit: Edit | None = None  # which they need too
     known_logits: dict[str, Tensor] | None = None  # kept only if the weights never change
 
+    @property
+    def device(self) -> torch.device:
+        return next(self.model.parameters()).device
+
     def twin(self, shares: bool) -> "LessonModel":
         """One that a lesson may use up. Only a stock model `shares` its weights."""
         model = (_sharing(self.model, {}) if shares else copy_of(self.model)).float()

@@ -72,7 +72,7 @@ class Survey:
         self.other = None
         if question.other is not None:
             self.other = maker.beside(self.example, question.other, same_length=True)
-        self.batch = as_batch(self.example).to(next(model.parameters()).device)
+        self.batch = as_batch(self.example).to(subject.device)
         self.experiment = Experiment(model, self.changed, ablations, self.example, maker)
         self.gaps: list[str] = []  # notes on the heads that a map lacks
 
