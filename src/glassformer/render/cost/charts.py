@@ -6,6 +6,7 @@ Places are percentages of the plot. Its shapes stretch with the page, and its te
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cache, partial
 from html import escape
 from itertools import accumulate, groupby
 from typing import get_args
@@ -24,7 +25,8 @@ from glassformer.render.cost.wording import Wording, in_bytes
 
 _STACKED = sorted(get_args(Category), key=lambda kind: kind not in ("weights", "optimizer"))
 _LINE_TONES = ("weights", "activations", "optimizer")
-_N_POINTS = 8
+_N_HALVINGS = 3  # at most, of the range that a curve is drawn over
+_STRAIGHT = 0.25  # a smaller bend is about half a pixel
 
 Point = tuple[float, float]
 Curve = Callable[[int], int]  # from a size to the tensors' peak
@@ -108,15 +110,19 @@ def _growth_chart(
     step = int(round_step(max(1, right / 4)))
     marks += [_label((100 * n / right, 100), f"{n:,}", "below") for n in range(0, right + 1, step)]
     marks.append(_label((50, 100), say(f"charts.{axis}"), "title"))
-    evenly = (right * index // _N_POINTS for index in range(1, _N_POINTS + 1))
-    sizes = sorted({1, now, crossing, *evenly} - {0})
 
+    @cache
     def place(name: str, size: int) -> Point:
         stop_if_abandoned()
         return 100 * size / right, _y(gpu.needed_for(curves[name](size)), top)
 
     tones = dict(zip(curves, _LINE_TONES, strict=False))
-    shapes = [_shape("polyline", tones[name], (place(name, n) for n in sizes)) for name in curves]
+    shapes = []
+    for name, tone in tones.items():
+        # A curve goes through the points that are marked on it.
+        sizes = {1, now if name == "job" else 1, crossing if name == crosser else 1} - {0}
+        sizes.update(_corners(partial(place, name), 1, right, _N_HALVINGS))
+        shapes.append(_shape("polyline", tone, (place(name, size) for size in sorted(sizes))))
     limit = _y(gpu.bytes, top)
     marks.append(_line("limit", (0, limit), (100, limit)))
     if 0 < crossing < most:
@@ -128,6 +134,21 @@ def _growth_chart(
     legend = [(tone, say(f"charts.{name}")) for name, tone in tones.items()]
     legend.append(("limit", say("charts.limit", gpu=name_of(gpu, say), size=in_bytes(gpu.bytes))))
     return _figure(say(f"charts.against_{axis}"), shapes[::-1], marks, legend)
+
+
+def _corners(place: Callable[[int], Point], low: int, high: int, n_halvings: int) -> list[int]:
+    """The sizes after `low` to draw a rising curve through.
+
+    Each costs a walk through the step, so a stretch is halved only where it is seen to bend.
+    """
+    if not n_halvings or high - low < 2 or place(low)[1] < 0:
+        return [high]
+    middle = (low + high) // 2
+    start, between, end = (place(size)[1] for size in (low, middle, high))
+    if abs(start + (end - start) * (middle - low) / (high - low) - between) < _STRAIGHT:
+        return [middle, high]
+    halves = (low, middle), (middle, high)
+    return [size for half in halves for size in _corners(place, *half, n_halvings - 1)]
 
 
 def _figure(
