@@ -49,7 +49,7 @@ def test_a_listener_gets_the_model_of_each_snapshot_and_disturbs_nothing(edit, b
     run = quick(book, snapshots=5, progress=meddle, **options)
     alone = quick(book, name="alone", **options)
     assert torch.equal(logits(run.bundle), logits(alone.bundle))
-    kept = {x.step: logits(x.load(edit)) for x in snapshots(run.folder)}
+    kept = {x.step: logits(x.load(edit)) for x in snapshots(run)}
     assert list(kept) == [0, 1, 2, 4, 12]
     assert not kept[0].any()  # an untrained model's guess is uniform
     for step, expected in seen.items():

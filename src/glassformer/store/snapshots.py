@@ -6,6 +6,7 @@ The rest of the model is the folder's own.
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
@@ -64,8 +65,18 @@ class Snapshot:
                 ) from None
 
 
-def snapshots(folder: str | Path) -> list[Snapshot]:
+@runtime_checkable
+class Run(Protocol):
+    """What `train` returns."""
+
+    @property
+    def folder(self) -> Path: ...
+
+
+def snapshots(folder: str | Path | Run) -> list[Snapshot]:
     """Those that `train` kept in a model's folder, from the untrained model to the last step."""
+    if isinstance(folder, Run):
+        folder = folder.folder
     if not (path := Path(folder).expanduser()).is_dir():
         raise UserError("There is no folder {path}.", path=path)
     locate_trained(path)  # which refuses a set of runs, and names one of them
