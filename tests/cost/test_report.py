@@ -5,6 +5,7 @@ import math
 import re
 import subprocess
 import sys
+from itertools import pairwise
 from string import Formatter
 
 import pytest
@@ -13,6 +14,7 @@ from rich.cells import cell_len
 
 from glassformer.api.cost import Cost, cost
 from glassformer.render.cost import outline
+from glassformer.render.cost.charts import _corners
 from glassformer.render.cost.wording import Wording, in_bytes
 
 
@@ -115,6 +117,17 @@ def test_the_page_stands_alone_and_keeps_names_as_text(cli, tmp_path):
     assert (html.count("<figure"), html.count("<polyline")) == (3, 6)
     assert "峰值" in html
     assert not re.search("<img|<script|https?:", html)
+
+
+@pytest.mark.parametrize(
+    ("height", "n_corners"),
+    [(lambda n: n / 8, 2), (lambda n: n**2 / 6400, 8), (lambda n: max(30, n / 10), 6)],
+)
+def test_a_curve_has_corners_only_where_it_bends(height, n_corners):
+    sizes = [0, *_corners(lambda n: (n / 8, 100 - height(n)), 0, 800, 3)]
+    assert len(sizes) - 1 == n_corners
+    for low, high in pairwise(sizes):
+        assert (height(low) + height(high)) / 2 == pytest.approx(height((low + high) / 2), abs=0.5)
 
 
 def test_the_page_replaces_no_other_file(cli, tmp_path):

@@ -21,6 +21,7 @@ from glassformer.explanation.story.renaming import renamed
 from glassformer.explanation.story.sentences import read_chapters, wording
 from glassformer.language import LANGUAGES
 from glassformer.model import Transformer
+from glassformer.render.explain.screen import heat_map
 from glassformer.render.explain.terminal import show_layer, show_story
 
 
@@ -159,6 +160,11 @@ def test_the_terminal_fits_80_columns_without_colour(shown, model):
         assert max(map(cell_len, out.splitlines())) <= 80
         assert "\x1b" not in out
         assert not re.search("^ *[，。；：）]", out, re.MULTILINE)
+
+
+def test_a_heat_map_keeps_the_sign_of_an_infinity(shown):
+    out = shown(heat_map, np.array([[np.inf, -np.inf]]), ["row"], ["a", "b"], False)
+    assert out.split()[-2:] == ["∞", "−∞"]
 
 
 # The lines and characters of each story when it had no tokenizing, choosing, sums or backward pass.

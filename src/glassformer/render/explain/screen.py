@@ -1,9 +1,12 @@
 """Paragraphs, tables, bars and heat maps that fit the terminal, with or without colour."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
 from rich.cells import cell_len, set_cell_size
+from rich.segment import Segment, Segments
+from rich.style import Style
 from rich.text import Text
 
 from glassformer.explanation.records import Array
@@ -105,13 +108,18 @@ def heat_map(matrix: Array, rows: Sequence[str], columns: Sequence[str], share: 
         panel = slice(start, start + columns_that_fit())
         names = (fit(name, _CELL, right=True) for name in columns[panel])
         line(" " * (margin + 3), (" ".join(names), "dim"))
-        for name, values in zip(rows, matrix[:, panel], strict=True):
-            cells = (_cell(float(value), limit, share) for value in values)
-            line("  ", fit(name, margin, right=True), *cells)
+        # A layer has many thousands of cells, and as segments they skip rich's slow layout.
+        segments = []
+        for name, values in zip(rows, matrix[:, panel].tolist(), strict=True):
+            cells = (_cell(value, limit, share) for value in values)
+            segments.append(Segment("  " + fit(name, margin, right=True)))
+            segments += [Segment(text, Style.parse(style)) for text, style in cells]
+            segments.append(Segment.line())
+        results.print(Segments(segments), soft_wrap=True)
 
 
 def _cell(value: float, limit: float, share: bool) -> tuple[str, str]:
-    if not value or not np.isfinite(value):
+    if not value or not math.isfinite(value):
         return (number(value) if value else "0").rjust(_CELL + 1), "dim"
     level = abs(value) / limit
     shade = _SHADES[round(4 * (level**0.5 if share else level))]
