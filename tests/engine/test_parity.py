@@ -18,10 +18,12 @@ from glassformer.decode import graphed
 from glassformer.decode.eager import EagerEngine
 from glassformer.decode.fast import native, workspace
 from glassformer.decode.fast.engine import FastEngine
-from glassformer.decode.fast.layout import Format
+from glassformer.decode.fast.layout import Format, OpKind
+from glassformer.decode.fast.program import Program
 from glassformer.decode.fast.quantize import quantize
 from glassformer.decode.fast.record import mechanism_without_kernel, record
-from glassformer.decode.fast.rounding import shapes_of
+from glassformer.decode.fast.rounding import encode, shapes_of
+from glassformer.decode.fast.steps import RecordedStep
 from glassformer.decode.graphed import GraphedEngine, can_be_graphed
 from glassformer.errors import UserError
 from glassformer.model.experts import Choice
@@ -132,14 +134,18 @@ def test_int8_stays_near(config, seed):
     check_session(int8(model), model, seed, 0.06)
 
 
+HADAMARD = reduce(torch.kron, [torch.tensor([[1.0, 1], [1, -1]])] * 5)
+
+
 def levels_of(fields, n_rows):
     """The codes as numbers, one row for each of the matrix's."""
     codes = fields["codes"]
-    if "run_scales" not in fields:
-        return codes.float()
-    nibbles = torch.stack([codes & 15, codes >> 4], dim=-2) - 8.0  # panel, run, 4, row, 2, 4
-    scaled = nibbles * fields["run_scales"][:, :, None, :, None, None]
-    return scaled.permute(0, 3, 1, 2, 4, 5).flatten(2).flatten(0, 1)[:n_rows]
+    if "run_scales" in fields:
+        nibbles = torch.stack([codes & 15, codes >> 4], dim=-2) - 8.0  # panel, run, 4, row, 2, 4
+        levels = nibbles.flatten(4) * fields["run_scales"][:, :, None, :, None]
+    else:
+        levels = codes - 128.0
+    return levels.permute(0, 3, 1, 2, 4).flatten(2).flatten(0, 1)[:n_rows]
 
 
 def with_weights_of_its_codes(model, format):
@@ -147,24 +153,49 @@ def with_weights_of_its_codes(model, format):
     layers = [(x.settings.get("weight"), x) for step in steps for x in step.experts or [step]]
     quantize(model, steps, format)
     linears = {x.weight: x for x in model.modules() if isinstance(x, torch.nn.Linear)}
-    hadamard = reduce(torch.kron, [torch.tensor([[1.0, 1], [1, -1]])] * 5)
     for weight, step in layers:
         if "codes" in (fields := step.settings):
             levels = levels_of(fields, len(weight))
-            unmixed = (levels.reshape(-1, 32) @ hadamard).view_as(levels)[:, : weight.shape[1]]
+            unmixed = (levels.reshape(-1, 32) @ HADAMARD).view_as(levels)[:, : weight.shape[1]]
             weight.data = unmixed * fields["row_scales"][:, None] * fields["column_scales"]
             if "bias" in fields:
-                linears[weight].bias = torch.nn.Parameter(fields["bias"])
+                bias = fields["bias"] - weight.data @ fields["typical"]
+                linears[weight].bias = torch.nn.Parameter(bias)
     return FastEngine(model.config, steps)
 
 
-# In int4 the inputs are rounded too, to 8 bits.
-@pytest.mark.parametrize(("format", "tolerance"), [(Format.INT8, 1e-3), (Format.INT4, 0.05)])
+@pytest.mark.parametrize("format", [Format.INT8, Format.INT4])
+@pytest.mark.parametrize("n_tokens", [1, 3, 6, 9, 77])  # each size of tile, and two blocks
+def test_a_quantized_product_is_that_of_the_codes_and_the_rounded_inputs(format, n_tokens):
+    torch.manual_seed(n_tokens)
+    weight, x = torch.randn(131, 96), torch.randn(n_tokens, 96)
+    weight[:2], x[0] = 0, 0
+    weight[0, 0], weight[1, 0], x[0, 0] = 1, -1, 1  # all levels are the largest, once mixed
+    shapes = shapes_of(*weight.shape, format)
+    fields = {name: torch.zeros(shape, dtype=dtype) for name, (shape, dtype) in shapes.items()}
+    encode(weight, None, fields)
+    del fields["typical_output"]
+    given = RecordedStep(None, "head", 96)
+    settings = {"depth": 96, "format": format, **fields}
+    layer = workspace.Workspace(
+        Program([given, RecordedStep(OpKind.LINEAR, "head", 131, (given,), settings)], {})
+    )
+    layer.run(x.numpy())
+
+    runs = (x * fields["column_scales"]).double().view(-1, 32) @ HADAMARD.double()
+    steps = runs.abs().amax(dim=1, keepdim=True) / 127
+    rounded = ((runs / steps).nan_to_num().round() * steps).view_as(x).float()
+    expected = rounded @ levels_of(fields, 131).T * fields["row_scales"]
+    np.testing.assert_allclose(layer.result, expected, atol=2e-5 * float(expected.abs().max()))
+
+
+# The plain forward pass does not round its inputs.
+@pytest.mark.parametrize("format", [Format.INT8, Format.INT4])
 @settings(max_examples=7)
 @given(configs(), st.integers(0, 99))
-def test_a_quantized_engine_is_the_model_that_its_codes_stand_for(format, tolerance, config, seed):
+def test_a_quantized_engine_is_the_model_that_its_codes_stand_for(format, config, seed):
     model = with_choices_fixed(random_model(widened(for_kernels(config))))
-    check_session(with_weights_of_its_codes(model, format), model, seed, tolerance)
+    check_session(with_weights_of_its_codes(model, format), model, seed, 0.05)
 
 
 @pytest.mark.parametrize("threads", [1, 3])

@@ -42,8 +42,8 @@ class Format(IntEnum):
     FP32 = 0  # this and the next two are the model's own tensor, in `weight`
     BF16 = auto()
     FP16 = auto()
-    INT8 = auto()  # weight[i, j] = H(codes[i])[j] · row_scales[i] · column_scales[j]
-    INT4 = auto()  # likewise, where a code is (nibble − 8) · run_scales[i, j // RUN]
+    INT8 = auto()  # weight[i, j] = H(codes[i] − 128)[j] · row_scales[i] · column_scales[j]
+    INT4 = auto()  # likewise, with (codes[i, j] − 8) · run_scales[i, j // RUN] in the brackets
 
 
 class Floats(c_void_p):
@@ -93,6 +93,7 @@ class Op(Structure):
         ("run_scales", Codes),
         ("row_scales", Floats),
         ("column_scales", Floats),
+        ("typical", Floats),  # is taken from the input before rounding. The bias has its product
         # Positions.
         ("pairs", c_int64),  # of a head's channels, that RoPE turns
         ("interleaved", c_int64),  # whether a pair's channels are neighbours
@@ -115,10 +116,10 @@ class Op(Structure):
 
 
 RUN = 32  # channels that are mixed together. Rows of codes are padded to whole runs.
-# In int4 this many rows lie side by side, so that each lane of a register sums one of them. Codes
-# are (panel, run, 4, row, 4), with two channels that are 4 apart in the low and the high half of
-# each byte, and their scales are (panel, run, row).
-PANEL = 16
+# This many quantized rows lie side by side, so that each lane of a register sums one of them. Codes
+# are (panel, run, bits, row, 4). In int4 a byte's low and high half hold channels that are 4 apart,
+# and the scales are (panel, run, row).
+PANEL = 32
 SPARE_ROWS = 3  # a tile may read this many rows past the end of a buffer
 SPARE_FLOATS = 64  # and this many floats past the end of a cache
 
@@ -163,7 +164,8 @@ BLOCK_OUTPUTS = 96  # and on this many of their outputs
 
 def scratch_size(widest: int, most_keys: int) -> int:
     """Floats enough for one part of any stage, rounded up to whole cache lines."""
-    for_linear = BLOCK_TOKENS * (1 + BLOCK_OUTPUTS) + (1 + BLOCK_TOKENS // 2) * (widest + RUN)
+    # A rounded run of 32 inputs takes the room of 18 floats at most.
+    for_linear = BLOCK_TOKENS * BLOCK_OUTPUTS + (1 + BLOCK_TOKENS * 9 // 16) * (widest + RUN)
     for_attention = (SPARE_ROWS + 1) * (2 * widest + most_keys + 3 * SPARE_FLOATS)
     return -(-max(for_linear, for_attention) // 16) * 16
 

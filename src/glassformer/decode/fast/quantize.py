@@ -45,9 +45,9 @@ def quantize(
             step.settings |= {k: x.clone() for k, x in step.settings.items() if torch.is_tensor(x)}
             continue
         step.settings |= fields[id(step.settings.pop("weight"))] | {"format": format}
-        shortfall, bias = step.settings.pop("shortfall"), step.settings.get("bias")
+        typical, bias = step.settings.pop("typical_output"), step.settings.get("bias")
         if step.kind == OpKind.LINEAR:
-            step.settings["bias"] = shortfall if bias is None else shortfall + bias
+            step.settings["bias"] = typical if bias is None else typical + bias
 
 
 def _last_linears(step: RecordedStep) -> list[RecordedStep]:

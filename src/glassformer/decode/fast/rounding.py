@@ -3,7 +3,8 @@
 Rows are rounded after two changes, which the kernels undo on the inputs. A few input channels are
 a hundred times the rest, and multiply their columns' rounding errors as much: those columns are
 stretched. And one large weight would coarsen its neighbours' levels: Hadamard's matrix spreads it
-over a run of them.
+over a run of them. Loud channels are mostly steady, so only an input's distance from a typical one
+meets the rounded weights.
 """
 
 from collections.abc import Mapping
@@ -23,13 +24,14 @@ Shapes = dict[str, tuple[tuple[int, ...], torch.dtype]]
 
 
 def shapes_of(n_rows: int, depth: int, format: Format) -> Shapes:
-    """Of the fields of `Op`, and of `shortfall`: what rounding takes from a typical output."""
+    """Of the fields of `Op`, and of the matrix's exact product with a typical input."""
     n_runs, n_panels = -(-depth // RUN), -(-n_rows // PANEL)
-    shapes: Shapes = {"codes": ((n_rows, n_runs * RUN), torch.int8)}
+    bits = 4 if format == Format.INT4 else 8
+    shapes: Shapes = {"codes": ((n_panels, n_runs, bits, PANEL, 4), torch.uint8)}
     if format == Format.INT4:
-        shapes["codes"] = (n_panels, n_runs, RUN // 8, PANEL, 4), torch.uint8
         shapes["run_scales"] = (n_panels, n_runs, PANEL), torch.int8
-    lengths = {"row_scales": n_rows, "column_scales": depth, "shortfall": n_rows}
+    lengths = {"column_scales": depth, "typical": depth}
+    lengths |= {"row_scales": n_rows, "typical_output": n_rows}
     return shapes | {name: ((length,), torch.float32) for name, length in lengths.items()}
 
 
@@ -43,25 +45,33 @@ def encode(weight: Tensor, inputs: Inputs | None, fields: Mapping[str, Tensor]) 
     # floors allow for a channel that is quiet only in the text that was measured.
     stretch = ((_relative(loudness) + 0.3) / (_relative(sizes) + 0.01)).sqrt()
     fields["column_scales"].copy_(1 / stretch)
-    typical, loudest = _mix(typical[None] / stretch)[0], _loudest(loudness)
+    fields["typical"].copy_(typical)
+    loudest = _loudest(loudness)
     for start in range(0, n_rows, block):
-        rows = slice(start, start + block)
-        mixed = _mix(weight[rows] * (stretch / RUN))  # mixing both sides multiplies by RUN
+        rows, panels = slice(start, start + block), slice(start // PANEL, (start + block) // PANEL)
+        exact = weight[rows].float()
+        fields["typical_output"][rows] = outputs = exact @ typical
+        mixed = _mix(exact * (stretch / RUN))  # mixing both sides multiplies by RUN
         if "run_scales" in fields:
-            rounded = _round_to_int4(mixed, rows, fields)
+            codes, run_scales, row_scales = _round_to_int4(mixed)
+            fields["run_scales"][panels] = run_scales.unflatten(0, (-1, PANEL)).mT
         else:
-            rounded = _round_to_int8(mixed, rows, fields, loudest)
-        fields["shortfall"][rows] = mixed.sub_(rounded) @ typical
+            codes, row_scales = _round_to_int8(mixed, loudest)
+        # Four bytes stay together, so they are moved as one word.
+        words = fields["codes"][panels].view(torch.int32).flatten(1, 2)[..., 0]
+        words.copy_(codes.view(torch.int32).unflatten(0, (-1, PANEL)).mT)
+        # A damaged weight must show in the logits, and not be rounded away.
+        fields["row_scales"][rows] = row_scales[: len(exact), 0] + 0 * outputs
 
 
 def _relative(x: Tensor) -> Tensor:
     return (x / x.mean()).nan_to_num(1)
 
 
-def _round_to_int4(mixed: Tensor, rows: slice, fields: Mapping[str, Tensor]) -> Tensor:
+def _round_to_int4(mixed: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Each run's step is the best of a few, and is itself rounded to 8 bits."""
     # With the runs along the last axis, each sum over a run's channels adds whole vectors.
-    runs = F.pad(mixed, (0, 0, 0, -len(mixed) % PANEL)).view(-1, RUN).T.contiguous()
+    runs = mixed.view(-1, RUN).T.contiguous()
     low, high = runs.amin(dim=0), runs.amax(dim=0)
     peaks = low.where(-low > high, high)
     steps, best = torch.zeros_like(peaks), torch.zeros_like(peaks)
@@ -73,17 +83,10 @@ def _round_to_int4(mixed: Tensor, rows: slice, fields: Mapping[str, Tensor]) -> 
     steps = steps.view(-1, mixed.shape[1] // RUN)
     row_scales = steps.abs().amax(dim=1, keepdim=True).clamp(min=1e-30) / 127
     run_scales = (steps / row_scales).round_()
-    steps = (run_scales * row_scales).flatten()
-    levels = _nibbles(runs, steps)
-
-    panels = slice(rows.start // PANEL, rows.stop // PANEL)
-    low, high = (levels + 8).to(torch.uint8).view(RUN // 8, 2, 4, -1).unbind(dim=1)
-    packed = (low | high << 4).view(RUN // 8, 4, -1, PANEL, run_scales.shape[1])
-    fields["codes"][panels] = packed.permute(2, 4, 0, 3, 1)
-    fields["run_scales"][panels] = run_scales.unflatten(0, (-1, PANEL)).mT
-    # A damaged weight must show in the logits, and not be rounded away.
-    fields["row_scales"][rows] = row_scales[: len(mixed), 0] + 0 * mixed.sum(dim=1)
-    return levels.mul_(steps).T.reshape(-1, mixed.shape[1])[: len(mixed)]
+    levels = _nibbles(runs, (run_scales * row_scales).flatten()).add_(8)
+    low, high = levels.view(RUN // 8, 2, 4, -1).unbind(dim=1)
+    codes = low.add(high, alpha=16).to(torch.uint8).view(RUN // 2, -1).T.contiguous()
+    return codes.view(len(mixed), -1), run_scales, row_scales
 
 
 def _nibbles(runs: Tensor, steps: Tensor) -> Tensor:
@@ -97,9 +100,7 @@ def _loudest(loudness: Tensor) -> tuple[Tensor, Tensor]:
     return runs, _hadamard()[places[runs]]
 
 
-def _round_to_int8(
-    mixed: Tensor, rows: slice, fields: Mapping[str, Tensor], loudest: tuple[Tensor, Tensor]
-) -> Tensor:
+def _round_to_int8(mixed: Tensor, loudest: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
     """To the nearest level, but for a few near-ties that go the other way.
 
     A channel's error is the sum of its run's errors, each with a sign from Hadamard's matrix.
@@ -114,14 +115,13 @@ def _round_to_int8(
     near_ties = (errors * total.sign()).topk(3).indices
     moves = total.sign() * (total.abs() > torch.tensor([0.5, 1.5, 2.5]))
     by_run[:, runs] += torch.zeros_like(errors).scatter_(2, near_ties, moves) * signs
-    fields["codes"][rows], fields["row_scales"][rows] = rounded.clamp_(-127, 127), row_scales[:, 0]
-    return rounded.mul_(row_scales)
+    return rounded.clamp_(-127, 127).add_(128).to(torch.uint8), row_scales
 
 
 def _mix(rows: Tensor) -> Tensor:
-    """Pad each row to whole runs, and multiply each run by Hadamard's matrix."""
-    runs = F.pad(rows, (0, -rows.shape[1] % RUN)).view(-1, RUN)
-    return (runs @ _hadamard()).view(len(rows), -1)
+    """Pad to whole panels and runs, and multiply each run by Hadamard's matrix."""
+    padded = F.pad(rows, (0, -rows.shape[1] % RUN, 0, -len(rows) % PANEL))
+    return (padded.view(-1, RUN) @ _hadamard()).view_as(padded)
 
 
 @cache

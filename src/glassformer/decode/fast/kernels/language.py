@@ -103,8 +103,6 @@ def _pointer_maker(result: Any) -> Any:
 # Numba has no 16-bit floats, so the tiles know each kind by the integers that hold its bits.
 BF16, FP16 = types.uint16, types.int16
 bf16_at, fp16_at = _pointer_maker(types.CPointer(BF16)), _pointer_maker(types.CPointer(FP16))
-bytes_at = _pointer_maker(types.CPointer(types.int8))
-shorts_at = _pointer_maker(types.CPointer(types.int16))
 ops_at = _pointer_maker(numba_type(layout.Ops))
 job_at = _pointer_maker(numba_type(layout.Job))
 

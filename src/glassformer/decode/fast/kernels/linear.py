@@ -1,10 +1,7 @@
 """x Wᵀ + bias, for one token or many, from the model's own matrix or from its codes."""
 
-from numpy import float32, int16, int32, rint
-
 from glassformer.decode.fast.kernels.arithmetic import ONE, ZERO
 from glassformer.decode.fast.kernels.experts import count_of
-from glassformer.decode.fast.kernels.int4 import int4_products, to_int8_runs
 from glassformer.decode.fast.kernels.language import (
     Job,
     Op,
@@ -14,19 +11,16 @@ from glassformer.decode.fast.kernels.language import (
     fp16_at,
     item,
     kernel,
-    larger,
     ops_at,
-    reduction,
     round_up,
     share,
-    shorts_at,
 )
+from glassformer.decode.fast.kernels.panels import panel_products, round_inputs
 from glassformer.decode.fast.kernels.tiles import (
     AHEAD,
     COLUMNS,
     ROWS,
     dot_tile,
-    hadamard,
     tile_rows,
     widen,
 )
@@ -34,7 +28,7 @@ from glassformer.decode.fast.kernels.vectors import READS_FP16
 from glassformer.decode.fast.layout import BLOCK_OUTPUTS, BLOCK_TOKENS, PANEL, RUN, Format
 
 _FEWEST_TOKENS = 32  # that repay a thread for reading the weights on its own
-_BLOCK_FLOATS = 2**17  # of the input, so that a block stays in a core's own cache
+_BLOCK_BYTES = 2**19  # of the input, so that a block stays in a core's own cache
 
 
 @kernel
@@ -59,9 +53,10 @@ def _multiply(
     while n_parts % token_parts:
         token_parts -= 1
     start, end = share(n_tokens, part % token_parts, token_parts, ROWS)
-    together = PANEL if op.format == Format.INT4 else COLUMNS
+    together = PANEL if address(op.codes) else COLUMNS
     outputs = share(op.width, part // token_parts, n_parts // token_parts, together)
-    block = min(BLOCK_TOKENS, round_up(max(16, _BLOCK_FLOATS // op.depth), ROWS))
+    fitting = _BLOCK_BYTES // (op.depth * (1 if address(op.codes) else 4))
+    block = min(BLOCK_TOKENS, round_up(max(16, fitting), 2 * ROWS))
     while start < end:
         n = min(block, end - start)
         _multiply_block(op, out + start * op.width, x + start * op.depth, n, outputs, scratch)
@@ -72,31 +67,22 @@ def _multiply(
 def _multiply_block(
     op: Op, out: Pointer, x: Pointer, n_tokens: int, outputs: tuple[int, int], scratch: Pointer
 ) -> None:
-    token_scales, sums = scratch, scratch + BLOCK_TOKENS
-    mixed, padded = sums + BLOCK_TOKENS * BLOCK_OUTPUTS, round_up(op.depth, RUN)
-    rounded = mixed + padded
-    shorts, ahead = shorts_at(address(rounded)), COLUMNS * op.depth + AHEAD
+    sums, room = scratch, scratch + BLOCK_TOKENS * BLOCK_OUTPUTS
+    rounded, ahead = room + round_up(op.depth, RUN), COLUMNS * op.depth + AHEAD
     for t in range(n_tokens if address(op.codes) else 0):
-        _mix_channels(mixed, x + t * op.depth, op.column_scales, op.depth)
-        if op.format == Format.INT8:
-            token_scales[t] = _to_int16(shorts + t * padded, mixed, padded)
-        else:
-            token_scales[t] = ONE
-            to_int8_runs(rounded, t, mixed, padded)
+        round_inputs(op, rounded, t, x + t * op.depth, room)
     for first in range(outputs[0], outputs[1], BLOCK_OUTPUTS):
         n, start = min(BLOCK_OUTPUTS, outputs[1] - first), first * op.depth
-        if op.format == Format.INT4:
-            int4_products(sums, rounded, n_tokens, op, first, n)
-        elif op.format == Format.INT8:
-            _products(sums, shorts, n_tokens, op.codes + first * padded, n, padded, ahead)
+        if address(op.codes):
+            panel_products(op, sums, rounded, n_tokens, first, n)
         elif op.format == Format.BF16:
-            _widening(sums, x, n_tokens, bf16_at(address(op.weight)) + start, n, op.depth, mixed)
+            _widening(sums, x, n_tokens, bf16_at(address(op.weight)) + start, n, op.depth, room)
         elif READS_FP16 and op.format == Format.FP16:
-            _widening(sums, x, n_tokens, fp16_at(address(op.weight)) + start, n, op.depth, mixed)
+            _widening(sums, x, n_tokens, fp16_at(address(op.weight)) + start, n, op.depth, room)
         else:
             _products(sums, x, n_tokens, op.weight + start, n, op.depth, ahead)
         for t in range(n_tokens):
-            _finish(op, out + t * op.width, sums + t * BLOCK_OUTPUTS, token_scales[t], first, n)
+            _finish(op, out + t * op.width, sums + t * BLOCK_OUTPUTS, first, n)
 
 
 @kernel
@@ -130,35 +116,8 @@ def _products(
 
 
 @kernel
-def _finish(op: Op, out: Pointer, sums: Pointer, token_scale: float32, first: int, n: int) -> None:
+def _finish(op: Op, out: Pointer, sums: Pointer, first: int, n: int) -> None:
     bias, row_scales = op.bias, op.row_scales
     for j in range(n):
-        factor = token_scale * row_scales[first + j] if address(row_scales) else ONE
+        factor = row_scales[first + j] if address(row_scales) else ONE
         out[first + j] = sums[j] * factor + (bias[first + j] if address(bias) else ZERO)
-
-
-@kernel
-def _mix_channels(out: Pointer, x: Pointer, column_scales: Pointer, n: int) -> None:
-    """The counterpart of what was done to the weights before they were rounded."""
-    for i in range(n):
-        out[i] = x[i] * column_scales[i]
-    for i in range(n, round_up(n, RUN)):
-        out[i] = ZERO
-    for i in range(0, n, RUN):
-        hadamard(out + i)
-
-
-@reduction
-def _to_int16(out: Pointer, x: Pointer, n: int) -> float32:
-    """Round one token's inputs, and return the size of a step.
-
-    Sixteen bits leave room for the outliers that ruin 8-bit activations. The step is also large
-    enough that no sum of products with 8-bit codes can overflow 32 bits.
-    """
-    largest = total = ZERO
-    for i in range(n):
-        largest, total = larger(largest, abs(x[i])), total + abs(x[i])
-    step = larger(largest / float32(32_000), total * float32(127 / 2**30)) + float32(1e-30)
-    for i in range(n):
-        out[i] = int16(int32(rint(x[i] / step)))
-    return step

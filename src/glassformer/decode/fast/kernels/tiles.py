@@ -14,8 +14,8 @@ from glassformer.decode.fast.kernels.vectors import (
     FLOATS,
     HAS_32_REGISTERS,
     I64,
-    INTS,
     LANES,
+    LINE,
     Vectors,
 )
 from glassformer.decode.fast.layout import RUN, SPARE_ROWS
@@ -25,7 +25,7 @@ COLUMNS = 4 if HAS_32_REGISTERS else 3  # of a tile of dot products
 VECTORS = 4 if HAS_32_REGISTERS else 2  # across a tile of weighted sums
 AHEAD = 1024  # elements between those being read and those being asked for
 
-_PAGE, _LINE = 4096, 64  # bytes
+_PAGE = 4096  # bytes
 
 
 @intrinsic(prefer_literal=True)
@@ -34,32 +34,22 @@ def dot_tile(
 ) -> Any:
     """out[i · stride + j] = x[i] · w[j], for `rows` consecutive rows of x and a tuple of rows w.
 
-    Either x is float32 and w any kind of float, or x is int16 and w is int8. The memory `ahead`
-    elements past w is asked for early. A sum does not depend on its place in the tile, nor on the
-    tile's size, nor on the kind of float that holds w.
+    x is float32, and w any kind of float. The memory `ahead` elements past w is asked for early.
+    A sum does not depend on its place in the tile, on the tile's size, or on the kind of w.
     """
-    exact, stored = x.dtype == types.int16, w[0].dtype
+    stored = w[0].dtype
     n_bytes = stored.bitwidth // 8
-    step = 2 * LANES if exact else LANES
-
-    # A product of integers needs a register of its own, and with only 16 the sums would spill.
-    at_once = ROWS // 2 if exact and not HAS_32_REGISTERS else ROWS
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         _, out, stride, x, w, depth, ahead = arguments
         v, ws = Vectors(builder), cgutils.unpack_tuple(builder, w)
         outs, xs = (v.rows(*each, rows.literal_value) for each in ((out, stride), (x, depth)))
-        for i in range(0, len(xs), at_once):
-            tile(v, outs[i : i + at_once], xs[i : i + at_once], ws, depth, ahead)
-
-    def tile(v: Vectors, outs: Any, xs: Any, ws: Any, depth: Any, ahead: Any) -> None:
-        builder = v.builder
-        sums = [[v.variable(INTS if exact else FLOATS) for _ in ws] for _ in xs]
+        sums = [[v.variable(FLOATS) for _ in ws] for _ in xs]
 
         def accumulate(k: Any, mask: Any = None) -> None:
-            weights = [v.widened(v.load(row, k, step, mask), stored) for row in ws]
+            weights = [v.widened(v.load(row, k, LANES, mask), stored) for row in ws]
             for row, totals in zip(xs, sums, strict=True):
-                inputs = v.load(row, k, step, mask)
+                inputs = v.load(row, k, LANES, mask)
                 for total, weight in zip(totals, weights, strict=True):
                     v.add_product(total, inputs, weight)
 
@@ -67,15 +57,14 @@ def dot_tile(
         page, size = I64(_PAGE // n_bytes), builder.mul(depth, I64(len(ws)))
         with cgutils.for_range_slice(builder, I64(0), size, page) as (k, _):
             v.prefetch(ws[0], builder.add(k, builder.mul(page, I64(8))))
-        whole = builder.and_(depth, I64(-step))
-        with cgutils.for_range_slice(builder, I64(0), whole, I64(step)) as (k, _):
+        whole = builder.and_(depth, I64(-LANES))
+        with cgutils.for_range_slice(builder, I64(0), whole, I64(LANES)) as (k, _):
             coming = builder.gep(ws[0], [builder.add(ahead, builder.mul(k, I64(len(ws))))])
-            for offset in range(0, len(ws) * step, _LINE // n_bytes):
+            for offset in range(0, len(ws) * LANES, LINE // n_bytes):
                 v.prefetch(coming, I64(offset))
             accumulate(k)
-        if not exact:  # codes are padded, but the model's own matrices are not
-            with builder.if_then(builder.icmp_signed("<", whole, depth), likely=False):
-                accumulate(whole, v.first_lanes(builder.sub(depth, whole)))
+        with builder.if_then(builder.icmp_signed("<", whole, depth), likely=False):
+            accumulate(whole, v.first_lanes(builder.sub(depth, whole)))
         totals = v.sum_each([builder.load(total) for row in sums for total in row])
         for i, row in enumerate(outs):
             v.store(row, I64(0), v.pick(totals, range(i * len(ws), (i + 1) * len(ws))))

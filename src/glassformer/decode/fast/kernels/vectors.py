@@ -11,6 +11,7 @@ from glassformer.decode.fast.native import IS_X86, has_feature, reads_fp16
 LANES = 16 if has_feature("avx512bw") else 8 if has_feature("avx2") else 4  # floats a register
 HAS_32_REGISTERS = has_feature("avx512bw") or not IS_X86
 READS_FP16 = reads_fp16()
+LINE = 64  # bytes in a line of the caches
 
 I8, I16, I32, I64 = map(ir.IntType, (8, 16, 32, 64))
 FLOAT = ir.FloatType()
@@ -62,35 +63,25 @@ class Vectors:
         limit = self.spread(self.builder.trunc(count, I32))
         return self.builder.icmp_signed("<", INTS(list(range(LANES))), limit)
 
-    def multiply_add(self, a: Any, b: Any, c: Any) -> Any:
-        return self.call(f"fmuladd.v{LANES}f32", FLOATS, a, b, c)
-
-    def add_neighbours(self, vector: Any) -> Any:
-        lanes = range(vector.type.count)
-        return self.builder.add(self.shuffle(vector, lanes[::2]), self.shuffle(vector, lanes[1::2]))
-
     def add_product(self, variable: Any, a: Any, b: Any) -> None:
-        builder, total = self.builder, self.builder.load(variable)
-        if total.type == FLOATS:
-            total = self.multiply_add(a, b, total)
-        else:
-            wide = ir.VectorType(I32, 2 * LANES)
-            products = builder.mul(builder.sext(a, wide), builder.sext(b, wide))
-            # Two products go to each lane. x86 has an instruction for neighbours, Arm for halves.
-            lanes = range(2 * LANES)
-            pairs = (lanes[::2], lanes[1::2]) if IS_X86 else (lanes[:LANES], lanes[LANES:])
-            total = builder.add(total, builder.add(*(self.shuffle(products, p) for p in pairs)))
-        builder.store(total, variable)
+        total = self.call(f"fmuladd.v{LANES}f32", FLOATS, a, b, self.builder.load(variable))
+        self.builder.store(total, variable)
+
+    def opaque(self, vector: Any) -> Any:
+        """The same, unknown to LLVM, which would reorder whole-number sums until they spill."""
+        if not IS_X86:
+            return vector
+        return self.builder.asm(
+            ir.FunctionType(vector.type, [vector.type]), "", "=v,0", [vector], False
+        )
 
     def sum_each(self, vectors: list[Any]) -> list[Any]:
-        """The sum of each vector's lanes, as floats packed LANES to a vector."""
-        exact = vectors[0].type == INTS
-        add = self.builder.add if exact else self.builder.fadd
-        evens, odds = range(0, 2 * LANES, 2), range(1, 2 * LANES, 2)
+        """The sum of each vector's lanes, packed LANES to a vector."""
+        evens, odds, add = range(0, 2 * LANES, 2), range(1, 2 * LANES, 2), self.builder.fadd
         for _ in range(LANES.bit_length() - 1):  # each round adds neighbours, two vectors at once
             pairs = zip(vectors[::2], [*vectors[1::2], vectors[-1]], strict=False)
             vectors = [add(self.shuffle(a, evens, b), self.shuffle(a, odds, b)) for a, b in pairs]
-        return [self.builder.sitofp(v, FLOATS) for v in vectors] if exact else vectors
+        return vectors
 
     def pick(self, vectors: list[Any], lanes: range) -> Any:
         """A run of lanes, counted through all the vectors, that spans at most two of them."""

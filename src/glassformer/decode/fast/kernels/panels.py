@@ -1,0 +1,182 @@
+"""Products of quantized weights and 8-bit inputs, which have a scale for every run of channels.
+
+A register holds four channels of many rows, and meets the same four inputs in every lane. So the
+weights are read in one straight stream, and no sum has to be gathered across lanes.
+"""
+
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numpy import float32
+
+from glassformer.decode.fast.kernels.dots import RUN_WORDS, dot_for
+from glassformer.decode.fast.kernels.language import (
+    Op,
+    Pointer,
+    address,
+    intrinsic,
+    kernel,
+    round_up,
+)
+from glassformer.decode.fast.kernels.tiles import ROWS, hadamard
+from glassformer.decode.fast.kernels.vectors import (
+    FLOATS,
+    HAS_32_REGISTERS,
+    I32,
+    I64,
+    LANES,
+    LINE,
+    Vectors,
+)
+from glassformer.decode.fast.layout import BLOCK_OUTPUTS, PANEL, RUN, Format
+
+_STEP, _OFFSET = RUN_WORDS, RUN_WORDS + 1  # where they lie, after a run's rounded inputs
+_RUN_FLOATS = RUN_WORDS + 2
+_N_SUMS = 16 if HAS_32_REGISTERS else 8  # that stay in registers
+_MOST_ROWS = _N_SUMS // 2
+_AHEAD = 2048  # bytes between those being read and those being asked for
+
+
+@kernel
+def round_inputs(op: Op, block: Pointer, t: int, x: Pointer, room: Pointer) -> None:
+    """Those of a block's token number `t`, changed first to match what was done to the weights."""
+    typical, column_scales, n_runs = op.typical, op.column_scales, round_up(op.depth, RUN) // RUN
+    for i in range(op.depth):
+        room[i] = (x[i] - typical[i]) * column_scales[i]
+    for i in range(op.depth, n_runs * RUN):
+        room[i] = float32(0)
+    for run in range(n_runs):
+        hadamard(room + run * RUN)
+    for run in range(n_runs):
+        out = block + (t * n_runs + run) * _RUN_FLOATS
+        if op.format == Format.INT4:
+            _round_run(4, out, room + run * RUN)
+        else:
+            _round_run(8, out, room + run * RUN)
+
+
+@kernel
+def panel_products(
+    op: Op, sums: Pointer, block: Pointer, n_tokens: int, first: int, n: int
+) -> None:
+    n_runs = round_up(op.depth, RUN) // RUN
+    size = n_runs * PANEL * RUN // (2 if op.format == Format.INT4 else 1)  # of a panel's codes
+    for j in range(0, n, PANEL):
+        panel, t = (first + j) // PANEL, 0
+        codes = op.codes + panel * size
+        scales = op.run_scales + panel * n_runs * PANEL
+        while t < n_tokens:
+            corner, x = sums + t * BLOCK_OUTPUTS + j, block + t * n_runs * _RUN_FLOATS
+            # Each tile of many tokens asks for its own share of the next panel.
+            ahead, pace = _AHEAD, size // n_runs
+            if n_tokens > _MOST_ROWS:
+                ahead, pace = size + size * t // n_tokens, pace * _MOST_ROWS // n_tokens
+            place = (corner, x, codes, scales, n_runs, ahead, pace)
+            if n_tokens - t == 1:
+                _tile(4, 1, place) if address(op.run_scales) else _tile(8, 1, place)
+            elif n_tokens - t <= ROWS:
+                _tile(4, ROWS, place) if address(op.run_scales) else _tile(8, ROWS, place)
+            else:
+                _tile(4, _MOST_ROWS, place) if address(op.run_scales) else _tile(
+                    8, _MOST_ROWS, place
+                )
+            t += _MOST_ROWS
+
+
+@kernel
+def dequantize(op: Op, out: Pointer, row: int) -> None:
+    n_runs, lane = round_up(op.width, RUN) // RUN, row % PANEL
+    for run in range(n_runs):
+        place, levels = row // PANEL * n_runs + run, out + run * RUN
+        for k in range(RUN):
+            if op.format == Format.INT4:
+                byte = op.codes[((place * RUN + k) // 8 * PANEL + lane) * 4 + k % 4]
+                level = ((byte >> (k & 4) & 15) - 8) * op.run_scales[place * PANEL + lane]
+            else:
+                level = (op.codes[((place * RUN + k) // 4 * PANEL + lane) * 4 + k % 4] & 255) - 128
+            levels[k] = float32(level)
+        hadamard(levels)
+    row_scale, column_scales = op.row_scales[row], op.column_scales
+    for i in range(op.width):
+        out[i] = out[i] * row_scale * column_scales[i]
+
+
+@intrinsic(prefer_literal=True)
+def _round_run(_: Any, bits: Any, out: Any, x: Any) -> Any:
+    """Codes are unsigned. The offset is what takes their middle level out of a sum again."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        (_, out, x), v = arguments, Vectors(builder)
+        run, ints = v.load(x, I64(0), RUN), ir.VectorType(I32, RUN)
+        kind, number = run.type, run.type.element
+        # Sizes are ordered as their bits are, and NaN comes last, so that it spreads.
+        sizes = builder.and_(builder.bitcast(run, ints), ints(2**31 - 1))
+        largest = builder.bitcast(v.call(f"vector.reduce.smax.v{RUN}i32", I32, sizes), number)
+        step = builder.fadd(builder.fmul(largest, number(1 / 127)), number(1e-30))
+        levels = builder.fmul(run, v.spread(builder.fdiv(number(1), step), RUN))
+        whole = builder.fptosi(v.call(f"rint.v{RUN}f32", kind, levels), ints)
+        total = v.call(f"vector.reduce.add.v{RUN}i32", I32, whole)
+        v.store(out, I64(0), dot_for(bits.literal_value).inputs(v, whole))
+        v.store(out, I64(_STEP), step)
+        v.store(out, I64(_OFFSET), builder.mul(total, I32(-(2 ** (bits.literal_value - 1)))))
+
+    return types.void(bits, out, x), emit
+
+
+@intrinsic(prefer_literal=True)
+def _tile(_: Any, bits: Any, rows: Any, place: Any) -> Any:
+    """The sums of one panel for `rows` consecutive tokens. None depends on the other tokens."""
+    n_bits, n_rows = bits.literal_value, rows.literal_value
+    dot, run_bytes = dot_for(n_bits), PANEL * RUN * n_bits // 8
+    at_once = min(PANEL, _N_SUMS // n_rows * LANES)  # of the panel's rows
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        for first in range(0, PANEL, at_once):
+            lanes = range(first, first + at_once, LANES)
+            sweep(Vectors(builder), lanes, *cgutils.unpack_tuple(builder, arguments[2]))
+
+    def sweep(v: Vectors, lanes: range, *place: Any) -> None:
+        builder, (out, x, codes, scales, n_runs, ahead, pace) = v.builder, place
+        tokens = v.rows(x, builder.mul(n_runs, I64(_RUN_FLOATS)), n_rows)
+        sums = [[v.variable(FLOATS) for _ in lanes] for _ in tokens]
+
+        def input_of(run: Any, index: int, kind: Any = I32) -> Any:
+            return v.spread(builder.bitcast(builder.load(builder.gep(run, [I64(index)])), kind))
+
+        with cgutils.for_range(builder, n_runs) as loop:
+
+            def nth(start: Any, size: int) -> Any:
+                return builder.gep(start, [builder.mul(loop.index, I64(size))])
+
+            run, scale = nth(codes, run_bytes), nth(scales, PANEL)
+            runs = [nth(token, _RUN_FLOATS) for token in tokens]
+            if not lanes[0]:
+                coming = builder.gep(codes, [builder.add(ahead, builder.mul(loop.index, pace))])
+                with cgutils.for_range_slice(builder, I64(0), pace, I64(LINE)) as (k, _):
+                    v.prefetch(coming, k)
+                if n_bits == 4:
+                    v.prefetch(scale, I64(_AHEAD // 8))
+            dots = [[dot(v, input_of(token, _OFFSET)) for _ in lanes] for token in runs]
+            word = 0
+            for line in range(0, run_bytes, 4 * PANEL):
+                packed = (v.load(run, I64(line + 4 * lane), 4 * LANES) for lane in lanes)
+                for pieces in zip(*(dot.unpack(v, each) for each in packed), strict=True):
+                    for token, own in zip(runs, dots, strict=True):
+                        inputs = input_of(token, word)
+                        for each, weights in zip(own, pieces, strict=True):
+                            each.add(weights, inputs)
+                    word += 1
+            for i, lane in enumerate(lanes):
+                for token, own, totals in zip(runs, dots, sums, strict=True):
+                    step = input_of(token, _STEP, FLOATS.element)
+                    if n_bits == 4:
+                        factors = builder.sitofp(v.load(scale, I64(lane), LANES), FLOATS)
+                        step = builder.fmul(step, factors)
+                    v.add_product(totals[i], builder.sitofp(own[i].total(), FLOATS), step)
+        for row, totals in zip(v.rows(out, I64(BLOCK_OUTPUTS), n_rows), sums, strict=True):
+            for lane, total in zip(lanes, totals, strict=True):
+                v.store(row, I64(lane), builder.load(total))
+
+    return types.void(bits, rows, place), emit
