@@ -120,6 +120,7 @@ RUN = 32  # channels that are mixed together. Rows of codes are padded to whole 
 # are (panel, run, bits, row, 4). In int4 a byte's low and high half hold channels that are 4 apart,
 # and the scales are (panel, run, row).
 PANEL = 32
+LINE = 64  # bytes in a line of the caches
 SPARE_ROWS = 3  # a tile may read this many rows past the end of a buffer
 SPARE_FLOATS = 64  # and this many floats past the end of a cache
 
@@ -158,14 +159,12 @@ class Job(Structure):
     )
 
 
-BLOCK_TOKENS = 64  # a linear layer works on this many tokens at a time,
-BLOCK_OUTPUTS = 96  # and on this many of their outputs
+BLOCK_TOKENS = 128  # a linear layer works on this many at a time
 
 
 def scratch_size(widest: int, most_keys: int) -> int:
     """Floats enough for one part of any stage, rounded up to whole cache lines."""
-    # A rounded run of 32 inputs takes the room of 18 floats at most.
-    for_linear = BLOCK_TOKENS * BLOCK_OUTPUTS + (1 + BLOCK_TOKENS * 9 // 16) * (widest + RUN)
+    for_linear = (BLOCK_TOKENS + PANEL) * (widest + RUN)
     for_attention = (SPARE_ROWS + 1) * (2 * widest + most_keys + 3 * SPARE_FLOATS)
     return -(-max(for_linear, for_attention) // 16) * 16
 

@@ -4,6 +4,7 @@ import ctypes
 import threading
 from array import array
 from collections import defaultdict
+from functools import cache
 from itertools import accumulate
 from typing import get_args
 
@@ -16,6 +17,7 @@ from glassformer.decode.fast.steps import MATRIX_READERS, Phase, RecordedStep
 
 _PRODUCTS = (OpKind.LINEAR, OpKind.LIKELIEST)  # whose work is about width × depth
 _ACROSS_TOKENS = (OpKind.LINEAR, OpKind.ATTEND, OpKind.DISPATCH, OpKind.COLLECT)
+_zeros = cache(torch.zeros)  # the bias of a layer that has none
 
 
 def make_programs(steps: list[RecordedStep]) -> dict[Phase, "Program"]:
@@ -81,6 +83,8 @@ class Program:
         settings = dict(step.settings)
         if step.kind in MATRIX_READERS and (narrow := _narrow_format(settings.get("weight"))):
             settings |= {"format": narrow, "weight": settings["weight"].detach().view(torch.int16)}
+        if step.kind == OpKind.LINEAR and not step.experts and settings.get("bias") is None:
+            settings["bias"] = _zeros(step.width)
         for name, value in settings.items():
             setattr(op, name, self._address(value) if isinstance(value, Tensor) else value)
         if step.experts:

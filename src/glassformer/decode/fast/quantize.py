@@ -12,14 +12,13 @@ from torch import Tensor
 from glassformer.decode.fast import weight_cache
 from glassformer.decode.fast.calibration import usual_inputs
 from glassformer.decode.fast.engine import FastEngine
-from glassformer.decode.fast.layout import Format, OpKind
+from glassformer.decode.fast.layout import LINE, Format, OpKind
 from glassformer.decode.fast.rounding import Shapes, encode, shapes_of
 from glassformer.decode.fast.steps import MATRIX_READERS, RecordedStep
 from glassformer.model.transformer import Transformer
 from glassformer.phrases import Phrase
 from glassformer.store.notes import note_once
 
-_LINE = 64  # bytes, at a multiple of which each tensor starts
 _NOTED_BYTES = 2**28  # which take long enough that a user would wonder
 
 
@@ -71,8 +70,8 @@ def _encoded(
         return _divided(kept, shapes)
     if place and size > _NOTED_BYTES:
         note_once(Phrase("Quantizing, once. The result is kept in {folder}.", folder=place.parent))
-    memory = np.zeros(size + _LINE, np.uint8)  # NumPy asks for large pages
-    block = memory[-memory.ctypes.data % _LINE :][:size]
+    memory = np.zeros(size + LINE, np.uint8)  # NumPy asks for large pages
+    block = memory[-memory.ctypes.data % LINE :][:size]
     fields, inputs = _divided(block, shapes), usual_inputs(model, FastEngine(model.config, steps))
     for weight, own in zip(matrices, fields, strict=True):
         encode(weight, inputs.get(id(weight)), own)
@@ -82,7 +81,7 @@ def _encoded(
 
 
 def _room(shape: tuple[int, ...], dtype: torch.dtype) -> int:
-    return -(-math.prod(shape) * dtype.itemsize // _LINE) * _LINE
+    return -(-math.prod(shape) * dtype.itemsize // LINE) * LINE
 
 
 def _divided(block: weight_cache.Block, shapes: Sequence[Shapes]) -> list[dict[str, Tensor]]:

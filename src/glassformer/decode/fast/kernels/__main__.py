@@ -47,6 +47,7 @@ def compile_kernels() -> bytes:
             symbol.linkage = "internal"  # so that it may be inlined, and dropped if unused
         if symbol.name in loops:
             symbol.add_function_attribute("noinline")
+    llvm.set_option("", "-unroll-runtime=false")  # the tiles are unrolled already
     machine = target_machine()
     builder = llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(speed_level=3))
     passes = builder.getModulePassManager()

@@ -9,7 +9,7 @@ from glassformer.decode.fast.kernels.language import (
     fp16_at,
     kernel,
 )
-from glassformer.decode.fast.kernels.panels import dequantize
+from glassformer.decode.fast.kernels.quantized import dequantize
 from glassformer.decode.fast.kernels.tiles import widen
 from glassformer.decode.fast.kernels.vectors import READS_FP16
 from glassformer.decode.fast.layout import Format

@@ -15,10 +15,9 @@ from glassformer.decode.fast.kernels.vectors import (
     HAS_32_REGISTERS,
     I64,
     LANES,
-    LINE,
     Vectors,
 )
-from glassformer.decode.fast.layout import RUN, SPARE_ROWS
+from glassformer.decode.fast.layout import LINE, RUN, SPARE_ROWS
 
 ROWS = SPARE_ROWS + 1  # a tile has this many rows, or one
 COLUMNS = 4 if HAS_32_REGISTERS else 3  # of a tile of dot products
@@ -39,6 +38,7 @@ def dot_tile(
     """
     stored = w[0].dtype
     n_bytes = stored.bitwidth // 8
+    page = _PAGE // n_bytes
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         _, out, stride, x, w, depth, ahead = arguments
@@ -46,25 +46,18 @@ def dot_tile(
         outs, xs = (v.rows(*each, rows.literal_value) for each in ((out, stride), (x, depth)))
         sums = [[v.variable(FLOATS) for _ in ws] for _ in xs]
 
-        def accumulate(k: Any, mask: Any = None) -> None:
+        # Looking up a page's address stalls a core, so the pages well ahead are touched first.
+        with v.loop(I64(0), builder.mul(depth, I64(len(ws))), page) as k:
+            v.prefetch(ws[0], builder.add(k, I64(8 * page)))
+        for k, mask in v.along(depth):
+            coming = builder.gep(ws[0], [builder.add(ahead, builder.mul(k, I64(len(ws))))])
+            for offset in range(0, len(ws) * LANES, LINE // n_bytes):
+                v.prefetch(coming, I64(offset))
             weights = [v.widened(v.load(row, k, LANES, mask), stored) for row in ws]
             for row, totals in zip(xs, sums, strict=True):
                 inputs = v.load(row, k, LANES, mask)
                 for total, weight in zip(totals, weights, strict=True):
                     v.add_product(total, inputs, weight)
-
-        # Looking up a page's address stalls a core, so the pages well ahead are touched first.
-        page, size = I64(_PAGE // n_bytes), builder.mul(depth, I64(len(ws)))
-        with cgutils.for_range_slice(builder, I64(0), size, page) as (k, _):
-            v.prefetch(ws[0], builder.add(k, builder.mul(page, I64(8))))
-        whole = builder.and_(depth, I64(-LANES))
-        with cgutils.for_range_slice(builder, I64(0), whole, I64(LANES)) as (k, _):
-            coming = builder.gep(ws[0], [builder.add(ahead, builder.mul(k, I64(len(ws))))])
-            for offset in range(0, len(ws) * LANES, LINE // n_bytes):
-                v.prefetch(coming, I64(offset))
-            accumulate(k)
-        with builder.if_then(builder.icmp_signed("<", whole, depth), likely=False):
-            accumulate(whole, v.first_lanes(builder.sub(depth, whole)))
         totals = v.sum_each([builder.load(total) for row in sums for total in row])
         for i, row in enumerate(outs):
             v.store(row, I64(0), v.pick(totals, range(i * len(ws), (i + 1) * len(ws))))
@@ -111,12 +104,8 @@ def widen(_: Any, out: Any, row: Any, n: Any) -> Any:
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         (out, start, n), v = arguments, Vectors(builder)
-        whole = builder.and_(n, I64(-LANES))
-        with cgutils.for_range_slice(builder, I64(0), whole, I64(LANES)) as (k, _):
-            v.store(out, k, v.widened(v.load(start, k, LANES), row.dtype))
-        with builder.if_then(builder.icmp_signed("<", whole, n), likely=False):
-            rest = v.load(start, whole, LANES, v.first_lanes(builder.sub(n, whole)))
-            v.store(out, whole, v.widened(rest, row.dtype))
+        for k, mask in v.along(n):
+            v.store(out, k, v.widened(v.load(start, k, LANES, mask), row.dtype))
 
     return types.void(out, row, types.int64), emit
 

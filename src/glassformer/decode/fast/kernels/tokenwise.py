@@ -48,7 +48,7 @@ def run_on_token(job: Job, op: Op, t: int, scratch: Pointer) -> None:
         for head in range(n // op.depth):
             _normalize(op, out + head * op.depth, x + head * op.depth)
     elif op.kind == OpKind.LIKELIEST:
-        likeliest(out, job.buffers[op.x] + t * op.depth, op.depth, n // 2)
+        likeliest(out, job.buffers[op.x] + t * op.depth, op.depth, n // 2, scratch)
     elif op.kind == OpKind.ROTATE:
         cos, sin = job.buffers[op.y] + t * op.pairs, job.buffers[op.z] + t * op.pairs
         for head in range(n // op.depth):

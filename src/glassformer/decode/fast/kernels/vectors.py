@@ -1,17 +1,20 @@
 """This processor's registers, and the writing of LLVM's portable vector instructions for them."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from llvmlite import ir
 from numba.core import cgutils
 
 from glassformer.decode.fast.kernels.language import BF16, FP16
+from glassformer.decode.fast.layout import LINE
 from glassformer.decode.fast.native import IS_X86, has_feature, reads_fp16
 
 LANES = 16 if has_feature("avx512bw") else 8 if has_feature("avx2") else 4  # floats a register
 HAS_32_REGISTERS = has_feature("avx512bw") or not IS_X86
+MOST_ROWS = 8 if HAS_32_REGISTERS else 4  # whose sums fill half of them, two to a row
 READS_FP16 = reads_fp16()
-LINE = 64  # bytes in a line of the caches
 
 I8, I16, I32, I64 = map(ir.IntType, (8, 16, 32, 64))
 FLOAT = ir.FloatType()
@@ -27,8 +30,27 @@ class Vectors:
     def variable(self, kind: Any) -> Any:
         return cgutils.alloca_once_value(self.builder, kind(None))
 
-    def rows(self, start: Any, stride: Any, count: int) -> list[Any]:
-        return [self.builder.gep(start, [self.builder.mul(stride, I64(i))]) for i in range(count)]
+    def rows(self, start: Any, stride: Any, count: int, n_real: Any = None) -> list[Any]:
+        """Past `n_real` rows, the last of them is repeated."""
+        builder, numbers = self.builder, list(map(I64, range(count)))
+        if n_real is not None:
+            last = builder.sub(n_real, I64(1))
+            numbers = [self.call("smin.i64", I64, number, last) for number in numbers]
+        return [builder.gep(start, [builder.mul(stride, number)]) for number in numbers]
+
+    @contextmanager
+    def loop(self, start: Any, end: Any, step: int) -> Iterator[Any]:
+        with cgutils.for_range_slice(self.builder, start, end, I64(step)) as (index, _):
+            yield index
+
+    def along(self, n: Any) -> Iterator[tuple[Any, Any]]:
+        """An index and a mask: first in a loop over whole registers, and then for any rest."""
+        builder = self.builder
+        whole = builder.and_(n, I64(-LANES))
+        with self.loop(I64(0), whole, LANES) as index:
+            yield index, None
+        with builder.if_then(builder.icmp_signed("<", whole, n), likely=False):
+            yield whole, self.first_lanes(builder.sub(n, whole))
 
     def load(self, row: Any, index: Any, count: int, mask: Any = None) -> Any:
         kind = ir.VectorType(row.type.pointee, count)
@@ -48,12 +70,52 @@ class Vectors:
             return builder.fpext(halves, FLOATS)
         return vector
 
-    def store(self, row: Any, index: Any, vector: Any) -> None:
-        self.builder.store(vector, self._pointer(row, index, vector.type), align=1)
+    def store(self, row: Any, index: Any, vector: Any, mask: Any = None) -> None:
+        pointer = self._pointer(row, index, vector.type)
+        if mask is None:
+            self.builder.store(vector, pointer, align=1)
+        else:
+            self.call(f"masked.store.v{LANES}f32.p0", ir.VoidType(), vector, pointer, I32(1), mask)
 
-    def prefetch(self, row: Any, index: Any) -> None:
+    def expect_outputs(self, corner: Any, lanes: range, n_rows: int) -> None:
+        """Ask for their lines now, or writing them would hold up all later stores."""
+        out, stride, n_tokens, first, *_ = cgutils.unpack_tuple(self.builder, corner)
+        for row in self.rows(self.builder.gep(out, [first]), stride, n_rows, n_tokens):
+            for lane in range(lanes.start, lanes.stop, LINE // 4):
+                self.prefetch(row, I64(lane))
+
+    def write_outputs(
+        self, corner: Any, lanes: range, sums: list[Any], factors: Any = None
+    ) -> None:
+        """sum · factor + bias, for a tile's sums, token after token.
+
+        `corner` holds the first token's row, the rows' stride, the number of real tokens, the first
+        output and the end of the real ones, and the bias.
+        """
+        builder = self.builder
+        out, stride, n_tokens, first, end, bias = cgutils.unpack_tuple(builder, corner)
+        rows = self.rows(out, stride, len(sums) // len(lanes), n_tokens)
+
+        def write(is_edge: bool) -> None:
+            for i, index in enumerate(builder.add(first, I64(lane)) for lane in lanes):
+                mask = self.first_lanes(builder.sub(end, index)) if is_edge else None
+                shift = self.load(bias, index, LANES, mask)
+                factor = self.load(factors, index, LANES, mask) if factors else FLOATS(1)
+                for row, total in zip(rows, sums[i :: len(lanes)], strict=True):
+                    result = self.multiply_add(total, factor, shift)
+                    self.store(row, index, result, mask)
+
+        is_edge = builder.icmp_signed(">", builder.add(first, I64(lanes.stop)), end)
+        with builder.if_else(is_edge, likely=False) as (edge, inside):
+            with edge:
+                write(True)
+            with inside:  # a masked store is slow on some processors
+                write(False)
+
+    def prefetch(self, row: Any, index: Any, is_soon: bool = True) -> None:
+        """Into the nearest cache, or else the next."""
         pointer = self._pointer(row, index, I8)
-        self.call("prefetch.p0", ir.VoidType(), pointer, I32(0), I32(3), I32(1))
+        self.call("prefetch.p0", ir.VoidType(), pointer, I32(0), I32(3 if is_soon else 2), I32(1))
 
     def spread(self, scalar: Any, count: int = LANES) -> Any:
         empty = ir.VectorType(scalar.type, count)(None)
@@ -63,9 +125,11 @@ class Vectors:
         limit = self.spread(self.builder.trunc(count, I32))
         return self.builder.icmp_signed("<", INTS(list(range(LANES))), limit)
 
+    def multiply_add(self, a: Any, b: Any, c: Any) -> Any:
+        return self.call(f"fmuladd.v{LANES}f32", FLOATS, a, b, c)
+
     def add_product(self, variable: Any, a: Any, b: Any) -> None:
-        total = self.call(f"fmuladd.v{LANES}f32", FLOATS, a, b, self.builder.load(variable))
-        self.builder.store(total, variable)
+        self.builder.store(self.multiply_add(a, b, self.builder.load(variable)), variable)
 
     def opaque(self, vector: Any) -> Any:
         """The same, unknown to LLVM, which would reorder whole-number sums until they spill."""
@@ -77,11 +141,34 @@ class Vectors:
 
     def sum_each(self, vectors: list[Any]) -> list[Any]:
         """The sum of each vector's lanes, packed LANES to a vector."""
-        evens, odds, add = range(0, 2 * LANES, 2), range(1, 2 * LANES, 2), self.builder.fadd
-        for _ in range(LANES.bit_length() - 1):  # each round adds neighbours, two vectors at once
+        for turn in range(LANES.bit_length() - 1):  # each adds neighbours, two vectors at once
+            # Shuffles are quickest within 128 bits, so the first two turns stay there.
+            size, span = (1, 4) if turn < 2 else (4, LANES)
+            evens = [
+                side + start + i
+                for start in range(0, LANES, span)
+                for side in (0, LANES)
+                for i in range(span)
+                if not i & size
+            ]
+            odds = [lane + size for lane in evens]
             pairs = zip(vectors[::2], [*vectors[1::2], vectors[-1]], strict=False)
-            vectors = [add(self.shuffle(a, evens, b), self.shuffle(a, odds, b)) for a, b in pairs]
+            halves = ((self.shuffle(a, evens, b), self.shuffle(a, odds, b)) for a, b in pairs)
+            vectors = [self.builder.fadd(*each) for each in halves]
         return vectors
+
+    def transposed(self, square: list[Any]) -> list[Any]:
+        """Each round swaps one bit of the row's number with the same bit of the lane's."""
+        for bit in (1 << n for n in range(LANES.bit_length() - 1)):
+            square = [
+                self.shuffle(
+                    square[row & ~bit],
+                    [lane & ~bit | row & bit | LANES * bool(lane & bit) for lane in range(LANES)],
+                    square[row | bit],
+                )
+                for row in range(LANES)
+            ]
+        return square
 
     def pick(self, vectors: list[Any], lanes: range) -> Any:
         """A run of lanes, counted through all the vectors, that spans at most two of them."""

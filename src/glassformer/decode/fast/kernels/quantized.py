@@ -15,7 +15,6 @@ from glassformer.decode.fast.kernels.dots import RUN_WORDS, dot_for
 from glassformer.decode.fast.kernels.language import (
     Op,
     Pointer,
-    address,
     intrinsic,
     kernel,
     round_up,
@@ -23,25 +22,22 @@ from glassformer.decode.fast.kernels.language import (
 from glassformer.decode.fast.kernels.tiles import ROWS, hadamard
 from glassformer.decode.fast.kernels.vectors import (
     FLOATS,
-    HAS_32_REGISTERS,
     I32,
     I64,
     LANES,
-    LINE,
+    MOST_ROWS,
     Vectors,
 )
-from glassformer.decode.fast.layout import BLOCK_OUTPUTS, PANEL, RUN, Format
+from glassformer.decode.fast.layout import LINE, PANEL, RUN, Format
 
 _STEP, _OFFSET = RUN_WORDS, RUN_WORDS + 1  # where they lie, after a run's rounded inputs
 _RUN_FLOATS = RUN_WORDS + 2
-_N_SUMS = 16 if HAS_32_REGISTERS else 8  # that stay in registers
-_MOST_ROWS = _N_SUMS // 2
 _AHEAD = 2048  # bytes between those being read and those being asked for
 
 
 @kernel
-def round_inputs(op: Op, block: Pointer, t: int, x: Pointer, room: Pointer) -> None:
-    """Those of a block's token number `t`, changed first to match what was done to the weights."""
+def _round_inputs(op: Op, rounded: Pointer, x: Pointer, room: Pointer) -> None:
+    """One token's, changed first to match what was done to the weights."""
     typical, column_scales, n_runs = op.typical, op.column_scales, round_up(op.depth, RUN) // RUN
     for i in range(op.depth):
         room[i] = (x[i] - typical[i]) * column_scales[i]
@@ -50,7 +46,7 @@ def round_inputs(op: Op, block: Pointer, t: int, x: Pointer, room: Pointer) -> N
     for run in range(n_runs):
         hadamard(room + run * RUN)
     for run in range(n_runs):
-        out = block + (t * n_runs + run) * _RUN_FLOATS
+        out = rounded + run * _RUN_FLOATS
         if op.format == Format.INT4:
             _round_run(4, out, room + run * RUN)
         else:
@@ -58,31 +54,28 @@ def round_inputs(op: Op, block: Pointer, t: int, x: Pointer, room: Pointer) -> N
 
 
 @kernel
-def panel_products(
-    op: Op, sums: Pointer, block: Pointer, n_tokens: int, first: int, n: int
+def quantized_products(
+    op: Op, out: Pointer, x: Pointer, n_tokens: int, outputs: Any, room: Pointer
 ) -> None:
-    n_runs = round_up(op.depth, RUN) // RUN
-    size = n_runs * PANEL * RUN // (2 if op.format == Format.INT4 else 1)  # of a panel's codes
-    for j in range(0, n, PANEL):
-        panel, t = (first + j) // PANEL, 0
-        codes = op.codes + panel * size
-        scales = op.run_scales + panel * n_runs * PANEL
-        while t < n_tokens:
-            corner, x = sums + t * BLOCK_OUTPUTS + j, block + t * n_runs * _RUN_FLOATS
-            # Each tile of many tokens asks for its own share of the next panel.
-            ahead, pace = _AHEAD, size // n_runs
-            if n_tokens > _MOST_ROWS:
-                ahead, pace = size + size * t // n_tokens, pace * _MOST_ROWS // n_tokens
-            place = (corner, x, codes, scales, n_runs, ahead, pace)
+    n_runs, is_int4 = round_up(op.depth, RUN) // RUN, op.format == Format.INT4
+    block, (start, end) = room + n_runs * RUN, outputs
+    for t in range(n_tokens):
+        _round_inputs(op, block + t * n_runs * _RUN_FLOATS, x + t * op.depth, room)
+    size = n_runs * PANEL * RUN // (2 if is_int4 else 1)  # of a panel's codes
+    for j in range(start, end, PANEL):
+        weights = (op.codes + j // PANEL * size, op.run_scales + j * n_runs, op.row_scales, n_runs)
+        for t in range(0, n_tokens, MOST_ROWS):
+            ahead = (_AHEAD, size // n_runs)
+            if n_tokens > MOST_ROWS:  # each tile asks for its own share of the next panel
+                ahead = (size + size * t // n_tokens, size // n_runs * MOST_ROWS // n_tokens)
+            corner = (out + t * op.width, op.width, n_tokens - t, j, end, op.bias)
+            work = (corner, block + t * n_runs * _RUN_FLOATS, weights, ahead)
             if n_tokens - t == 1:
-                _tile(4, 1, place) if address(op.run_scales) else _tile(8, 1, place)
+                _tile(4, 1, work) if is_int4 else _tile(8, 1, work)
             elif n_tokens - t <= ROWS:
-                _tile(4, ROWS, place) if address(op.run_scales) else _tile(8, ROWS, place)
+                _tile(4, ROWS, work) if is_int4 else _tile(8, ROWS, work)
             else:
-                _tile(4, _MOST_ROWS, place) if address(op.run_scales) else _tile(
-                    8, _MOST_ROWS, place
-                )
-            t += _MOST_ROWS
+                _tile(4, MOST_ROWS, work) if is_int4 else _tile(8, MOST_ROWS, work)
 
 
 @kernel
@@ -126,25 +119,29 @@ def _round_run(_: Any, bits: Any, out: Any, x: Any) -> Any:
 
 
 @intrinsic(prefer_literal=True)
-def _tile(_: Any, bits: Any, rows: Any, place: Any) -> Any:
+def _tile(_: Any, bits: Any, rows: Any, work: Any) -> Any:
     """The sums of one panel for `rows` consecutive tokens. None depends on the other tokens."""
     n_bits, n_rows = bits.literal_value, rows.literal_value
     dot, run_bytes = dot_for(n_bits), PANEL * RUN * n_bits // 8
-    at_once = min(PANEL, _N_SUMS // n_rows * LANES)  # of the panel's rows
+    at_once = min(PANEL, 2 * MOST_ROWS // n_rows * LANES)  # of the panel's rows
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         for first in range(0, PANEL, at_once):
             lanes = range(first, first + at_once, LANES)
             sweep(Vectors(builder), lanes, *cgutils.unpack_tuple(builder, arguments[2]))
 
-    def sweep(v: Vectors, lanes: range, *place: Any) -> None:
-        builder, (out, x, codes, scales, n_runs, ahead, pace) = v.builder, place
-        tokens = v.rows(x, builder.mul(n_runs, I64(_RUN_FLOATS)), n_rows)
+    def sweep(v: Vectors, lanes: range, corner: Any, x: Any, weights: Any, reach: Any) -> None:
+        builder = v.builder
+        codes, scales, row_scales, n_runs = cgutils.unpack_tuple(builder, weights)
+        ahead, pace = cgutils.unpack_tuple(builder, reach)
+        stride, n_real = builder.mul(n_runs, I64(_RUN_FLOATS)), builder.extract_value(corner, 2)
+        tokens = v.rows(x, stride, n_rows, n_real)
         sums = [[v.variable(FLOATS) for _ in lanes] for _ in tokens]
 
         def input_of(run: Any, index: int, kind: Any = I32) -> Any:
             return v.spread(builder.bitcast(builder.load(builder.gep(run, [I64(index)])), kind))
 
+        v.expect_outputs(corner, lanes, n_rows)
         with cgutils.for_range(builder, n_runs) as loop:
 
             def nth(start: Any, size: int) -> Any:
@@ -154,7 +151,7 @@ def _tile(_: Any, bits: Any, rows: Any, place: Any) -> Any:
             runs = [nth(token, _RUN_FLOATS) for token in tokens]
             if not lanes[0]:
                 coming = builder.gep(codes, [builder.add(ahead, builder.mul(loop.index, pace))])
-                with cgutils.for_range_slice(builder, I64(0), pace, I64(LINE)) as (k, _):
+                with v.loop(I64(0), pace, LINE) as k:
                     v.prefetch(coming, k)
                 if n_bits == 4:
                     v.prefetch(scale, I64(_AHEAD // 8))
@@ -165,8 +162,8 @@ def _tile(_: Any, bits: Any, rows: Any, place: Any) -> Any:
                 for pieces in zip(*(dot.unpack(v, each) for each in packed), strict=True):
                     for token, own in zip(runs, dots, strict=True):
                         inputs = input_of(token, word)
-                        for each, weights in zip(own, pieces, strict=True):
-                            each.add(weights, inputs)
+                        for each, piece in zip(own, pieces, strict=True):
+                            each.add(piece, inputs)
                     word += 1
             for i, lane in enumerate(lanes):
                 for token, own, totals in zip(runs, dots, sums, strict=True):
@@ -175,8 +172,7 @@ def _tile(_: Any, bits: Any, rows: Any, place: Any) -> Any:
                         factors = builder.sitofp(v.load(scale, I64(lane), LANES), FLOATS)
                         step = builder.fmul(step, factors)
                     v.add_product(totals[i], builder.sitofp(own[i].total(), FLOATS), step)
-        for row, totals in zip(v.rows(out, I64(BLOCK_OUTPUTS), n_rows), sums, strict=True):
-            for lane, total in zip(lanes, totals, strict=True):
-                v.store(row, I64(lane), builder.load(total))
+        totals = [builder.load(total) for own in sums for total in own]
+        v.write_outputs(corner, lanes, totals, row_scales)
 
-    return types.void(bits, rows, place), emit
+    return types.void(bits, rows, work), emit
