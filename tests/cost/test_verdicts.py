@@ -57,6 +57,12 @@ def test_zero_keeps_what_deepspeed_keeps(precision, sharding, weights, gradients
     assert not report.plan.fits[0].fits
 
 
+def test_deepspeed_divides_a_stack_of_experts_among_more_gpus_than_it_has_experts():
+    switches = {"stack": "transformers", "precision": "bf16", "sharding": "zero3"}
+    report = cost("tiny-moe", gpus=32, **switches)
+    assert report.figures["memory.weights_bytes"] == 2 * report.parameters / 32
+
+
 def test_zero_2_peaks_near_deepspeeds_own_estimate():
     switches = {"stack": "transformers", "precision": "bf16", "adam_kernel": "fused", "seq": 16}
     report = cost("llama-3.1-8b", gpus=4, sharding="zero2", **switches)

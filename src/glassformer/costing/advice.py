@@ -1,6 +1,5 @@
 """What to change in a job that does not fit."""
 
-from bisect import bisect_left
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -32,7 +31,7 @@ class Peaks(NamedTuple):
 
 
 FORMULAS = Peaks(
-    lambda job: states_of(job).resident.net, lambda job: timeline_of(job).peak, largest_share
+    lambda job: states_of(job).total_bytes, lambda job: timeline_of(job).peak, largest_share
 )
 
 
@@ -48,7 +47,7 @@ class Advice(NamedTuple):
 
 
 class Adviser:
-    """It searches for a job like the one that is given, which fits in `budget` bytes."""
+    """Searches for a job that is like the given one, and fits in `budget` bytes."""
 
     def __init__(self, given: Job, budget: int, peaks: Peaks = FORMULAS) -> None:
         self.given, self.budget, self.peaks = given, budget, peaks
@@ -72,9 +71,13 @@ class Adviser:
         return self._on_fewest_gpus(_with_narrower_types, self.lengths[:1])
 
     def first_to_fit(self, ways: Iterable[Job], lengths: list[int]) -> Advice | None:
-        """At the longest of these contexts at which any does."""
-        ways = list(dict.fromkeys(ways))
-        for way in (_shortened(way, length) for length in lengths for way in ways):
+        """The first of the ways, at the longest of these contexts at which any fits."""
+        hopeful = [
+            way
+            for way in dict.fromkeys(ways)
+            if lengths and self._least(_shortened(way, lengths[-1])) <= self.budget
+        ]
+        for way in (_shortened(way, length) for length in lengths for way in hopeful):
             if self._fits(way):
                 # Only a divisor of the batch keeps the number of sequences in a step.
                 sizes = range(self.peaks.share(way, self.budget), 0, -1)
@@ -82,32 +85,32 @@ class Adviser:
                 return Advice(fitted, _changes(self.given, fitted), self.peaks.peak(fitted) or 0)
         return None
 
+    def _least(self, job: Job) -> int:
+        return self.peaks.least(split(job, 1))
+
     def _fits(self, job: Job) -> bool:
-        """One sequence at a time."""
-        job = split(job, 1)
-        if self.peaks.least(job) > self.budget:
-            return False
+        """Whether it does with one sequence at a time."""
         # A trace takes seconds, so another type or length is traced only with recomputation.
-        old, new = settings_of(self.given), settings_of(job)
+        old, new = vars(self.given.workload), vars(job.workload)
         is_new_pass = any(old[name] != new[name] for name in _SHAPE_A_PASS)
         if self.peaks is not FORMULAS and is_new_pass and not job.workload.recompute:
             return False
-        return (self.peaks.peak(job) or self.budget + 1) <= self.budget
+        peak = self._least(job) <= self.budget and self.peaks.peak(split(job, 1))
+        return bool(peak and peak <= self.budget)
 
     def _on_fewest_gpus(self, ways_of: Ways, lengths: list[int]) -> Advice | None:
-        """They share the model's states, which they can do only with what is not quantized."""
+        """They shard the model's states, so those must not be quantized."""
         optimizer = self.given.workload.optimizer.removesuffix("-8bit")
         job = self.given.but(quantize=None, optimizer=optimizer)
-
-        def is_enough(count: int) -> bool:
-            ways = reversed(dict.fromkeys(ways_of(replace(job, gpus=count))))
-            leanest = (way for way in ways if way.zero_stage == 3 and way.workload.recompute)
-            return any(self._fits(_shortened(way, lengths[-1])) for way in leanest)
-
         counts = [count for count in _GPU_COUNTS if count >= job.gpus]
-        if job.workload.device != "cuda" or not (counts and is_enough(counts[-1])):
+        if job.workload.device != "cuda" or not counts:
             return None
-        fewest = counts[bisect_left(counts, True, key=is_enough)]
+        # The last of the ways that shard everything and recompute is the leanest.
+        ways = ways_of(replace(job, gpus=counts[-1]))
+        *_, leanest = (way for way in ways if way.zero_stage == 3 and way.workload.recompute)
+        if not self._fits(leanest := _shortened(leanest, lengths[-1])):
+            return None
+        fewest = next(count for count in counts if self._fits(replace(leanest, gpus=count)))
         return self.first_to_fit(ways_of(replace(job, gpus=fewest)), lengths)
 
 

@@ -6,8 +6,8 @@ from typing import NamedTuple
 from glassformer.costing.formula import sizes_of
 from glassformer.costing.inference import kv_cache
 from glassformer.costing.job import Job
-from glassformer.costing.parts import Component, Part, entry_parts, exit_parts
-from glassformer.costing.states import parts_of_block, states_of
+from glassformer.costing.parts import Component, Part, entry_parts, exit_parts, parts_of_block
+from glassformer.costing.states import states_of
 from glassformer.costing.timeline import timeline_of
 from glassformer.graph.wiring import layers_of
 
@@ -44,11 +44,10 @@ class Totals:
         self.adapters = self.parameters.pop("adapters", 0)  # merged away after training
         self.served_flops = self.flops.total() - self.flops["adapters"]
         self.total = self.parameters.total()
-        experts = config.experts
-        idle = experts and self.parameters["experts"] // experts.count * (
-            experts.count - experts.active
-        )
-        self.active = self.total - (idle or 0)
+        self.active = self.total
+        if experts := config.experts:
+            n_idle = experts.count - experts.active
+            self.active -= n_idle * (self.parameters["experts"] // experts.count)
 
 
 def predict(job: Job) -> dict[str, int]:

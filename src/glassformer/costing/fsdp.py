@@ -6,13 +6,11 @@ It works on units: each block, and the root, which is everything outside the blo
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise
 
-from glassformer.costing.parts import Layer
-from glassformer.costing.states import States
+from glassformer.costing.states import Events, States
 from glassformer.costing.walk.allocations import Allocation, Spec, Stage
 from glassformer.costing.walk.base import Place
 from glassformer.costing.walk.ops import FP32
-
-Events = list[tuple[Allocation, int]]
+from glassformer.graph.wiring import Layer
 
 
 class Unit:
@@ -26,7 +24,7 @@ class Unit:
 
         # A shard that is gathered in another type is cast first.
         self.cast = [(shard(w.spec), w.copies) for w in used] if used != weights else []
-        # The buffer, and then its copy, cut up.
+        # It is made twice: as one buffer, and then as the weights that are cut from that.
         self.gathered = [(shard(w.spec), w.copies * n_processes) for w in used]
         self.gradients = [(states.allocation("gradients", w.spec), w.copies) for w in trained]
         self.sent = [(shard(w.spec.wide(FP32)), w.copies * n_processes) for w in trained]
@@ -63,17 +61,14 @@ class Exchange:
         yield "", _stage(_freed(root.gathered), _freed(self._last.gathered))
 
     def backward(self, stages: Iterable[tuple[str, Stage]]) -> Iterator[tuple[str, Stage]]:
-        """The next unit is fetched ahead, and what was sent stays until more is to be."""
+        """The next unit is fetched ahead. Gradients that were sent stay until the next are."""
         root, sent = self._root, None
         yield "", _stage(root.fetch, root.gathered, _freed(root.gathered), self._last.fetch)
         for name, stage in stages:
             if unit := self._blocks.get(name):
                 ahead = self._earlier.get(name)
-                unpack = unit.gathered + _freed(unit.gathered)
-                yield (
-                    name,
-                    self._once(("unpack", unit, ahead), unpack, ahead.fetch if ahead else []),
-                )
+                unpack, fetch = unit.gathered + _freed(unit.gathered), ahead.fetch if ahead else []
+                yield name, self._once(("unpack", unit, ahead), unpack, fetch)
             yield name, stage
             if unit:
                 yield name, self._once(("reduce", unit, sent), self._reduce(unit, sent))

@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 from glassformer.config.adapters import is_target
 from glassformer.config.model import ModelConfig
 from glassformer.config.workload import Workload
+from glassformer.costing.job import Job
 from glassformer.costing.walk.idioms import Idiom
 from glassformer.graph.experts import ChosenExperts
 from glassformer.graph.layers import Linear
@@ -111,6 +112,18 @@ def block_parts(config: ModelConfig, layer: Layer, idiom: Idiom | None = None) -
         parts = _fused(parts, "attention", ("kv_pack", "k_position"), "kv_pack", "Ca")
         parts = _fused(parts, "attention", ("k", "v"), "kv", "H·Ekv")
     return tuple(parts)
+
+
+def parts_of_block(job: Job, layer: Layer) -> dict[str, Part]:
+    """By path, with the stack's fused layers and any adapters, in the order of its parameters."""
+    parts = list(block_parts(job.config, layer, job.idiom))
+    parts = [each for part in parts for each in (part, adapter_of(part, job.workload)) if each]
+    if job.idiom.fused_gate:
+        parts.sort(key=lambda part: not part.path.startswith("attention.out"))
+    if job.stack == "transformers" and job.config.norm == "rmsnorm":
+        last = "_residual." if job.config.latent else "norm"
+        parts.sort(key=lambda part: last in part.path)
+    return {part.path: part for part in parts}
 
 
 def _fused(parts: list[Part], owner: str, names: Shape, name: str, n_out: str) -> list[Part]:

@@ -9,6 +9,7 @@ from glassformer.costing.formula import sizes_of
 from glassformer.costing.fsdp import Exchange
 from glassformer.costing.job import Job
 from glassformer.costing.states import states_of
+from glassformer.costing.update import update_of
 from glassformer.costing.walk.allocations import Allocation, Category, Phase, Spec, Stage
 from glassformer.costing.walk.glassformer import GlassformerWalk
 from glassformer.costing.walk.ops import BOOL, INDEX
@@ -55,7 +56,7 @@ class Timeline:
             for name, stage in backward:
                 self._add("backward", name, stage)
             self.micro_batch = self.spans[first:]
-        self._add("update", "", states.update)
+        self._add("update", "", update_of(states))
         self.peak_index = max(range(len(self.spans)), key=lambda index: self.spans[index].peak)
         self.peak = self.spans[self.peak_index].peak
 

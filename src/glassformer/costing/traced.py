@@ -79,31 +79,3 @@ class TracedReport(BaseReport):
             active = self.parameters - self.idle_parameters
             record |= {"traced_from": self.source, "active_parameters": active}
         return self._record("trace", record, self.plan, self.fits)
-
-
-def by_component(counts: Mapping[str, int]) -> Counter[str]:
-    """What stands in a stock module's place counts as that, whatever it is made of."""
-    totals: Counter[str] = Counter()
-    for path, count in counts.items():
-        totals[_component_of(path.split("."))] += count
-    return +totals
-
-
-def by_layer(counts: Mapping[str, int]) -> Counter[str]:
-    totals: Counter[str] = Counter()
-    for name, count in counts.items():
-        if name.startswith(("encoder.blocks.", "decoder.blocks.")):
-            totals[".".join(name.split(".")[:3])] += count
-    return totals
-
-
-def _component_of(names: list[str]) -> str:
-    if names[0] == "head":
-        return "head"
-    if "ffn" in names:
-        return "ffn"
-    if {"norm", "q_norm", "k_norm"} & {*names}:
-        return "norm"
-    if {"attention", "cross"} & {*names}:
-        return "scores" if "core" in names else "attention"
-    return "embedding" if "embedding" in names else "other"

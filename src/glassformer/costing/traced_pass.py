@@ -9,9 +9,10 @@ from itertools import groupby
 from typing import Any, NamedTuple
 
 from glassformer.costing.job import Job
-from glassformer.costing.states import States, Weight
+from glassformer.costing.states import States, Weight, by_kind
 from glassformer.costing.traced import Level
-from glassformer.costing.walk.allocations import Allocation, Spec
+from glassformer.costing.update import update_of
+from glassformer.costing.walk.allocations import Spec
 from glassformer.costing.walk.ops import BF16, FP32, INDEX
 
 
@@ -39,7 +40,6 @@ class TracedStates(States):
 
     def _list_weights(self) -> None:
         parts: dict[Any, dict[str, list[Weight]]] = self.parts
-        parts["an empty layer"] = {}  # ZeRO looks for the largest, and a model may list none
         for layer, run in groupby(self._held, lambda tensor: tensor.layer):
             weights = [
                 Weight(Spec(str(x.rows), str(x.columns), x.width), x.trained, False) for x in run
@@ -54,18 +54,18 @@ class TracedStates(States):
 def whole_step(job: Job, traced: TracedPass) -> tuple[dict[str, int], list[Level]]:
     """The figures, under the keys of the report's JSON, and the levels."""
     states, workload = TracedStates(job, traced.held), job.workload
-    resident = _by_kind(states.resident.events)
+    resident = by_kind(states.resident.events)
     length = workload.seq + (workload.source_seq or workload.seq) * job.config.has_encoder
     resident["batch"] = INDEX * workload.batch * length * workload.accumulation
     # With several devices, only a share of each finished gradient stays, or none of it.
-    kept, made = _by_kind(states.gradients)["gradients"], traced.levels[-1][2]["gradients"]
+    kept, made = by_kind(states.gradients)["gradients"], traced.levels[-1][2]["gradients"]
     levels: list[Level] = []
     for phase, module, alive in traced.levels:
         finished = kept if workload.accumulation > 1 else alive["gradients"] * kept // max(1, made)
         held = {"gradients": resident["gradients"] + finished}
         levels.append((phase, module, Counter({**alive, **resident, **held})))
-    at_update, update = resident + Counter(gradients=kept), states.update
-    at_update.update(_by_kind(update.events[: update.rise_after]))
+    at_update, update = resident + Counter(gradients=kept), update_of(states)
+    at_update.update(by_kind(update.events[: update.rise_after]))
     levels += [("update", "", at_update), ("update", "", resident)]
     figures = {f"memory.{kind}_bytes": size for kind, size in states.bytes_by_kind().items()}
     return figures | {
@@ -75,17 +75,9 @@ def whole_step(job: Job, traced: TracedPass) -> tuple[dict[str, int], list[Level
     }, levels
 
 
-def least_bytes(job: Job, held: Sequence[HeldTensor]) -> int:
+def least_bytes(job: Job, states: States) -> int:
     """What a step holds as the optimizer runs, or as the loss holds the logits three times over."""
-    states, workload = TracedStates(job, held), job.workload
+    workload = job.workload
     width = FP32 if workload.precision == "fp32" else BF16
     logits = 3 * width * workload.batch * workload.seq * job.config.vocab_size
-    updating = _by_kind(states.gradients).total() + states.update.rise
-    return states.resident.net + max(updating, logits)
-
-
-def _by_kind(events: Sequence[tuple[Allocation, int]]) -> Counter[str]:
-    totals: Counter[str] = Counter()
-    for allocation, count in events:
-        totals[allocation.kind] += count * allocation.size
-    return totals
+    return max(states.total_bytes + update_of(states).rise, states.resident.net + logits)

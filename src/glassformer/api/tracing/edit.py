@@ -1,6 +1,7 @@
-"""A model of our blocks that its user has changed, as a trace meets it."""
+"""The trace of a model of our blocks that its user has changed."""
 
 import re
+from collections import Counter
 from collections.abc import Mapping
 from contextlib import nullcontext, suppress
 from dataclasses import replace
@@ -14,7 +15,6 @@ from glassformer.api.verification import can_run
 from glassformer.costing.figures import predict
 from glassformer.costing.job import Job
 from glassformer.costing.states import states_of
-from glassformer.costing.traced import by_component, by_layer
 from glassformer.edits.apply import blaming
 from glassformer.errors import UserError
 from glassformer.host import free_memory
@@ -37,18 +37,15 @@ class TracedEdit:
         model = self._model
         return {
             "departures": [*model.departures, *((name, "frozen", "") for name in model.frozen)],
-            "parameters_by_component": by_component(self._sizes),
-            "parameters_by_layer": by_layer(self._sizes),
+            "parameters_by_component": _by_component(self._sizes),
+            "parameters_by_layer": _by_layer(self._sizes),
         }
 
     def trace(self, job: Job, reads_prompt: bool = True) -> Traced:
         """Without data if that will do, else for real if the machine can, and else not at all."""
         self._require_possible(job)
-        model, workload, counted = (
-            self._model,
-            job.workload,
-            {"parameters": sum(self._sizes.values())},
-        )
+        model, workload = self._model, job.workload
+        counted = {"parameters": sum(self._sizes.values())}
 
         def run(harness: OwnHarness, mode: Any, limit: int | None = None) -> Traced:
             with mode:
@@ -57,7 +54,7 @@ class TracedEdit:
                     trace_prompt(harness, workload, limit) if reads_prompt else ({}, {})
                 )
             levels = [(*moment, alive) for moment, alive in step.levels]
-            return Traced(counted | step.figures | figures, levels, by_component(flops))
+            return Traced(counted | step.figures | figures, levels, _by_component(flops))
 
         try:
             with blaming(_FAILS):
@@ -112,3 +109,31 @@ class TracedEdit:
                 f"A changed model cannot be sharded, since no process holds it whole: {model}. "
                 "Use --sharding ddp."
             )
+
+
+def _by_component(counts: Mapping[str, int]) -> Counter[str]:
+    """What stands in a stock module's place counts as that, whatever it is made of."""
+    totals: Counter[str] = Counter()
+    for path, count in counts.items():
+        totals[_component_of(path.split("."))] += count
+    return +totals
+
+
+def _by_layer(counts: Mapping[str, int]) -> Counter[str]:
+    totals: Counter[str] = Counter()
+    for name, count in counts.items():
+        if name.startswith(("encoder.blocks.", "decoder.blocks.")):
+            totals[".".join(name.split(".")[:3])] += count
+    return totals
+
+
+def _component_of(names: list[str]) -> str:
+    if names[0] == "head":
+        return "head"
+    if "ffn" in names:
+        return "ffn"
+    if {"norm", "q_norm", "k_norm"} & {*names}:
+        return "norm"
+    if {"attention", "cross"} & {*names}:
+        return "scores" if "core" in names else "attention"
+    return "embedding" if "embedding" in names else "other"

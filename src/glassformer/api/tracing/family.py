@@ -21,7 +21,14 @@ from glassformer.config.model import ModelConfig
 from glassformer.config.workload import Workload
 from glassformer.costing.job import Job, SoftwareStack
 from glassformer.costing.serving.record import ServedModel
-from glassformer.costing.traced_pass import HeldTensor, TracedPass, least_bytes, whole_step
+from glassformer.costing.states import for_states
+from glassformer.costing.traced_pass import (
+    HeldTensor,
+    TracedPass,
+    TracedStates,
+    least_bytes,
+    whole_step,
+)
 from glassformer.errors import UserError
 from glassformer.families.describe import left_out
 from glassformer.phrases import Phrase
@@ -51,6 +58,8 @@ class TracedFamily:
             self._model = their_model(self.values, Workload())
         self._parts, self._text = TheirParts(self._model), text_config(self._model.config)
         self._weights = tuple(self._parts.weights())
+        self._layers = [self._parts.layer_of(weight.name) for weight in self._weights]
+        self._states: dict[Job, TracedStates] = {}
         self._traces: dict[Workload, TheirTrace] = {}
         self._passes: dict[tuple[Workload, bool], TracedPass] = {}
         self.config = self._outline()
@@ -125,15 +134,9 @@ class TracedFamily:
         return Traced(counted | figures | prompt, levels, by_component)
 
     def least_bytes(self, job: Job) -> int:
-        workload, held = job.workload, []
-        width = 2 if workload.precision == "bf16" else 4
-        for weight in self._weights:
-            is_packed = workload.quantize and weight.role == "linear"
-            columns = weight.size // (rows := weight.shape[0] if weight.shape else 1)
-            size = (columns // 2, 1) if is_packed else (columns, width)
-            layer = self._parts.layer_of(weight.name)
-            held.append(HeldTensor(layer, rows, *size, trained=not workload.lora_rank))
-        return least_bytes(job, held)
+        if (key := for_states(job)) not in self._states:
+            self._states[key] = TracedStates(key, self._held(key.workload))
+        return least_bytes(job, self._states[key])
 
     def cut_down(self, cuts: Mapping[str, int], job: Job, device: torch.device) -> "TracedFamily":
         return TracedFamily(self.values, {k: cuts[k] for k in cuts if k in vars(job.config)})
@@ -163,6 +166,16 @@ class TracedFamily:
             ("traced_cache", *notes),
             "trace",
         )
+
+    def _held(self, workload: Workload) -> list[HeldTensor]:
+        """The weights without their adapters and scales, which only a trace would find."""
+        width, held = 2 if workload.precision == "bf16" else 4, []
+        for weight, layer in zip(self._weights, self._layers, strict=True):
+            rows = weight.shape[0] if weight.shape else 1
+            is_packed = workload.quantize and weight.role == "linear"
+            size = (weight.size // rows // 2, 1) if is_packed else (weight.size // rows, width)
+            held.append(HeldTensor(layer, rows, *size, trained=not workload.lora_rank))
+        return held
 
     def _as_run(self, workload: Workload) -> Workload:
         return replace(workload, attention="explicit") if self._is_explicit else workload

@@ -10,9 +10,8 @@ from glassformer.costing.architecture import Architecture
 from glassformer.costing.formula import Sizes, sizes_of
 from glassformer.costing.inference import kept_by
 from glassformer.costing.job import Job
-from glassformer.costing.parts import Part, block_parts, entry_parts, exit_parts
+from glassformer.costing.parts import Part, block_parts, entry_parts, exit_parts, parts_of_block
 from glassformer.costing.serving.record import Cache, Role, ServedModel, Weight
-from glassformer.costing.states import parts_of_block
 from glassformer.errors import UserError
 from glassformer.families.describe import left_out
 from glassformer.graph.wiring import Layer, layers_of
