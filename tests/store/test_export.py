@@ -181,6 +181,19 @@ def test_nothing_is_overwritten(to, cli, tmp_path):
     assert before == {file: file.read_bytes() for file in tmp_path.iterdir()}
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_q8_0_has_the_bytes_that_the_gguf_library_makes(dtype, tmp_path, monkeypatch):
+    monkeypatch.setattr("glassformer.store.export_gguf._BLOCKS_AT_ONCE", 5)
+    bundle = bundle_of(LLAMA)
+    matrix = bundle.model.to(dtype).decoder.blocks[0].ffn.up.weight.detach()
+    matrix[:2] = 0
+    matrix[1, :6] = torch.tensor([127, 0.5, -0.5, 2.5, -1.5, 0.5 - 2**-25])  # ties, and nearly one
+    export(bundle, "gguf", tmp_path / "m.gguf", "q8_0")
+    tensors = {x.name: x for x in gguf.GGUFReader(tmp_path / "m.gguf").tensors}
+    wanted = gguf.quantize(matrix.float().numpy(), gguf.GGMLQuantizationType.Q8_0)
+    assert tensors["blk.0.ffn_up.weight"].data.tobytes() == wanted.tobytes()
+
+
 def test_q8_0_keeps_f16_for_rows_that_are_no_multiple_of_its_block(tmp_path):
     export(bundle_of(LLAMA), "gguf", tmp_path / "m.gguf", "Q8_0")
     kinds = {x.name: x.tensor_type.name for x in gguf.GGUFReader(tmp_path / "m.gguf").tensors}

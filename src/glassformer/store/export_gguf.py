@@ -30,6 +30,8 @@ _FILE_TYPES = {
     "f16": gguf.LlamaFileType.MOSTLY_F16,
     "q8_0": gguf.LlamaFileType.MOSTLY_Q8_0,
 }
+_BLOCKS_AT_ONCE = 2**14  # so that they stay in the processor's cache
+_NEARLY_HALF = 0.5 - 2**-25  # a whole half would round the float just below 0.5 up to 1
 _MATRICES = ("gate", "up", "down")
 _BLOCK = (
     Rule("attn_norm", "attention_residual.norm"),
@@ -149,9 +151,24 @@ def _kind(name: str, tensor: Tensor, precision: GgufType) -> gguf.GGMLQuantizati
 
 
 def _encode(name: str, tensor: Tensor, kind: gguf.GGMLQuantizationType) -> NDArray[Any]:
-    if kind != _Kind.F16:
-        return gguf.quantize(tensor.cpu().float().contiguous().numpy(), kind)
-    narrow = tensor.cpu().half().contiguous()
-    if torch.stack(narrow.aminmax()).isinf().any():
+    tensor = tensor.cpu().contiguous()
+    if kind == _Kind.Q8_0:
+        return _in_q8_0(tensor).numpy()
+    if kind == _Kind.F32:
+        return tensor.float().numpy()
+    if torch.stack((narrow := tensor.half()).aminmax()).isinf().any():
         raise UserError(f"{name} has values too large for f16. Export with --type f32.")
     return narrow.numpy()
+
+
+def _in_q8_0(tensor: Tensor) -> Tensor:
+    """The bytes of `gguf.quantize`, ten times as fast: an f16 scale, then 32 levels, and so on."""
+    blocks = tensor.view(-1, 32)
+    encoded = torch.empty(len(blocks), 2 + 32, dtype=torch.int8)
+    for part, place in zip(*(x.split(_BLOCKS_AT_ONCE) for x in (blocks, encoded)), strict=True):
+        values = part.float()
+        scales = values.abs().amax(dim=1, keepdim=True) / 127
+        levels = values * torch.where(scales == 0, 0, 1 / scales)
+        place[:, :2] = scales.half().view(torch.int8)
+        place[:, 2:] = levels.add_(levels.sign(), alpha=_NEARLY_HALF)  # then cut toward zero
+    return encoded
