@@ -1,4 +1,4 @@
-"""The model that a user means, as often as a trace needs a copy of it, with data or without."""
+"""A model after its user's edit, from which a trace takes copies with data or without."""
 
 from contextlib import nullcontext
 from pathlib import Path
@@ -65,9 +65,9 @@ class ChangedModel:
         self.new: set[str] = set()  # the parameters that the user has added
         self._start, self._location = start, location
         self._edit = edit and noting_added(edit, self.new)
-        self._unused: tuple[Transformer, WithoutData] | None = None
+        self._unused: tuple[Transformer, WithoutData] | None = None  # the first trace takes it
         is_built = isinstance(start, Transformer) and not edit
-        with nullcontext() if is_built else undisturbed():  # whose imports take seconds
+        with nullcontext() if is_built else undisturbed():  # its imports take seconds
             self.example = self._example()  # to look at, before anything is traced
             self.departures = departures(self.example)
         self.config = self.example.config
@@ -127,6 +127,7 @@ class ChangedModel:
         return model
 
     def _example(self) -> Transformer:
+        """Without data. An edit that reads values is applied to a real model, once and for all."""
         start = self._start
         if isinstance(start, Transformer) and not self._edit:
             return start

@@ -4,44 +4,38 @@ import sys
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from importlib.util import find_spec
 from inspect import unwrap
-from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
 from glassformer.api.cost_results import Cost, ServingCost, TracedCost
+from glassformer.api.costed_model import CostedModel
 from glassformer.api.serving_cost import (
     deployment_of,
     efficiency_of,
-    refuse_the_others_options,
-    with_type,
+    refuse_idle_options,
+    served_model_of,
 )
 from glassformer.config.fields import convert
 from glassformer.config.model import ModelConfig
 from glassformer.config.workload import Workload
 from glassformer.costing.architecture import Architecture
-from glassformer.costing.commands import ModelArguments
 from glassformer.costing.hardware import GPU, HERE, find_gpu
 from glassformer.costing.job import Job, SoftwareStack
 from glassformer.costing.plan import on_gpu
-from glassformer.costing.report import Comparison
-from glassformer.costing.serving.from_graph import served_model
+from glassformer.costing.report import BaseReport
 from glassformer.errors import UserError
-from glassformer.families.describe import is_in_nf4, is_known
+from glassformer.families.describe import is_in_nf4
 from glassformer.language import as_language, in_language
-from glassformer.store.locate import Location, locate
 
 if TYPE_CHECKING:
+    from glassformer.api.costed_model import Described
     from glassformer.api.tracing.family import TracedFamily
     from glassformer.api.tracing.job import Subject
     from glassformer.edits.apply import Edit
     from glassformer.model.transformer import Transformer
     from glassformer.store.bundle import Bundle
 
-    Described = Architecture | TracedFamily
-
-Source = ModelConfig | Mapping[str, Any]  # our config, or a Hugging Face config.json
 
 USUAL_SEQ = 1024
 _MULTIPLES = {"k": 10**3, "m": 10**6, "b": 10**9, "t": 10**12}
@@ -91,102 +85,100 @@ def cost(
     default "glassformer", or "transformers" for a model that our trainer cannot open. `gpu` is a
     name or a size, and `tokens` a number or text such as "300B".
     """
-    refuse_the_others_options(serve, locals(), unwrap(cost).__kwdefaults__)
-    language = as_language(lang)
+    refuse_idle_options(serve, locals(), unwrap(cost).__kwdefaults__)
+    shown: dict[str, Any] = {"lang": as_language(lang), "working": working}
     if not 0.001 <= utilization <= 1:
         raise UserError(
             "utilization is a share of the peak, as in 0.4, not {utilization}.",
             utilization=utilization,
         )
     _refuse_options_among(changes or {})
-    name, source, held, location = _read(model)
-    if held and changes:
-        raise UserError("changes= cannot alter a model that is built. Pass its config instead.")
-    needs_edit = location is not None and bool(location.departures)
+    costed = CostedModel.of(model, changes or {}, edit)
     chosen = convert("stack", stack, SoftwareStack | None)
     card = _card(gpu, device)
     if card and card.device == "mps" and gpus != 1:
         raise UserError("A Mac has one GPU. Leave out --gpus, or name a Mac with more memory.")
     if serve and device and not (card and card.device == device.partition(":")[0]):
         raise UserError("--serve takes its device from --gpu. For this machine, add --gpu here.")
-    given = _described(
-        source, changes or {}, needs_our_blocks=bool(edit) or chosen == "glassformer"
-    )
-    arguments = ModelArguments(
-        name if location else "MODEL",
-        changes or {},
-        "FILE" if callable(edit) else str(edit or "") or None,
-        bool(location and location.has_weights),
-    )
+    given = costed.described(chosen)
     if serve:
-        if not isinstance(given, Architecture):
-            served = given.served_model()
-        elif held or edit or needs_edit:
-            served = served_model(_unchanged(held or given.config, edit, location, given))
-        else:
-            served = served_model(given)
-        served = with_type(served, held, location)
-        sizes: dict[str, Any] = {"users": users, "seq": seq, "source_seq": source_seq, "gpus": gpus}
-        way = deployment_of(served, card, quantize=quantize, cache_bits=cache_bits, **sizes)
+        served = served_model_of(costed, given)
+        way = deployment_of(served, card, users, seq, source_seq, quantize, cache_bits, gpus)
         shares = efficiency_of(card, efficiency), utilization
-        return ServingCost(name, arguments, way, card, *shares, language, working)
-    chosen = chosen or _usual_stack(given, bool(edit or needs_edit), adam_kernel)
-    architecture = _under(chosen, given, is_edited=bool(edit or needs_edit))
+        return ServingCost(costed.name, costed.arguments, way, card, *shares, **shown)
+
+    chosen = chosen or costed.usual_stack(given, adam_kernel)
+    built = costed.under(chosen, given)
     if lora and quantize is None and sharding == "ddp" and is_in_nf4(given.values or {}):
         quantize = "nf4"
-    context = architecture.config.context
-    workload = Workload(
-        batch,
-        min(context, USUAL_SEQ) if seq is None else seq,
-        source_seq if architecture.config.has_encoder else None,
-        accumulation,
-        precision,  # type: ignore[arg-type]
-        optimizer,  # type: ignore[arg-type]
-        attention,  # type: ignore[arg-type]
-        recompute,
-        lora,
-        (device or (card.device if card else "cpu")).partition(":")[0],  # type: ignore[arg-type]
-        lora_alpha,
-        lora_targets,  # type: ignore[arg-type]
-        quantize,  # type: ignore[arg-type]
-    )
+    context = built.config.context
+    step: dict[str, Any] = {
+        "batch": batch,
+        "seq": min(context, USUAL_SEQ) if seq is None else seq,
+        "source_seq": source_seq if built.config.has_encoder else None,
+        "accumulation": accumulation,
+        "precision": precision,
+        "optimizer": optimizer,
+        "attention": attention,
+        "recompute": recompute,
+        "device": (device or (card.device if card else "cpu")).partition(":")[0],
+        "lora_rank": lora,
+        "lora_alpha": lora_alpha,
+        "lora_targets": lora_targets,
+        "quantize": quantize,
+    }
+    workload = Workload(**step)
     longest = max(workload.seq, workload.source_seq or 0)
-    architecture = architecture.stretched(longest) if longest > context else architecture
+    built = built.stretched(longest) if longest > context else built
     setup = {"gpus": gpus, "sharding": sharding, "adam_kernel": adam_kernel}
-    job = architecture.job(workload, chosen, has_bf16=not card or card.has_bf16, **setup)
+    job = built.job(workload, chosen, has_bf16=not card or card.has_bf16, **setup)
     is_forced = stack is None and chosen == "transformers" and not job.is_trainable
     caveats = {"other_stack": is_forced, "long": longest > context}
     notes = tuple(key for key, holds in caveats.items() if holds)
-    asked = (card, _count_of(tokens), utilization)
+    asked = BaseReport(
+        costed.name, job, card, _count_of(tokens), utilization, notes, arguments=costed.arguments
+    )
+    verify_on = (device or workload.device) if verify else None
+    return _training_cost(costed, given, built, asked, verify_on, **shown)
 
-    def traced(subject: "Subject") -> TracedCost:
-        from glassformer.api.tracing.job import trace_job
 
-        gpu_job = on_gpu(job, card) if card or tokens else None
-        found = trace_job(subject, job, gpu_job, (device or workload.device) if verify else None)
-        found |= {"arguments": arguments, "lang": language, "working": working}
-        return TracedCost(name, job, *asked, notes + _traced_caveats(job, gpu_job), **found)
-
-    if held or edit or needs_edit or _blocks_are_changed(job, verify):
-        from glassformer.api.changed_model import find_changes
+def _training_cost(
+    costed: CostedModel,
+    given: "Described",
+    built: "Described",
+    asked: BaseReport,
+    verify_on: str | None,
+    **shown: Any,
+) -> Cost | TracedCost:
+    """`built` is the `given` model as the job's stack builds it."""
+    job = asked.job
+    if costed.held or costed.is_edited or _blocks_are_changed(job, bool(verify_on)):
         from glassformer.api.tracing.edit import TracedEdit
 
-        if changed := find_changes(held or job.config, edit, location, has_shapes=not changes):
-            return traced(TracedEdit(changed))
-        if changed.config != (held or job).config:  # the edit's own
-            given = architecture = Architecture.of(changed.config)
+        if changed := costed.changed(job.config):
+            return _traced_cost(TracedEdit(changed), asked, verify_on, **shown)
+        if changed.config != (costed.held or job).config:  # the edit gave it another config
+            given = built = Architecture.of(changed.config)
             job = replace(job, config=changed.config)
-    if not (isinstance(architecture, Architecture) and isinstance(given, Architecture)):
-        return traced(cast("TracedFamily", architecture))
-    comparisons: tuple[Comparison, ...] = ()
-    if verify:
+    if not (isinstance(built, Architecture) and isinstance(given, Architecture)):
+        return _traced_cost(cast("TracedFamily", built), asked, verify_on, **shown)
+    found: dict[str, Any] = {"job": job, "caveats": asked.caveats + job.caveats}
+    if verify_on:
         from glassformer.api.verification import compare
 
-        comparisons = compare(architecture, job, device)
-    notes += job.caveats
-    return Cost(
-        name, job, *asked, notes, comparisons, given, language, working, arguments=arguments
-    )
+        found["comparisons"] = compare(built, job, verify_on)
+    return Cost(**vars(asked) | found, architecture=given, **shown)
+
+
+def _traced_cost(
+    subject: "Subject", asked: BaseReport, verify_on: str | None, **shown: Any
+) -> TracedCost:
+    from glassformer.api.tracing.job import trace_job
+
+    gpu_job = on_gpu(asked.job, asked.gpu) if asked.gpu or asked.tokens else None
+    found = trace_job(subject, asked.job, gpu_job, verify_on)
+    found["caveats"] = asked.caveats + _traced_caveats(asked.job, gpu_job)
+    return TracedCost(**vars(asked) | found, **shown)
 
 
 def _card(gpu: str | None, device: str | None) -> GPU | None:
@@ -195,25 +187,6 @@ def _card(gpu: str | None, device: str | None) -> GPU | None:
 
         return measure_here(device)
     return find_gpu(gpu) if gpu else None
-
-
-def _unchanged(
-    start: "ModelConfig | Transformer",
-    edit: "Edit | str | Path | None",
-    location: Location | None,
-    architecture: Architecture,
-) -> Architecture:
-    """The serving formulas describe the stock blocks, so any other model is refused."""
-    from glassformer.api.changed_model import find_changes
-
-    config = start if isinstance(start, ModelConfig) else start.config
-    changed = find_changes(start, edit, location, has_shapes=True)
-    if changed.departures:
-        raise UserError(
-            f"--serve has no figures for a changed model: {changed}. "
-            "Without --serve, its weights and its cache are traced."
-        )
-    return architecture if changed.config == config else Architecture.of(changed.config)
 
 
 def _blocks_are_changed(job: Job, verify: bool) -> bool:
@@ -241,78 +214,6 @@ def _refuse_options_among(changes: Mapping[str, Any]) -> None:
     for key in changes:
         if key in ("batch", "seq", "accumulation", "precision", "optimizer", "attention"):
             raise UserError("--set changes the model. For the step's {key}, use --{key}.", key=key)
-
-
-def _read(model: Any) -> tuple[str, Source, "Transformer | None", Location | None]:
-    """Its name and its config, and the model itself or its files."""
-    if isinstance(model, ModelConfig):
-        return "ModelConfig", model, None, None
-    if not isinstance(model, str | PathLike):
-        from glassformer.api.changed_model import model_in
-
-        held = model_in(model)
-        return type(held).__name__, held.config, held, None
-    location = locate(model)  # type: ignore[arg-type]
-    source = location.values if location.is_hugging_face else location.config()
-    return str(model), source, None, location
-
-
-def _described(source: Source, changes: Mapping[str, Any], needs_our_blocks: bool) -> "Described":
-    """By the formulas if they can read it, and otherwise by transformers."""
-    try:
-        architecture = Architecture.of(source)
-    except UserError as refusal:
-        if isinstance(source, ModelConfig) or "model_type" not in source:
-            raise
-        if needs_our_blocks:
-            remedy = "Without --stack glassformer and --edit, transformers' model is traced."
-            raise UserError(f"{refusal} {remedy}") from refusal
-        return _traced_family(source, changes, refusal=refusal)
-    return architecture.with_changes(changes)
-
-
-def _under(stack: SoftwareStack, given: "Described", is_edited: bool) -> "Described":
-    if not isinstance(given, Architecture):
-        return given
-    if stack == "glassformer":
-        return given.for_glassformer()
-    if is_edited:
-        reason = "Leave out --stack" if given.runnable else "They cannot run this family"
-        raise UserError(f"An edit changes glassformer's blocks, not transformers'. {reason}.")
-    theirs = given.for_transformers()
-    if theirs.is_walked:
-        return theirs
-    return _traced_family(theirs.values or {}, {}, is_trainable=theirs.is_trainable)
-
-
-def _traced_family(
-    values: Mapping[str, Any],
-    changes: Mapping[str, Any],
-    is_trainable: bool = False,
-    refusal: UserError | None = None,
-) -> "TracedFamily":
-    """`refusal` is why the formulas would not read it."""
-    family = f"{values['model_type']!r:.80}"
-    refusal = refusal if is_known(values["model_type"]) else None
-    if find_spec("transformers") is None:
-        raise UserError(
-            f"{refusal or f'There are no formulas for the step of a {family} model.'} "
-            "With transformers, its own model is traced: pip install transformers"
-        )
-    from glassformer.api.tracing.family import TracedFamily
-
-    try:
-        return TracedFamily(values, changes, is_trainable, refusal)
-    except UserError as error:
-        raise (error if changes else refusal or error) from None
-
-
-def _usual_stack(given: "Described", is_edited: bool, adam_kernel: str | None) -> SoftwareStack:
-    """Ours, unless it cannot open the model, or an option of the other was given."""
-    if not (isinstance(given, Architecture) and given.runnable):
-        return "transformers"
-    is_theirs = given.values and given.is_walked and (adam_kernel or not given.is_trainable)
-    return "transformers" if is_theirs and not is_edited else "glassformer"
 
 
 def _count_of(tokens: float | str | None) -> int | None:

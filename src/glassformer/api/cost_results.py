@@ -11,9 +11,18 @@ from glassformer.language import Language
 from glassformer.render.cost.wording import Wording
 
 
+@dataclass(frozen=True, repr=False, kw_only=True)
 class _Displayed:
-    lang: Language
-    working: bool
+    lang: Language = "en"
+    working: bool = False
+
+    def to_dict(self) -> dict[str, Any]:
+        return super().to_dict() | {"notes": self._notes(Wording(self.lang))}  # type: ignore[misc]
+
+    def _notes(self: Any, say: Wording) -> list[Any]:
+        from glassformer.render.cost.document import caveats
+
+        return caveats(self, say)
 
     def html(self: Any) -> str:
         from glassformer.render.cost.page import page
@@ -40,34 +49,17 @@ class _Displayed:
 
 @dataclass(frozen=True, repr=False)
 class Cost(_Displayed, Report):
-    lang: Language = "en"
-    working: bool = False
-
-    def to_dict(self) -> dict[str, Any]:
-        from glassformer.render.cost.document import caveats
-
-        return super().to_dict() | {"notes": caveats(self, Wording(self.lang))}
+    """By the formulas."""
 
 
 @dataclass(frozen=True, repr=False)
 class TracedCost(_Displayed, TracedReport):
-    lang: Language = "en"
-    working: bool = False
-
-    def to_dict(self) -> dict[str, Any]:
-        from glassformer.render.cost.document import caveats
+    def _notes(self, say: Wording) -> list[Any]:
         from glassformer.render.cost.traced import changes
 
-        say = Wording(self.lang)
-        return super().to_dict() | {"notes": [*changes(self, say).blocks, *caveats(self, say)]}
+        return [*changes(self, say).blocks, *super()._notes(say)]
 
 
 @dataclass(frozen=True, repr=False)
 class ServingCost(_Displayed, ServingReport):
-    lang: Language = "en"
-    working: bool = False
-
-    def to_dict(self) -> dict[str, Any]:
-        from glassformer.render.cost.document import caveats
-
-        return super().to_dict() | {"notes": caveats(self, Wording(self.lang))}
+    """With `serve`."""

@@ -4,9 +4,12 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+from glassformer.api.costed_model import CostedModel
 from glassformer.config.fields import Size, convert
+from glassformer.costing.architecture import Architecture
 from glassformer.costing.hardware import GPU, HERE
 from glassformer.costing.serving.deployment import Deployment, gpu_counts
+from glassformer.costing.serving.from_graph import served_model
 from glassformer.costing.serving.record import ServedModel
 from glassformer.costing.serving.report import EFFICIENCY, MEASURED_EFFICIENCY
 from glassformer.costing.serving.weights import Weights
@@ -16,7 +19,7 @@ from glassformer.store.files import read_json
 from glassformer.store.locate import Location
 
 if TYPE_CHECKING:
-    from glassformer.model.transformer import Transformer
+    from glassformer.api.costed_model import Described
 
 USUAL_SERVED_SEQ = 4096
 _SERVING_OPTIONS = ("users", "cache_bits", "efficiency")
@@ -27,9 +30,7 @@ _TRAINING_OPTIONS = (
 _STORED_TYPES = {"F32": "float32", "BF16": "bfloat16", "F16": "float16"}
 
 
-def refuse_the_others_options(
-    serve: bool, given: Mapping[str, Any], defaults: Mapping[str, Any]
-) -> None:
+def refuse_idle_options(serve: bool, given: Mapping[str, Any], defaults: Mapping[str, Any]) -> None:
     """An option of training would be ignored in serving, and the other way round."""
     for name in _TRAINING_OPTIONS if serve else _SERVING_OPTIONS:
         if given[name] != defaults[name]:
@@ -53,7 +54,6 @@ def efficiency_of(gpu: GPU | None, given: float | None) -> float:
 def deployment_of(
     model: ServedModel,
     gpu: GPU | None,
-    *,
     users: int,
     seq: int | None,
     source_seq: int | None,
@@ -69,7 +69,7 @@ def deployment_of(
         )
     on_cpu = gpu is not None and gpu.device == "cpu"
     weights = Weights(model, quantize, on_cpu)
-    if cache_bits is None:  # our engine's has 32
+    if cache_bits is None:  # our engine keeps its cache in fp32
         cache_bits = 32 if on_cpu and weights.width == 4 else 16
     if convert("cache_bits", cache_bits, Size) not in (8, 16, 32):
         raise UserError(f"--cache-bits is 16, 8 or 32, not {cache_bits}.")
@@ -84,10 +84,25 @@ def deployment_of(
     )
 
 
-def with_type(
-    model: ServedModel, held: "Transformer | None", location: Location | None
-) -> ServedModel:
+def served_model_of(costed: CostedModel, given: "Described") -> ServedModel:
+    """The serving formulas describe the stock blocks, so a changed model is refused."""
+    if not isinstance(given, Architecture):
+        return _with_stored_type(given.served_model(), costed)
+    if costed.held or costed.is_edited:
+        changed = costed.changed(given.config)
+        if changed.departures:
+            raise UserError(
+                f"--serve has no figures for a changed model: {changed}. "
+                "Without --serve, its weights and its cache are traced."
+            )
+        if changed.config != given.config:
+            given = Architecture.of(changed.config)
+    return _with_stored_type(served_model(given), costed)
+
+
+def _with_stored_type(model: ServedModel, costed: CostedModel) -> ServedModel:
     """Weights that are at hand say what their type is, whatever a config says."""
+    held, location = costed.held, costed.location
     if location and (settings := _modelopt_settings(location)):
         return model._replace(values={**model.values, "quantization_config": settings})
     if held:

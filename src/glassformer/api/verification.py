@@ -1,8 +1,9 @@
 """`cost --verify`: run as much of a job as this machine can, and set it beside the formulas."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 
@@ -19,24 +20,37 @@ from glassformer.verify.measure import count_parameters, measure, measure_infere
 
 _MOST_FLOPS = {"cpu": 5e12, "cuda": 2e15}  # of one step, so that a check takes about a minute
 _EMULATED = 100  # times slower
+# A job is cut down to each of these in turn, until it can be run.
+_LIMITS: tuple[dict[str, int], ...] = (
+    {},
+    {"n_layers": 2, "n_encoder_layers": 2, "accumulation": 2},
+    {"batch": 1, "seq": 512, "source_seq": 512},
+    {"vocab_size": 4096},
+    {"n_layers": 1, "n_encoder_layers": 1, "seq": 64, "source_seq": 64},
+)
 
 
-def compare(
-    architecture: Architecture, job: Job, device_name: str | None
-) -> tuple[Comparison, ...]:
+class Reduction(NamedTuple):
+    """A smaller job, for a machine that cannot run the one that was given."""
+
+    architecture: Architecture
+    job: Job
+    device: torch.device
+    cuts: Mapping[str, int]  # of the model's sizes and the workload's
+    changes: Mapping[str, int | str]  # those, and any of the devices
+
+
+def compare(architecture: Architecture, job: Job, device_name: str) -> tuple[Comparison, ...]:
     """The job as it is. If that cannot be run here: its shapes alone, and then a job that can."""
-    device = present(device_name or job.workload.device)
+    device = present(device_name)
     with torch.random.fork_rng(devices=[]):
         if device and job.gpus == 1 and can_run(predict(job), job, device):
             return (Comparison(job, _measure(architecture, job, device)),)
         shapes = Comparison(job, _measure_shapes(architecture, job), on_meta=True)
-        moved: dict[str, int | str] = {"gpus": 1} if job.gpus > 1 else {}
-        if device is None:
-            device, job, moved["device"] = torch.device("cpu"), job.but(device="cpu"), "cpu"
-        for cuts, smaller, lighter in ever_smaller(architecture, replace(job, gpus=1)):
-            if can_run(predict(lighter), lighter, device):
-                measured = _measure(smaller, lighter, device)
-                return shapes, Comparison(lighter, measured, reduced=moved | cuts)
+        for each in ever_smaller(architecture, job, device):
+            if can_run(predict(each.job), each.job, each.device):
+                measured = _measure(each.architecture, each.job, each.device)
+                return shapes, Comparison(each.job, measured, reduced=each.changes)
         return (shapes,)
 
 
@@ -61,24 +75,22 @@ def can_run(figures: Figures, job: Job, device: torch.device) -> bool:
 
 
 def ever_smaller(
-    architecture: Architecture, job: Job
-) -> Iterator[tuple[dict[str, int], Architecture, Job]]:
-    config, workload = job.config, job.workload
-    sizes = vars(config) | vars(workload)
-    made: dict[str, int] = {}
-    for cut in (
-        {},
-        {"n_layers": 2, "n_encoder_layers": 2, "accumulation": 2},
-        {"batch": 1, "seq": 512, "source_seq": 512},
-        {"vocab_size": 4096},
-        {"n_layers": 1, "n_encoder_layers": 1, "seq": 64, "source_seq": 64},
-    ):
-        made |= {key: size for key, size in cut.items() if (sizes[key] or 0) > size}
-        smaller = architecture.with_changes({key: made[key] for key in made if key in vars(config)})
-        lighter = job.but(**{key: made[key] for key in made if key in vars(workload)})
-        if lighter.workload.seq <= smaller.config.context:
-            cut_config = smaller.job(lighter.workload, job.stack).config
-            yield dict(made), smaller, replace(lighter, config=cut_config)
+    architecture: Architecture, job: Job, device: torch.device | None
+) -> Iterator[Reduction]:
+    """Each is on one device, which is the CPU if the job's own is absent."""
+    moved: dict[str, int | str] = {"gpus": 1} if job.gpus > 1 else {}
+    if device is None:
+        device, job, moved["device"] = torch.device("cpu"), job.but(device="cpu"), "cpu"
+    of_model, of_step = vars(job.config), vars(job.workload)
+    cuts: dict[str, int] = {}
+    for limits in _LIMITS:
+        cuts = cuts | {k: n for k, n in limits.items() if ((of_model | of_step)[k] or 0) > n}
+        smaller = architecture.with_changes({key: cuts[key] for key in cuts if key in of_model})
+        workload = job.but(**{key: cuts[key] for key in cuts if key in of_step}).workload
+        if workload.seq <= smaller.config.context:
+            config = smaller.job(workload, job.stack).config
+            lighter = replace(job, config=config, workload=workload, gpus=1)
+            yield Reduction(smaller, lighter, device, cuts, moved | cuts)
 
 
 def _harness(architecture: Architecture, job: Job, device: torch.device) -> Harness:

@@ -4,7 +4,8 @@ It works on units: each block, and the root, which is everything outside the blo
 """
 
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import pairwise
+from functools import cache, partial
+from itertools import chain, pairwise
 
 from glassformer.costing.states import Events, States
 from glassformer.costing.walk.allocations import Allocation, Spec, Stage
@@ -40,51 +41,57 @@ class Exchange:
 
     def __init__(self, states: States, places: Sequence[Place], adding: bool) -> None:
         units = {layer: Unit(states, layer) for layer in states.parts}
-        self._root, self._adding = units[None], adding
+        self._root = units[None]
         self._blocks = {place.name: units[place.layer] for place in places if place.layer}
         self._earlier = {later: self._blocks[name] for name, later in pairwise(self._blocks)}
         self._last = list(self._blocks.values())[-1]
-        self._stages: dict[tuple[object, ...], Stage] = {}
+        # Blocks that are alike share their stages.
+        self._gather, self._release = cache(_gather), cache(_release)
+        self._unpack, self._reduce = cache(_unpack), cache(partial(_reduce, adding=adding))
 
     def forward(self, stages: Iterable[tuple[str, Stage]]) -> Iterator[tuple[str, Stage]]:
-        """A unit's buffer stays until the next one's is unpacked."""
         root = self._root
         yield "", _stage(root.fetch, root.gathered)
         for name, stage in stages:
             if unit := self._blocks.get(name):
-                before = self._earlier.get(name, root)
-                key = "gather", unit, before
-                yield name, self._once(key, unit.fetch, unit.gathered, _freed(before.gathered))
+                yield name, self._gather(unit, self._earlier.get(name, root))
             yield name, stage
             if unit:
-                yield name, self._once(("release", unit), _freed(unit.gathered))
+                yield name, self._release(unit)
         yield "", _stage(_freed(root.gathered), _freed(self._last.gathered))
 
     def backward(self, stages: Iterable[tuple[str, Stage]]) -> Iterator[tuple[str, Stage]]:
-        """The next unit is fetched ahead. Gradients that were sent stay until the next are."""
         root, sent = self._root, None
         yield "", _stage(root.fetch, root.gathered, _freed(root.gathered), self._last.fetch)
         for name, stage in stages:
             if unit := self._blocks.get(name):
-                ahead = self._earlier.get(name)
-                unpack, fetch = unit.gathered + _freed(unit.gathered), ahead.fetch if ahead else []
-                yield name, self._once(("unpack", unit, ahead), unpack, fetch)
+                yield name, self._unpack(unit, self._earlier.get(name))
             yield name, stage
             if unit:
-                yield name, self._once(("reduce", unit, sent), self._reduce(unit, sent))
+                yield name, self._reduce(unit, sent)
                 sent = unit
-        yield "", _stage(self._reduce(root, sent), _freed(root.sent))
+        yield "", _stage(self._reduce(root, sent).events, _freed(root.sent))
 
-    def _reduce(self, unit: Unit, before: Unit | None) -> Events:
-        events = _freed(unit.gathered) + _freed(before.sent if before else [])
-        events += unit.sent + _freed(unit.gradients) + unit.summed
-        return events + _freed(unit.summed) if self._adding else events
 
-    def _once(self, key: tuple[object, ...], *events: Events) -> Stage:
-        """Blocks that are alike share a stage."""
-        if key not in self._stages:
-            self._stages[key] = _stage(*events)
-        return self._stages[key]
+def _gather(unit: Unit, before: Unit) -> Stage:
+    """In the forward pass, a unit's buffer stays until the next one's is unpacked."""
+    return _stage(unit.fetch, unit.gathered, _freed(before.gathered))
+
+
+def _release(unit: Unit) -> Stage:
+    return _stage(_freed(unit.gathered))
+
+
+def _unpack(unit: Unit, ahead: Unit | None) -> Stage:
+    """In the backward pass, the next unit is fetched ahead."""
+    return _stage(unit.gathered, _freed(unit.gathered), ahead.fetch if ahead else [])
+
+
+def _reduce(unit: Unit, before: Unit | None, adding: bool) -> Stage:
+    """The gradients that were sent last stay until these are."""
+    events = _freed(unit.gathered) + _freed(before.sent if before else [])
+    events += unit.sent + _freed(unit.gradients) + unit.summed
+    return _stage(events, _freed(unit.summed) if adding else [])
 
 
 def _freed(events: Events) -> Events:
@@ -93,7 +100,6 @@ def _freed(events: Events) -> Events:
 
 def _stage(*parts: Events) -> Stage:
     stage = Stage()
-    for events in parts:
-        for allocation, count in events:
-            stage.note(allocation, count, "fsdp")
+    for allocation, count in chain(*parts):
+        stage.note(allocation, count, "fsdp")
     return stage

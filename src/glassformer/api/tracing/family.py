@@ -39,7 +39,7 @@ from glassformer.verify.trace import one_pass, undisturbed
 
 
 class TracedFamily:
-    """It stands where an `Architecture` would. Its `config` is an outline: a few sizes are true.
+    """It takes the place of an `Architecture`. Of its `config`, only the main sizes are true.
 
     `refusal` is why the formulas' reader would not take a family that it knows. If transformers
     fails too, that is the better message.
@@ -60,7 +60,7 @@ class TracedFamily:
         self._weights = tuple(self._parts.weights())
         self._layers = [self._parts.layer_of(weight.name) for weight in self._weights]
         self._states: dict[Job, TracedStates] = {}
-        self._traces: dict[Workload, TheirTrace] = {}
+        self._traces: dict[Workload, TheirTrace] = {}  # each serves passes of any size
         self._passes: dict[tuple[Workload, bool], TracedPass] = {}
         self.config = self._outline()
         self._is_explicit = (  # whatever it is asked for
@@ -112,7 +112,7 @@ class TracedFamily:
 
     def trace(self, job: Job, reads_prompt: bool = True) -> Traced:
         """Jobs that differ in their optimizer or their devices alone share one pass."""
-        one_pass(workload := self._as_run(job.workload))
+        one_pass(workload := self._as_run(job.workload))  # which refuses one that is too large
         workload = replace(workload, optimizer="sgd", accumulation=min(2, workload.accumulation))
         key, counted = (workload, job.has_bf16), {"parameters": sum(self._parts.sizes.values())}
         if key in self._passes and not reads_prompt:
@@ -127,7 +127,7 @@ class TracedFamily:
             return Traced(counted, obstacle=str(error).rstrip("."))
         except Exception as error:  # their code may fail in any way
             return Traced(counted, obstacle=self._obstacle(error))
-        if not reads_prompt:
+        if not reads_prompt:  # which would have left the model unfit for training
             self._traces[kind] = trace
         figures, levels = whole_step(job, self._passes[key])
         by_component = TheirParts(trace.model).flops_by_component(flops) if flops else {}

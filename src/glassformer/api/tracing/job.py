@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from functools import cache
 from typing import Any, NamedTuple, Protocol
 
@@ -83,18 +82,15 @@ def _compare(subject: Subject, job: Job, traced: Traced, device_name: str) -> It
         yield _beside_real_step(subject, job, traced, device)
         return
     yield Comparison(job, {}, traced=traced.figures)
-    moved: dict[str, int | str] = {"gpus": 1} if job.gpus > 1 else {}
-    if device is None:
-        device, job, moved["device"] = torch.device("cpu"), job.but(device="cpu"), "cpu"
-    for cuts, _, lighter in ever_smaller(Architecture.of(job.config), replace(job, gpus=1)):
+    for each in ever_smaller(Architecture.of(job.config), job, device):
         # An edit or a family may well fail with fewer layers, and then there is none to run.
         with suppress(UserError):
-            if (smaller := subject.cut_down(cuts, lighter, device)) is None:
+            if (smaller := subject.cut_down(each.cuts, each.job, each.device)) is None:
                 continue
-            again = smaller.trace(lighter)
-            if again.levels and can_run(again.figures, lighter, device):
-                comparison = _beside_real_step(smaller, lighter, again, device)
-                yield comparison._replace(reduced=moved | cuts)
+            again = smaller.trace(each.job)
+            if again.levels and can_run(again.figures, each.job, each.device):
+                comparison = _beside_real_step(smaller, each.job, again, each.device)
+                yield comparison._replace(reduced=each.changes)
                 return
 
 

@@ -31,24 +31,7 @@ def with_changes(values: Mapping[str, Any], changes: Mapping[str, Any]) -> Mappi
     is_nested = isinstance(values.get("text_config"), dict)
     text, wanted = dict(values["text_config"] if is_nested else values), {}
     for given, value in changes.items():
-        key = field_name(given)
-        if key == "n_layers" and config.is_encoder_decoder:
-            key = (
-                "num_decoder_layers" if hasattr(config, "num_decoder_layers") else "decoder_layers"
-            )
-        key = (
-            given
-            if hasattr(config, given)
-            else key
-            if hasattr(config, key)
-            else _THEIRS.get(key, key)
-        )
-        key = config.attribute_map.get(key, key)
-        if key.startswith("_") or callable(getattr(config, key, print)):
-            raise UserError(
-                f"A {config.model_type} config has no setting {given!r:.80}. "
-                "Use a key of its config.json, or a size such as n_layers or d_model."
-            )
+        key = _their_key(config, given)
         if key == config.attribute_map.get("num_hidden_layers", "num_hidden_layers"):
             text = _deepened(text, config.num_hidden_layers, value := convert(given, value, Depth))
         text = {k: v for k, v in text.items() if config.attribute_map.get(k) != key}
@@ -64,13 +47,31 @@ def with_changes(values: Mapping[str, Any], changes: Mapping[str, Any]) -> Mappi
     return changed
 
 
+def _their_key(config: Any, given: str) -> str:
+    key = field_name(given)
+    if hasattr(config, given):
+        key = given
+    elif key == "n_layers" and config.is_encoder_decoder:
+        key = "num_decoder_layers" if hasattr(config, "num_decoder_layers") else "decoder_layers"
+    elif not hasattr(config, key):
+        key = _THEIRS.get(key, key)
+    key = config.attribute_map.get(key, key)
+    if key.startswith("_") or not hasattr(config, key) or callable(getattr(config, key)):
+        raise UserError(
+            f"A {config.model_type} config has no setting {given!r:.80}. "
+            "Use a key of its config.json, or a size such as n_layers or d_model."
+        )
+    return key
+
+
 def _deepened(values: Mapping[str, Any], old: int, new: int) -> dict[str, Any]:
     """A setting that has an entry for each layer is cut, or repeated."""
 
     def resized(key: str, value: Any) -> Any:
         if isinstance(value, str) and key.endswith("pattern") and len(value) == old:
             return "".join(islice(cycle(value), new))
-        if isinstance(value, list) and len(value) == old and not key.endswith(("_id", "ures")):
+        is_other_list = key == "architectures" or key.endswith("_id")
+        if isinstance(value, list) and len(value) == old and not is_other_list:
             return list(islice(cycle(value), new))
         return value
 

@@ -1,4 +1,4 @@
-"""What each part of transformers' model is for. Its families share only habits of naming."""
+"""What each part of transformers' model is for, as far as its name and its type say."""
 
 import re
 from collections import Counter
@@ -12,7 +12,7 @@ from glassformer.costing.serving.record import Role, Weight
 from glassformer.verify.measure import parameter_sizes
 from glassformer.verify.repeats import LikeLayers
 
-# The first to match the types and names on the way to a module.
+# A module's component is the first whose pattern matches its path, spelled as ".name:Type".
 _COMPONENTS = {
     "adapters": r"\.lora_",
     "norm": r"norm\w*$",
@@ -36,7 +36,7 @@ class TheirParts:
         if self._modules[module] is self._model.get_output_embeddings():
             return "head"
         layer, names = self.layer_of(module), module.split(".")
-        # The model's own type and a layer's name the family, and say nothing of this part.
+        # The types of the model and of its layers name only the family, so they are left out.
         paths = (".".join(names[: n + 1]) for n in range(len(names)))
         way = [x for x in paths if x and (x.startswith(f"{layer}.") if layer else x == module)]
         words = "".join(f".{x.rpartition('.')[2]}:{self._type_of(x)}" for x in way)
