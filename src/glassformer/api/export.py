@@ -114,9 +114,8 @@ def export(
         raise _is_changed(str(changed))
     if to == "gguf":
         return _export_gguf(opened, out, chosen)
-    return {"hf": _export_hf, "peft": _export_peft, "python": _export_python}[to](
-        opened, out, dtype
-    )
+    write = {"hf": _export_hf, "peft": _export_peft, "python": _export_python}[to]
+    return write(opened, out, dtype)
 
 
 def _export_gguf(opened: _Opened, out: Path, precision: GgufType | None) -> Exported:

@@ -117,7 +117,7 @@ class ModelConfig:
     offset_gains: bool = False  # a norm multiplies by 1 + γ, so its γ starts at zero
     rope_interleaved: bool = False  # RoPE pairs neighbouring channels, not a head's two halves
     window_rope: WindowRope | None = None
-    unrotated_layers: tuple[Count, ...] = ()  # RoPE passes these by
+    unrotated_layers: tuple[Count, ...] = ()  # these go without RoPE
     attention_gate: bool = False  # a learned sigmoid gate on what the heads have gathered
     linear_attention: LinearAttention | None = None  # in the decoder
     encoder_only: bool = False  # one stack, whose positions all see one another

@@ -148,9 +148,9 @@ class _Comparison:
         for name in theirs | ours:
             is_adapter = isinstance(module, LoRALinear) and name not in theirs
             is_quantized = isinstance(module, NF4Linear) and name != "bias"
-            if not (is_adapter or is_quantized) and not self._match(
-                ours.get(name), theirs.get(name), block
-            ):
+            if is_adapter or is_quantized:
+                continue
+            if not self._match(ours.get(name), theirs.get(name), block):
                 yield Departure(path, "tensor", name)
 
     def _match(self, tensor: Tensor | None, twin: Tensor | None, block: str) -> bool:

@@ -33,8 +33,8 @@ def _read_ties(source: Source, ours: Values) -> Values:
     return {"tie_embeddings": tied, "source_vocab_size": source_size, "unused_embedding": not tied}
 
 
-# With Marian.
-SHARED_SETTINGS: tuple[Setting | Custom, ...] = (
+# Marian has these too.
+SHARED_SETTINGS: tuple[Setting, ...] = (
     Same("d_model hidden_size", "d_model", 1024),
     Same("encoder_layers num_hidden_layers", "n_encoder_layers", 12, Depth),
     Same("decoder_layers", "n_layers", 12),
@@ -65,7 +65,7 @@ def _attention(theirs: str, ours: str) -> tuple[Rule, ...]:
     return (*within(theirs, ours, *projections), norm)
 
 
-# With OPT.
+# OPT's decoder has these names too.
 STACK = (
     Rule("embed_tokens", "embedding.tokens"),
     Rule("embed_positions", "embedding.positions"),

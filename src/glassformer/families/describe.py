@@ -9,7 +9,7 @@ from glassformer.config.model import Depth, ModelConfig
 from glassformer.config.workload import Workload
 from glassformer.errors import UserError
 from glassformer.families.family import Family, Misfits, Reading
-from glassformer.families.registry import RUNNABLE, find_family, read_family
+from glassformer.families.registry import MULTIMODAL, RUNNABLE, find_family, read_family
 from glassformer.families.settings import Same, Values
 
 # Keys whose part of a model, or of a step, the figures leave out. The report says so.
@@ -28,10 +28,7 @@ _LEFT_OUT = {
 
 
 def is_known(model_type: object) -> bool:
-    try:
-        return bool(find_family(model_type))
-    except UserError:
-        return False
+    return field_name(str(model_type)) in RUNNABLE + MULTIMODAL
 
 
 def read_for_cost(values: Mapping[str, Any]) -> Reading:
@@ -66,7 +63,7 @@ def text_model(values: Mapping[str, Any]) -> Values:
 def changed(values: Mapping[str, Any], changes: Mapping[str, Any]) -> tuple[Values, Values]:
     """The config with those changes that it has a key for, by its name or ours, and the rest."""
     outer, values, rest = dict(values), text_model(values), {}
-    settings = find_family(values.get("model_type")).settings if changes else ()
+    settings = find_family(values.get("model_type")).settings
     links = [link for link in settings if isinstance(link, Same)]
     for key, value in changes.items():
         name = field_name(key)

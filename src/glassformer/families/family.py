@@ -9,23 +9,23 @@ from glassformer.config.fields import MAX_SIZE
 from glassformer.config.model import DEFAULTS, ModelConfig
 from glassformer.errors import UserError
 from glassformer.families.behaviour import behaviour
-from glassformer.families.settings import Custom, Setting, Values, Written
+from glassformer.families.settings import Setting, Values
 from glassformer.families.source import Source
 from glassformer.families.weights import Rule
 
 Misfits = dict[str, tuple[Any, Any]]  # field -> (its value, what it would become)
 
-_ABOUT_THEIR_CODE = ("activation_name", "unused_embedding")  # what settings read beside our fields
+_ABOUT_THEIR_CODE = ("activation_name", "unused_embedding")  # read beside our fields, for `cost`
 
 
 @dataclass(frozen=True)
 class Family:
     model_type: str
     architecture: str  # the class that transformers makes of it
-    settings: tuple[Setting | Custom | Written, ...]
+    settings: tuple[Setting, ...]
     weights: tuple[Rule, ...]
     fixed: Mapping[str, Any] = field(default_factory=dict)  # our fields that its code settles
-    fused: tuple[Rule, ...] = ()  # these overrule them, in reading a checkpoint that has such names
+    fused: tuple[Rule, ...] = ()  # used in place of `weights` if a checkpoint has such names
     base_prefix: str = "model."  # which a checkpoint of the model without its head leaves out
     respelled: Mapping[str, str] = field(default_factory=dict)  # a pattern -> as the rules spell it
     copies: Mapping[str, str] = field(default_factory=dict)  # a tensor -> a second name that it has

@@ -14,7 +14,6 @@ from glassformer.families.settings import (
     Same,
     Setting,
     Values,
-    Written,
 )
 from glassformer.families.source import Source
 from glassformer.families.weights import Rule
@@ -31,7 +30,7 @@ def _write_scale(config: ModelConfig) -> Values:
     return {"query_pre_attn_scalar": max(round(scale**-2), 1) if scale else config.d_head}
 
 
-def gemma_settings(vocab_size: int, context: int) -> tuple[Setting | Custom | Written, ...]:
+def gemma_settings(vocab_size: int, context: int) -> tuple[Setting, ...]:
     return (
         *llama.llama_keys(
             vocab_size=vocab_size,

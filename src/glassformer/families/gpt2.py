@@ -2,7 +2,7 @@
 
 from glassformer.config.fields import Size
 from glassformer.families.family import Family
-from glassformer.families.settings import Activation, Choice, Custom, Ignored, Only, Rounding, Same
+from glassformer.families.settings import Activation, Choice, Custom, Ignored, Only, Same
 from glassformer.families.weights import Rule, within
 
 FAMILY = Family(
@@ -29,7 +29,7 @@ FAMILY = Family(
         Same("scale_attn_by_inverse_layer_idx", "scale_by_layer", False),
         Only("add_cross_attention", False),
         Ignored("n_ctx n_special predict_special_tokens"),
-        Rounding("reorder_and_upcast_attn"),
+        Ignored("reorder_and_upcast_attn"),  # it changes only how transformers rounds
     ),
     weights=(
         Rule("transformer.wte", "decoder.embedding.tokens"),

@@ -54,7 +54,9 @@ def llama_settings(**defaults: Any) -> tuple[Setting, ...]:
 
 def _read_bias(source: Source, ours: Values) -> Values:
     attention, ffn = (source.get(key, bool, False) for key in ("attention_bias", "mlp_bias"))
-    return {"bias": [["none", "ffn"], ["attention", "all"]][attention][ffn]}
+    if attention:
+        return {"bias": "all" if ffn else "attention"}
+    return {"bias": "ffn" if ffn else "none"}
 
 
 def _write_bias(config: ModelConfig) -> Values:
@@ -82,11 +84,7 @@ def weights_with(*rules: Rule) -> tuple[Rule, ...]:
 FAMILY = Family(
     "llama",
     "LlamaForCausalLM",
-    settings=(
-        *llama_settings(),
-        BIASES,
-        WHOLE_HEADS,
-    ),
+    settings=(*llama_settings(), BIASES, WHOLE_HEADS),
     weights=(
         Rule("model.embed_tokens", "decoder.embedding.tokens"),
         *in_layers(

@@ -12,7 +12,7 @@ FAMILY = replace(
     architecture="Olmo3ForCausalLM",
     settings=(
         *olmo2.SHARED_SETTINGS,
-        RopeByLayer(500_000.0, 500_000.0),  # in transformers 5, rope_theta passes the windows by
+        RopeByLayer(500_000.0, 500_000.0),  # transformers 5 ignores rope_theta in the windows
         alternating_windows(4096, period=4),
     ),
 )

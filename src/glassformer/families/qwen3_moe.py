@@ -12,6 +12,10 @@ from glassformer.families.settings import Custom, Ignored, Same, Values
 from glassformer.families.source import Source
 
 
+def _write_window(config: ModelConfig) -> Values:
+    return {"use_sliding_window": bool(config.window), "sliding_window": config.window}
+
+
 def _read_dense_layers(source: Source, ours: Values) -> Values:
     step = source.get("decoder_sparse_step", Size, 1)
     dense = set(source.get("mlp_only_layers", tuple[int, ...], ()))
@@ -35,13 +39,7 @@ FAMILY = replace(
         llama.GATE,
         llama.OPTIONAL_BIAS,
         Rope(),
-        Custom(
-            lambda source, ours: {"window": switched_window(source)},
-            lambda config: {
-                "use_sliding_window": bool(config.window),
-                "sliding_window": config.window,
-            },
-        ),
+        Custom(lambda source, ours: {"window": switched_window(source)}, _write_window),
         *expert_keys(count=128, active=8, count_keys="num_experts num_local_experts"),
         Same("moe_intermediate_size", "experts.d_ff", 768),
         Same("norm_topk_prob", "experts.normalize", False),

@@ -12,10 +12,10 @@ Values = dict[str, Any]
 
 
 class Setting(Protocol):
-    def read(self, source: Source, ours: Values) -> Values:
+    def read(self, source: Source, ours: Values, /) -> Values:
         """Our fields, given their config and the fields that earlier settings have read."""
 
-    def write(self, config: ModelConfig) -> Values:
+    def write(self, config: ModelConfig, /) -> Values:
         """Their keys, as near to `config` as they can come."""
 
 
@@ -79,7 +79,7 @@ class Choice:
 
 @dataclass(frozen=True)
 class Only:
-    """A key with one value that the blocks can run. Any other value costs the same, or not."""
+    """A key with one value that the blocks can run. With `same_cost`, others can be costed."""
 
     theirs: str
     value: Any
@@ -110,10 +110,6 @@ class Ignored:
 
     def write(self, config: ModelConfig) -> Values:
         return {}
-
-
-class Rounding(Ignored):
-    """Keys that choose the precision of transformers' arithmetic, and leave the model as it is."""
 
 
 @dataclass(frozen=True)

@@ -62,7 +62,7 @@ def adapter_record(location: Location) -> AdapterRecord:
     """What an adapter has to say of its base, if it lies in this location or is added to it."""
     if location.own_adapter is not None:
         return build(AdapterRecord, location.own_adapter)
-    family = location.reading().family.model_type if location.is_hugging_face else None
+    family = location.family.model_type if location.family else None
     if hub := location.repository:
         return AdapterRecord(base=hub.name, revision=hub.revision, family=family)
     return AdapterRecord(base=str(location.folder), family=family)
@@ -83,7 +83,7 @@ class _Made(NamedTuple):
 
 def open_as_stored(location: Location, config: ModelConfig) -> Transformer:
     """With nothing merged or converted. Its base is a view of the files, and takes no memory."""
-    family = location.reading().family if location.is_hugging_face else None
+    family = location.family
     files: dict[str, Any] = open_weights(location)
     names = filter(is_adapter_part, list(files) if location.own_adapter is not None else ())
     parts = {name: files.pop(name).take(name).clone() for name in names}

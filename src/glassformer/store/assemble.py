@@ -38,7 +38,7 @@ def assemble(
     blanks, aliases = named_tensors(model), names_of_each(model)
     always_copy = sum(map(torch.numel, blanks.values())) < _MAP_FROM_PARAMETERS
     plan = match_tensors(config, aliases, family, files)
-    # The largest go first, so that each one's moment in both forms comes before memory is full.
+    # A tensor exists twice while it is converted, so the largest go first, while there is room.
     for place in sorted(plan, key=lambda place: -blanks[place.ours[0]].numel()):
         stored = _read(plan[place], files, their_shape(blanks, place))
         for name, view in split(stored, place, blanks).items():

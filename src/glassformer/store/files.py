@@ -1,4 +1,4 @@
-"""Read a small file from a stranger, and write one so that it is either whole or not there."""
+"""Read a small file that is not trusted, and write one so that it is whole or not there."""
 
 import json
 import os
@@ -98,7 +98,10 @@ def write_files(folder: Path, files: Mapping[str, bytes | Callable[[Path], objec
     with ExitStack() as renames:
         for name, content in reversed(list(files.items())):
             partial = renames.enter_context(replacing(folder / name))
-            partial.write_bytes(content) if isinstance(content, bytes) else content(partial)
+            if isinstance(content, bytes):
+                partial.write_bytes(content)
+            else:
+                content(partial)
 
 
 def is_unused(folder: Path) -> bool:

@@ -35,7 +35,8 @@ _BY_FAMILY = {
     "mixtral": _Architecture("llama", "experts", "linear yarn llama3"),
     "qwen3_moe": _Architecture("qwen3moe", "experts"),
 }
-# Within a window, a model that lacks it computes the same. One this long is a context worth having.
+# Up to the window's length, a model computes the same without its window. So a file may take that
+# length for its context, if it is at least this.
 _USEFUL_CONTEXT = 1024
 
 
@@ -73,18 +74,15 @@ def _limits(config: ModelConfig, architecture: _Architecture) -> Iterator[tuple[
     if name == "smollm3":
         is_usual = set(config.unrotated_layers) == set(range(3, config.n_layers, 4))
         yield "unrotated_layers", is_usual, "whose every fourth layer has no RoPE"
-    if experts := config.experts if any(map(config.has_experts, range(config.n_layers))) else None:
+    if (experts := config.experts) and any(map(config.has_experts, range(config.n_layers))):
         yield "experts.dense_layers", not experts.dense_layers, "with experts in every layer"
         yield "experts.normalize", experts.normalize, "whose chosen experts' scores sum to 1"
     if name != "gemma3":
         shortest = min(config.context, _USEFUL_CONTEXT)
         yield "window", _reach(config) >= shortest, "without a short sliding window"
     elif _windowed(config):
-        yield (
-            "window_layers",
-            bool(_period(config)),
-            "that have a layer with no window at regular steps",
-        )
+        is_regular = _period(config) is not None
+        yield "window_layers", is_regular, "that have a layer with no window at regular steps"
         field = "window_rope.scaling" if config.window_rope else "rope_scaling"
         yield field, not config.value_of(field), "with no scaled RoPE in the windows"
 

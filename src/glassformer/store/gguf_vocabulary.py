@@ -92,7 +92,7 @@ def _steps(step: dict[str, Any]) -> tuple[str, ...]:
         case {"type": "Sequence", "pretokenizers": inner}:
             return tuple(name for part in inner for name in _steps(part))
         case {"type": "ByteLevel", "add_prefix_space": False, "use_regex": use_regex}:
-            return ("gpt-2",) * use_regex
+            return ("gpt-2",) if use_regex else ()
         case {"type": "Digits", "individual_digits": True}:
             return ("digits",)
         case {"pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}:
@@ -117,10 +117,8 @@ def _add_sentence_piece_rules(
 def _add_roles(writer: gguf.GGUFWriter, tokenizer: Tokenizer) -> None:
     writer.add_bos_token_id(tokenizer.start_id)
     writer.add_eos_token_id(tokenizer.end_id)
-    other_ends = reversed(tokenizer.end_ids[1:])
-    for add, index in zip(
-        (writer.add_eot_token_id, writer.add_eom_token_id), other_ends, strict=False
-    ):
+    adders = writer.add_eot_token_id, writer.add_eom_token_id
+    for add, index in zip(adders, reversed(tokenizer.end_ids[1:]), strict=False):
         add(index)
     framed = tokenizer.encode_all(["a"], framed=True)[0]
     writer.add_add_bos_token(framed[0] == tokenizer.start_id)

@@ -145,12 +145,9 @@ class Repository:
             if _is_not_found(cause):
                 self._absent.add(filename)
                 return None
-            if (
-                isinstance(error, OSError)
-                and error.errno
-                and not isinstance(error, ConnectionError)
-            ):
-                raise  # the disk's fault, and not the network's
+            is_disks_fault = isinstance(error, OSError) and error.errno
+            if is_disks_fault and not isinstance(error, ConnectionError):
+                raise
             raise self._unavailable(filename, cause or error) from None
         if self._commit not in (None, path.parent.name):  # a mirror may serve its newest instead
             raise self._unavailable(filename, _WithdrawnError())

@@ -27,10 +27,10 @@ def read_companions(location: Location, config: ModelConfig) -> tuple[Tokenizer,
     if template and "added_tokens_decoder" not in settings:  # as in older folders
         settings |= _optional_json(location, "special_tokens_map.json")
 
+    configs = {**text_model(location.values), **location.values, **decoding}
+
     def stated(role: str) -> list[int]:
-        value = {**text_model(location.values), **location.values, **decoding}.get(
-            f"{role}_token_id"
-        )
+        value = configs.get(f"{role}_token_id")
         ids = value if isinstance(value, list) else [value]
         return [index for index in ids if type(index) is int and 0 <= index < config.vocab_size]
 
@@ -87,9 +87,7 @@ def _named_tokens(settings: Mapping[str, Any], tokenizer: Tokenizer) -> dict[str
         stated |= extra
     if settings.get("tokenizer_class") not in _PLAIN_CLASSES:  # the others have these by default
         name = tokenizer.backend.id_to_token
-        stated = {
-            "bos_token": name(tokenizer.start_id),
-            "eos_token": name(tokenizer.end_id),
-        } | stated
+        usual = {"bos_token": name(tokenizer.start_id), "eos_token": name(tokenizer.end_id)}
+        stated = usual | stated
     texts = {key: text_of(value) for key, value in stated.items()}
     return {key: text for key, text in texts.items() if isinstance(text, str)}

@@ -11,7 +11,7 @@ from glassformer.config.fields import convert
 from glassformer.config.model import ModelConfig
 from glassformer.config.presets import PRESETS
 from glassformer.errors import UserError, unknown_name
-from glassformer.families.family import Reading
+from glassformer.families.family import Family, Reading
 from glassformer.families.registry import read_family
 from glassformer.phrases import Joined, Phrase
 from glassformer.store.files import (
@@ -37,7 +37,7 @@ _HUB_NAME = re.compile(r"(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}(?<!\.json)(?<!\.gguf)"
 
 @dataclass(frozen=True)
 class Location:
-    """A MODEL whose config has been read. With neither folder nor repository, that is all of it."""
+    """A MODEL whose config has been read. With neither folder nor repository, it has no files."""
 
     name: str
     values: Mapping[str, Any]  # its config.json, or a preset's fields
@@ -81,11 +81,9 @@ class Location:
     @property
     def changes_in_words(self) -> str:
         first, *more = self.departures
-        return (
-            Phrase("{first:.200} (and {n:,} more)", first=first, n=len(more))
-            if more
-            else f"{first:.200}"
-        )
+        if not more:
+            return f"{first:.200}"
+        return Phrase("{first:.200} (and {n:,} more)", first=first, n=len(more))
 
     def needs_edit(self) -> UserError:
         return UserError(
@@ -97,11 +95,8 @@ class Location:
 
     def file(self, name: str) -> Path | None:
         """One of the model's files, downloaded if need be, or None if it has no such file."""
-        if (
-            self.adapter
-            and self.is_hugging_face
-            and not name.startswith(("model", "pytorch_model"))
-        ):
+        is_of_weights = name.startswith(("model", "pytorch_model"))
+        if self.adapter and self.is_hugging_face and not is_of_weights:
             own = self.adapter.file(name)
             if own or (name in _TOKENIZER_SETTINGS and self.adapter.file(_TOKENIZER_SETTINGS[0])):
                 return own
@@ -125,6 +120,11 @@ class Location:
                 )
             )
         return reading
+
+    @property
+    def family(self) -> Family | None:
+        """None for a model of our own."""
+        return self.reading().family if self.is_hugging_face else None
 
     def config(self) -> ModelConfig:
         """The config. One from Hugging Face is refused unless the blocks can run it."""
@@ -161,7 +161,8 @@ def locate(model: str | Path) -> Location:
             "There is no file or folder {name!r:.200}, and no preset of that name.", name=name
         )
     try:
-        return _on_hub(name)
+        location = _on_hub(name)
+        return _on_its_base(location) if _is_adapter(location) else location
     except UserError as error:
         if "/" in name:
             raise
@@ -170,20 +171,15 @@ def locate(model: str | Path) -> Location:
         raise UserError(Joined(" ", [str(unknown), str(error)])) from error
 
 
-def _on_hub(name: str) -> Location:
-    location = _repository(name)
-    return location if _is_whole(location) else _on_its_base(location)
-
-
-def _repository(name: str, revision: str | None = None) -> Location:
+def _on_hub(name: str, revision: str | None = None) -> Location:
     from glassformer.store.hub import Repository
 
     repository = Repository(name, revision)
     return Location(name, with_true_ties(read_json(repository.config)), repository=repository)
 
 
-def _is_whole(location: Location) -> bool:
-    return not location.repository or location.repository.config.name != ADAPTER_CONFIG
+def _is_adapter(location: Location) -> bool:
+    return location.repository is not None and location.repository.config.name == ADAPTER_CONFIG
 
 
 def _on_its_base(adapter: Location) -> Location:
@@ -195,7 +191,7 @@ def _on_its_base(adapter: Location) -> Location:
             base = _in_folder(name, folder)
         elif os.path.exists(name) or not _HUB_NAME.fullmatch(name):  # noqa: PTH110
             raise UserError("There is no folder of that name with a config.json.")
-        elif not _is_whole(base := _repository(name, config.revision)):
+        elif _is_adapter(base := _on_hub(name, config.revision)):
             raise UserError("It is an adapter itself.")
     except UserError as error:
         raise UserError(

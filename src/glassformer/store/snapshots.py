@@ -14,7 +14,6 @@ from torch import Tensor
 from glassformer.edits.apply import Edit, as_edit
 from glassformer.edits.digest import digest_of
 from glassformer.errors import UserError
-from glassformer.phrases import Phrase
 from glassformer.store.adapted import adapter_record
 from glassformer.store.bundle import Bundle
 from glassformer.store.edited import read_edit_record
@@ -28,7 +27,7 @@ _NAME = "step-{}.safetensors"
 
 @dataclass(frozen=True)
 class Snapshot:
-    step: int  # how many were taken before it
+    step: int  # how many steps had been taken
     path: Path
 
     @classmethod
@@ -40,7 +39,8 @@ class Snapshot:
         folder = self.path.parents[1]
         location, edit = locate_trained(folder), None if edit is None else as_edit(edit)
         # The run's own edit came before these weights. Any other comes after them.
-        is_own = edit and (location.departures or digest_of(edit) == _digest(location))
+        own_digest = read_edit_record(location).digest
+        is_own = edit and (location.departures or digest_of(edit) == own_digest)
         bundle = load(folder, "cpu", edit=edit if is_own else None)
         self._fill(named_tensors(bundle.model), location)
         return bundle if is_own else load(bundle, edit=edit)
@@ -58,10 +58,8 @@ class Snapshot:
                     tensors[name].copy_(file.take(key).view(tensors[name].shape))
             except (KeyError, RuntimeError):
                 raise UserError(
-                    Phrase(
-                        "{path} is a snapshot of another model than its folder's. Remove it.",
-                        path=self.path,
-                    )
+                    "{path} is a snapshot of another model than its folder's. Remove it.",
+                    path=self.path,
                 ) from None
 
 
@@ -86,10 +84,6 @@ def snapshots(folder: str | Path | Run) -> list[Snapshot]:
 def snapshots_in(folder: str | Path) -> list[Snapshot]:
     files = (Path(folder).expanduser() / "snapshots").glob(_NAME.format("[0-9]" * 10))
     return [Snapshot(int(path.stem.removeprefix("step-")), path) for path in sorted(files)]
-
-
-def _digest(location: Location) -> str | None:
-    return read_edit_record(location).digest
 
 
 def _learned(location: Location, name_of_a: str, rank: int) -> Tensor:

@@ -7,7 +7,7 @@ from glassformer.store.files import MAX_JSON_BYTES, WEIGHT_FILES, read_bytes
 
 
 def with_true_ties(values: dict[str, Any], folder: Path | None = None) -> dict[str, Any]:
-    """Where the weights are not at hand: the T5s that do not scale their output are untied."""
+    """The weights say which it is. Without them, a T5 that does not scale its output is untied."""
     if values.get("model_type") != "t5" or "scale_decoder_outputs" not in values:
         return values
     if folder and not any((folder / name).is_file() for name in WEIGHT_FILES):
