@@ -93,7 +93,7 @@ def load_model(
             dtype = dtype or torch.float32  # since 16 bits would round much of the adapter away
         else:
             files = open_weights(location)
-            family = location.reading().family if location.is_hugging_face else None
+            family = location.family
         model = assemble(config, family, files, device, dtype, convert)
     except UserError as error:
         if probe(config) == Findings():
