@@ -10,7 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from glassformer.errors import UserError
-from glassformer.text.pairs import Pairs, read_aligned, read_pairs, split_pairs
+from glassformer.text.pairs import Pairs, read_aligned, read_pairs
+from glassformer.training.holdout import split_pairs
 
 PAIRS = [
     ("Hi.", "Hallo."),

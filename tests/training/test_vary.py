@@ -8,7 +8,7 @@ import torch
 
 import glassformer
 from glassformer import UserError, resume, train
-from glassformer.training import prepare
+from glassformer.training import tokenizing
 from glassformer.training.events import Note, Stepped
 from glassformer.training.grid import Grid
 from glassformer.training.interrupts import Interrupted
@@ -39,8 +39,8 @@ def weights(runs):
 def test_only_what_is_named_changes_and_the_data_is_tokenized_once(
     cli, book, tmp_path, monkeypatch
 ):
-    calls, original, out = [], prepare.new_tokenizer, tmp_path / "set"
-    monkeypatch.setattr(prepare, "new_tokenizer", lambda *x: calls.append(x) or original(*x))
+    calls, original, out = [], tokenizing.new_tokenizer, tmp_path / "set"
+    monkeypatch.setattr(tokenizing, "new_tokenizer", lambda *x: calls.append(x) or original(*x))
     options = "--vary norm_placement:optimizer=pre:muon,post:adamw --vary seed=0,1 --steps 4"
     result = cli("train", book, "--out", out, "--set", "d_model=16", "--json", *options.split())
     record = json.loads(result.out)

@@ -10,6 +10,7 @@ from glassformer.errors import UserError
 
 PROMPTS = ("The return statement", "If the object is")
 DATES = ("July 20, 1969", "the 9th of November 1989", "Saturday, 1 Jan 2000")
+_ENDINGS = {1: "st", 2: "nd", 3: "rd", 21: "st", 22: "nd", 23: "rd", 31: "st"}
 
 
 def python_manual() -> str:
@@ -25,9 +26,7 @@ def date_pairs(count: int) -> Iterator[tuple[str, str]]:
     for _ in range(count):
         day = date(1900, 1, 1) + timedelta(days=dice.randrange(200 * 365))
         month = month_name[day.month][: dice.choice([3, None])]
-        ending = {1: "st", 2: "nd", 3: "rd"}.get(
-            day.day % 20 if day.day < 30 else day.day - 30, "th"
-        )
+        ending = _ENDINGS.get(day.day, "th")
         forms = (
             f"{month} {day.day}, {day.year}",
             f"the {day.day}{ending} of {month} {day.year}",

@@ -70,7 +70,7 @@ def evaluate(
     from glassformer.training import dataset
     from glassformer.training.tasks import require_decoder
 
-    data, account = Data.of(files, pairs, source, target, columns, field, encoding), Account()
+    data, account = Data.among(locals()), Account()
     path = answers and page_path(answers, _SIGNATURE)
     bundle = load(model, device, torch.float32 if data.files else None, edit)
     require_decoder(bundle.model.config)
@@ -99,7 +99,8 @@ def evaluate(
         elif has_encoder:
             raise UserError("Preference records are scored by a model with no encoder. Name one.")
         else:
-            if data.pairs:  # these are conversations after all, whose likelihood is taken in fp32
+            # The likelihood is taken in fp32, and --pairs may have turned out to be conversations.
+            if data.pairs and next(bundle.model.parameters()).dtype != torch.float32:
                 del bundle
                 bundle = load(model, device, torch.float32, edit)
             scores = _score_likelihood(bundle, found, account, listen)

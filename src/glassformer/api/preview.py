@@ -10,7 +10,7 @@ from glassformer.language import in_language, speaking
 from glassformer.phrases import LANGUAGE, Language, plain
 from glassformer.render.preview import preview_html, preview_text
 from glassformer.render.training import ProgressDisplay
-from glassformer.training.request import Data, File, Files, Held, Request
+from glassformer.training.request import File, Files, Held, Request
 from glassformer.training.shown import Example, Survey
 
 if TYPE_CHECKING:
@@ -64,12 +64,7 @@ def preview(
 
     Without a `base`, the length of the run decides the vocabulary, and so what is too long.
     """
-    started = time.monotonic()
-    changes = ({} if seq is None else {"seq": seq}) | dict(changes or {})
-    data = Data.of(files, pairs, source, target, columns, field, encoding)
-    request = Request.of(
-        data, validation, minutes, steps, epochs, model, base, edit, recipe, changes, device
-    )
+    started, request = time.monotonic(), Request.among(locals())
     from glassformer.training.clock import Clock
     from glassformer.training.origin import Origin
     from glassformer.training.preview import survey

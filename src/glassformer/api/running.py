@@ -2,10 +2,9 @@
 
 import os
 import traceback
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
-from typing import Any
 
 from glassformer.api.trained import Trained, conclude
 from glassformer.errors import UserError
@@ -19,25 +18,6 @@ from glassformer.training.logs import TensorBoardLog
 from glassformer.training.request import Held, Request
 
 
-def named_changes(
-    changes: Mapping[str, Any] | None,
-    batch: int | None,
-    seq: int | None,
-    seed: int | None,
-    quantize: str | None,
-    lora: int | None,
-    lora_alpha: float | None,
-    lora_targets: str | Sequence[str] | None,
-    recompute: bool,
-) -> dict[str, Any]:
-    """With the settings that have an argument of their own."""
-    named: dict[str, Any] = {"batch": batch, "seq": seq, "seed": seed, "quantize": quantize}
-    named |= {"lora_rank": lora, "lora_alpha": lora_alpha, "lora_targets": lora_targets}
-    named |= {"recompute": recompute or None}
-    named = {key: value for key, value in named.items() if value is not None}
-    return {**named, **(changes or {})}
-
-
 @contextmanager
 def beginning(request: Request, folder: RunFolder, overwrite: bool) -> Iterator[None]:
     with folder.locked():
@@ -48,8 +28,7 @@ def beginning(request: Request, folder: RunFolder, overwrite: bool) -> Iterator[
             if folder.is_beside_old_run:
                 _say_that_the_old_run_stays(error, folder)
             elif not (folder.plan_file.exists() or isinstance(error, Interrupted)):
-                # There is nothing to resume.
-                folder.clear_state()
+                folder.clear_state()  # there is nothing to resume
             raise
 
 
@@ -71,7 +50,7 @@ def check_paths(request: Request, out: Path) -> None:
     if request.base and Path(request.base).resolve() == out.resolve():
         raise UserError("--from and --out are the same folder. Fine-tune into a new one.")
     for data in filter(None, (request.data, request.validation)):
-        for path in map(Path, filter(None, (*data.files, data.pairs, data.source, data.target))):
+        for path in data.paths:
             if not os.path.exists(path):  # noqa: PTH110 - unlike pathlib, this takes any name
                 raise UserError("There is no file or folder {path}.", path=path)
             if path.resolve() == out.resolve():

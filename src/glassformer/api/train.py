@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from glassformer.api.running import beginning, check_paths, leads, named_changes, run_in
+from glassformer.api.running import beginning, check_paths, leads, run_in
 from glassformer.api.trained import Trained, recall
 from glassformer.config.model import ModelConfig
 from glassformer.errors import UserError
@@ -17,7 +17,7 @@ from glassformer.store.files import require_utf8_name
 from glassformer.training.events import Listener
 from glassformer.training.folder import RunFolder
 from glassformer.training.grid import Values
-from glassformer.training.request import Data, File, Files, Held, Request
+from glassformer.training.request import File, Files, Held, Request
 
 if TYPE_CHECKING:
     from glassformer.api.vary import Varied
@@ -70,17 +70,7 @@ def train(
     `validation` has the form of the data: files, one table, or a source and a target.
     Under torchrun, only the first process gets a result.
     """
-    started = time.monotonic()
-    changes = named_changes(
-        changes, batch, seq, seed, quantize, lora, lora_alpha, lora_targets, recompute
-    )
-    data = Data.of(files, pairs, source, target, columns, field, encoding)
-    request = Request.of(
-        data, validation, minutes, steps, epochs, model, base, edit, recipe, changes, device
-    )
-    request = replace(
-        request, checkpoint_seconds=checkpoint_seconds, snapshots=snapshots, tensorboard=tensorboard
-    )
+    started, request = time.monotonic(), Request.among(locals())
     folder, held = RunFolder(Path(out).expanduser()), Held.of(edit, model, base)
     check_paths(request, folder.path)
     if not leads():

@@ -74,22 +74,18 @@ class Trained(Summary):
         yield from self._scores()
         if self.expert_loads:
             layers = self.expert_loads.values()
-            yield (
-                Phrase(
-                    "Each expert got from {least:.1%} to {most:.1%} of its layer's visits, where "
-                    "{even:.1%} is even.",
-                    least=min(map(min, layers)),
-                    most=max(map(max, layers)),
-                    even=1 / max(map(len, layers)),
-                )
+            yield Phrase(
+                "Each expert got from {least:.1%} to {most:.1%} of its layer's visits, where "
+                "{even:.1%} is even.",
+                least=min(map(min, layers)),
+                most=max(map(max, layers)),
+                even=1 / max(map(len, layers)),
             )
         if self.best_step == 0:
-            yield (
-                Phrase(
-                    "No step beat the starting model, so its weights were kept and nothing is "
-                    "learned. Try more data, or a lower rate than {rate:g} with --set rate=.",
-                    rate=self.recipe.tuning.rate,
-                )
+            yield Phrase(
+                "No step beat the starting model, so its weights were kept and nothing is "
+                "learned. Try more data, or a lower rate than {rate:g} with --set rate=.",
+                rate=self.recipe.tuning.rate,
             )
         elif self.best_step != self.steps:
             yield Phrase(
@@ -124,27 +120,21 @@ class Trained(Summary):
         yield Phrase(
             "Validation loss of DPO: {loss:.3f}. It was {first:.3f} before.", loss=loss, first=first
         )
-        yield (
-            Phrase(
-                "Win rate: the chosen answer is likelier than the rejected one in {now:.0%} of "
-                "the held-out records. It was {before:.0%} before.",
-                now=self.win_rate,
-                before=self.starting_win_rate,
-            )
+        yield Phrase(
+            "Win rate: the chosen answer is likelier than the rejected one in {now:.0%} of "
+            "the held-out records. It was {before:.0%} before.",
+            now=self.win_rate,
+            before=self.starting_win_rate,
         )
-        yield (
-            Phrase(
-                "Reward accuracy: training has favoured the chosen answer over the rejected one "
-                "in {accuracy:.0%} of them. Chance is 50%.",
-                accuracy=self.reward_accuracy,
-            )
+        yield Phrase(
+            "Reward accuracy: training has favoured the chosen answer over the rejected one "
+            "in {accuracy:.0%} of them. Chance is 50%.",
+            accuracy=self.reward_accuracy,
         )
-        yield (
-            Phrase(
-                "Loss on the chosen answers: {now:.4f} nats a byte. It was {before:.4f} before.",
-                now=self.nats_per_byte,
-                before=self.starting_nats_per_byte,
-            )
+        yield Phrase(
+            "Loss on the chosen answers: {now:.4f} nats a byte. It was {before:.4f} before.",
+            now=self.nats_per_byte,
+            before=self.starting_nats_per_byte,
         )
 
     def __repr__(self) -> str:
@@ -165,29 +155,27 @@ def conclude(
     progress, first = outcome.progress, outcome.progress.validations[0]
     samples, sample = _samples(outcome, run_seconds)
     summary = Summary(
-        progress.step,
-        count_weights(outcome.bundle.model),
-        round(outcome.earlier_seconds + time.monotonic() - started, 2),
-        progress.best.validation_loss,
-        progress.best.nats_per_byte,
-        progress.best.step,
-        sample,
-        first.validation_loss if first.step == 0 else None,
-        outcome.ended_early,
-        tuple(samples),
-        progress.best.win_rate,
-        first.win_rate,
-        progress.best.reward_accuracy,
-        progress.best.expert_loads,
-        first.nats_per_byte if first.step == 0 else None,
-        outcome.data_digest,
-        _digest_of_scored(outcome.held_out, outcome.bundle.tokenizer),
+        steps=progress.step,
+        parameters=count_weights(outcome.bundle.model),
+        seconds=round(outcome.earlier_seconds + time.monotonic() - started, 2),
+        validation_loss=progress.best.validation_loss,
+        nats_per_byte=progress.best.nats_per_byte,
+        best_step=progress.best.step,
+        sample=sample,
+        starting_loss=first.validation_loss if first.step == 0 else None,
+        ended_early=outcome.ended_early,
+        samples=tuple(samples),
+        win_rate=progress.best.win_rate,
+        starting_win_rate=first.win_rate,
+        reward_accuracy=progress.best.reward_accuracy,
+        expert_loads=progress.best.expert_loads,
+        starting_nats_per_byte=first.nats_per_byte if first.step == 0 else None,
+        trained_on=outcome.data_digest,
+        scored_on=_digest_of_scored(outcome.held_out, outcome.bundle.tokenizer),
     )
-    title = (
-        Phrase("Loss, in nats a token")
-        if summary.win_rate is None
-        else Phrase("Loss of DPO, for each record")
-    )
+    title = Phrase("Loss, in nats a token")
+    if summary.win_rate is not None:
+        title = Phrase("Loss of DPO, for each record")
     for path, text in {
         folder.metrics_file: metrics_lines([*progress.steps, *progress.validations]),
         folder.curve_file: loss_curve(progress.steps, progress.validations, title),

@@ -2,19 +2,20 @@
 
 import os
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from inspect import signature
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from rich.text import Text
 
 from glassformer.api.compare import Comparison, compare
 from glassformer.api.pages import page_path
-from glassformer.api.running import beginning, check_paths, closing_files, named_changes, run_in
+from glassformer.api.running import beginning, check_paths, closing_files, run_in
+from glassformer.api.train import train
 from glassformer.config.fields import convert
-from glassformer.config.model import ModelConfig
 from glassformer.errors import UserError
 from glassformer.language import in_language, speaking
 from glassformer.phrases import Phrase, localize, say
@@ -27,14 +28,9 @@ from glassformer.training.events import Event, Listener, Note, Planned, Stepped
 from glassformer.training.folder import RunFolder, read_record
 from glassformer.training.grid import Grid, Values, describe, varied_twice
 from glassformer.training.interrupts import Diverged, Interrupted, Signals
-from glassformer.training.request import Data, File, Files, Held, Request, Steps
+from glassformer.training.request import Files, Held, Request, Steps
 
-if TYPE_CHECKING:
-    from glassformer.edits.apply import Edit
-    from glassformer.model.transformer import Transformer
-    from glassformer.store.bundle import Bundle
-
-_OUT_OF_TIME = -1  # stands for a signal
+_OUT_OF_TIME = -1  # in place of a signal's number, so that a run stops and saves as for Ctrl-C
 _STOPPING_SECONDS = 2  # to save a checkpoint and the page
 
 
@@ -60,69 +56,35 @@ class Varied(Comparison):
 
 
 @in_language
-def vary(
-    values: Values,
-    files: Files = (),
-    *,
-    out: File,
-    pairs: File | None = None,
-    source: File | None = None,
-    target: File | None = None,
-    validation: Files = (),
-    minutes: float | None = None,
-    steps: int | None = None,
-    epochs: float | None = None,
-    model: "File | ModelConfig | Transformer | Bundle | None" = None,
-    base: "File | Bundle | None" = None,
-    edit: "Edit | File | None" = None,
-    recipe: File | None = None,
-    lora: int | None = None,
-    lora_alpha: float | None = None,
-    lora_targets: str | Sequence[str] | None = None,
-    quantize: str | None = None,
-    batch: int | None = None,
-    seq: int | None = None,
-    recompute: bool = False,
-    seed: int | None = None,
-    changes: Mapping[str, Any] | None = None,
-    columns: str | None = None,
-    field: str | None = None,
-    encoding: str | None = None,
-    device: str | None = None,
-    overwrite: bool = False,
-    checkpoint_seconds: float | None = None,
-    snapshots: int | None = None,
-    tensorboard: bool = False,
-    progress: bool | Listener = True,
-    lang: str | None = None,
-) -> Varied:
+def vary(values: Values, files: Files = (), **options: Any) -> Varied:
     """Train one run under `out` for each combination of `values`, such as {"seed": [0, 1]}.
 
     The recipe is chosen once, for the first values. A key is a setting, "steps" or "edit", or a
     tuple of those that change together. `minutes` is for the set. The rest is as for `train`.
     """
     started, grid = time.monotonic(), Grid.of(values)
-    changes = named_changes(
-        changes, batch, seq, seed, quantize, lora, lora_alpha, lora_targets, recompute
-    )
+    (bound := signature(train).bind(files, **options)).apply_defaults()
+    given = bound.arguments
     if lengths := [convert("steps", x, Steps) for x in grid.values_of("steps")]:
-        if minutes or steps or epochs:
+        if given["minutes"] or given["steps"] or given["epochs"]:
             raise UserError("The steps are varied, so leave out --minutes, --steps and --epochs.")
-        steps = max(lengths)
-    data = Data.of(files, pairs, source, target, columns, field, encoding)
-    request = Request.of(
-        data, validation, minutes, steps, epochs, model, base, edit, recipe, changes, device
-    )
-    request = replace(request, checkpoint_seconds=checkpoint_seconds, snapshots=snapshots)
-    request = replace(request, tensorboard=tensorboard, vary=grid.to_json())
+        given["steps"] = max(lengths)
+    request = replace(Request.among(given), vary=grid.to_json())
+    held = Held.of(given["edit"], given["model"], given["base"])
     for key in grid.keys:
-        if key in request.overrides or (key == "edit" and edit is not None):
+        if key in request.overrides or (key == "edit" and held.edit is not None):
             raise varied_twice(key)
-    folder = RunFolder(Path(out).expanduser())
+    folder = RunFolder(Path(given["out"]).expanduser())
     check_paths(request, folder.path)
-    _check_room(request, grid, folder, overwrite)
-    with beginning(request, folder, overwrite):
-        return go_on(request, Held.of(edit, model, base), grid, folder, started, progress)
+    _check_room(request, grid, folder, given["overwrite"])
+    with beginning(request, folder, given["overwrite"]):
+        return go_on(request, held, grid, folder, started, given["progress"])
+
+
+# So that help() and a notebook's completion show the options by name.
+vary.__signature__ = signature(vary).replace(  # type: ignore[attr-defined]
+    parameters=[signature(vary).parameters["values"], *signature(train).parameters.values()]
+)
 
 
 def _check_room(request: Request, grid: Grid, folder: RunFolder, overwrite: bool) -> None:
@@ -190,12 +152,11 @@ def go_on(
             signals = Signals(folder.resume_command)
             # A resumed set has no deadline, since by then its runs' length is settled.
             watch = _watching(clock, folder, index, signals) if is_new and clock.seconds else None
+            what = describe(combination.settings)
+            title = Phrase("Run {i} of {n}: {what}", i=index + 1, n=len(every), what=what)
             try:
                 with member.locked(), _listening(progress, said, watch) as listen:
-                    what = describe(combination.settings)
-                    listen(
-                        Note(Phrase("Run {i} of {n}: {what}", i=index + 1, n=len(every), what=what))
-                    )
+                    listen(Note(title))
                     run_in(own_request, own, member, time.monotonic(), listen, signals, is_new)
             except Diverged as error:
                 folder.write_members(diverged := diverged | {member.path.name: error.step})
@@ -205,9 +166,8 @@ def go_on(
                     raise
                 stopped = folder.resume_command
                 break
-            if (
-                signals.caught > 0 and member is not members[-1]
-            ):  # it came too late to stop that run
+            # A signal may have come too late to stop that run.
+            if signals.caught > 0 and member is not members[-1]:
                 raise Interrupted(signals.caught, folder.resume_command)
         if not stopped:
             folder.clear_state()

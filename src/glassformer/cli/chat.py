@@ -81,10 +81,8 @@ def _read_questions(
     from glassformer.text import questions
 
     if str(file) == "-":
-        records = questions.records_in_lines(
-            decoding.read_lines(None, encoding), Phrase("standard input")
-        )
-        found = questions.read_questions(records, Phrase("standard input"), account)
+        records = questions.records_in_lines(decoding.read_lines(None, encoding), decoding.STDIN)
+        found = questions.read_questions(records, decoding.STDIN, account)
     else:
         found = questions.questions_of(file, encoding, account)
     return [questions.with_defaults(question, system, {}) for question in found]
@@ -103,7 +101,7 @@ def _converse(
     lines = (line for group in decoding.read_line_groups(None, encoding) for line in group)
     _show_all(notes)
     for number, message in enumerate(map(str.strip, lines)):
-        if not number and are_questions([message], Phrase("standard input")):
+        if not number and are_questions([message], decoding.STDIN):
             show_note(
                 Phrase("Each line is taken as a message. To answer JSON records, give --file -.")
             )

@@ -17,6 +17,8 @@ from glassformer.phrases import Phrase
 from glassformer.render.terminal import printable, show_note
 from glassformer.text.files import decode_stream, group_lines, read_chunks
 
+STDIN = Phrase("standard input")
+
 MaxTokens = Annotated[int | None, typer.Option(help="The most new tokens to write.")]
 Temperature = Annotated[
     float | None,
@@ -61,12 +63,8 @@ def read_line_groups(file: Path | None, encoding: str | None = None) -> Iterator
     elif sys.stdin.isatty():
         return _typed_lines()
     else:
-        source, name, stream = (
-            sys.stdin,
-            Phrase("standard input"),
-            cast(BufferedReader, sys.stdin.buffer),
-        )
-        chunks = decode_stream(stream, name, encoding, show_note)
+        source, name = sys.stdin, STDIN
+        chunks = decode_stream(cast(BufferedReader, sys.stdin.buffer), name, encoding, show_note)
     groups = group_lines(chunks, name)
     if not any(_is_same_file(source, output) for output in (sys.stdout, sys.stderr)):
         return groups

@@ -48,9 +48,8 @@ def command(
 
     show_heading(say("4. Train a translator, from written dates to ISO dates"))
     train(pairs=pairs, out=dates, minutes=0.3 * minutes, device=device, overwrite=True)
-    for source, iso in zip(
-        demo.DATES, translate(dates, demo.DATES, device=device).texts, strict=True
-    ):
+    translations = translate(dates, demo.DATES, device=device)
+    for source, iso in zip(demo.DATES, translations, strict=True):
         print(f"{source:>26}  →  {printable(iso)}")
 
     show_heading(say("5. Explain the language model"))

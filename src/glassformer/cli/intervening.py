@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from glassformer.errors import UserError
-from glassformer.phrases import Phrase
 
 if TYPE_CHECKING:
     from glassformer.explanation.interventions.ablation import Ablation
@@ -33,7 +32,7 @@ Positions = Annotated[
 
 def text_or_ids(text: str | None, ids: str | None, option: str) -> str | list[int] | None:
     if ids is not None and text is not None:
-        raise UserError(Phrase("{option} takes the place of a text. Give only one.", option=option))
+        raise UserError("{option} takes the place of a text. Give only one.", option=option)
     return text if ids is None else _numbers(ids, option)
 
 
@@ -47,7 +46,7 @@ def parse_ablations(
 
     if not names:
         if mean or other is not None or positions is not None:
-            raise UserError(Phrase("--mean, --other and --positions need an --ablate to apply to."))
+            raise UserError("--mean, --other and --positions need an --ablate to apply to.")
         return []
     chosen = None if positions is None else _numbers(positions, "--positions")
     return [Ablation(*names, to="mean" if mean else None, other=other, positions=chosen)]
@@ -57,10 +56,8 @@ def _numbers(listed: str, option: str) -> list[int]:
     parts = re.split(r"[,，\s]+", listed.strip("[], "))
     if not all(re.fullmatch(r"-?[0-9]{1,18}", part) for part in parts):
         raise UserError(
-            Phrase(
-                "{option} takes whole numbers, as in 3,7,12, not {listed!r}.",
-                option=option,
-                listed=listed,
-            )
+            "{option} takes whole numbers, as in 3,7,12, not {listed!r}.",
+            option=option,
+            listed=listed,
         )
     return [*map(int, parts)]

@@ -13,7 +13,7 @@ from glassformer.host import allowed_threads
 def collect_garbage_rarely() -> None:
     """Imports make some 300,000 objects and no garbage, so the first search waits for more."""
     gc.set_threshold(500_000)
-    gc.callbacks.append(lambda phase, info: gc.set_threshold(50_000))
+    gc.callbacks.append(lambda *_: gc.set_threshold(50_000))
 
 
 def limit_threads() -> None:

@@ -1,6 +1,5 @@
 """Sources with their targets, from a table, from records or from two aligned files."""
 
-import random
 import re
 from collections import Counter
 from collections.abc import Container, Iterable, Sequence
@@ -37,8 +36,6 @@ from glassformer.text.tables import (
     trim,
     width_of,
 )
-
-EMPTY_SIDE = Phrase("no source or no target")
 
 _VERDICT = re.compile(r"true|false|[\d.]*", re.IGNORECASE)
 _README = re.compile(r"_?(about|readme|licen[cs]e|copying|dataset_infos?)\b", re.IGNORECASE)
@@ -135,32 +132,11 @@ def read_aligned(
             target=Path(target).name,
         )
     )
-    pairs = _collect(
-        zip(*sides, strict=False),
-        False,
-        Phrase("{first} with {second}", first=source, second=target),
-        own,
-    )
+    name = Phrase("{first} with {second}", first=source, second=target)
+    pairs = _collect(zip(*sides, strict=False), False, name, own)
     if account:
         account.add(own)
     return pairs
-
-
-def split_pairs(pairs: Pairs, n_validation: int, seed: int) -> tuple[Pairs, Pairs]:
-    """Shuffled training and validation pairs. Pairs that share a source stay on one side."""
-    by_source: dict[str, list[int]] = {}
-    for row, source in enumerate(pairs.sources):
-        by_source.setdefault(" ".join(source.casefold().split()), []).append(row)
-    if len(by_source) < 2:
-        raise UserError("Every pair has the same source, so none can be held out. Add more pairs.")
-    shuffler, groups = random.Random(seed), list(by_source.values())
-    shuffler.shuffle(groups)
-    validation: list[int] = []
-    while len(validation) < n_validation and len(groups) > 1:
-        validation += groups.pop()
-    training = [row for group in groups for row in group]
-    shuffler.shuffle(training)
-    return pairs.take(training), pairs.take(validation)
 
 
 def _read_tables(source: Source, wanted: list[str], account: Account) -> Table:
@@ -186,11 +162,8 @@ def _read_tables(source: Source, wanted: list[str], account: Account) -> Table:
                 raise too_large(str(source.path))
     if size <= sum(other for other, _ in others):
         problem = max(others, default=(0, ""))[1]
-        raise UserError(
-            Joined(
-                " ", [Phrase("{path} is not mostly tables of pairs.", path=source.path), problem]
-            )
-        )
+        verdict = Phrase("{path} is not mostly tables of pairs.", path=source.path)
+        raise UserError(Joined(" ", [verdict, problem]))
     source.report(account)
     return join_tables(tables, Phrase("file"), str(source.path), account, wanted)
 
@@ -201,10 +174,9 @@ def _find_verdicts(rows: list[Cells], header: Cells) -> dict[int, re.Pattern[str
     for index, name in enumerate(header):
         if unwanted := VERDICTS.get(name.lower()):
             values = {value.lower() for value in map(itemgetter(index), rows)}
-            if all(map(_VERDICT.fullmatch, values)) or any(
-                re.fullmatch(unwanted, x) for x in values
-            ):
-                verdicts[index] = re.compile(unwanted, re.IGNORECASE)
+            says_no = re.compile(unwanted, re.IGNORECASE)
+            if all(map(_VERDICT.fullmatch, values)) or any(map(says_no.fullmatch, values)):
+                verdicts[index] = says_no
     return verdicts
 
 
@@ -247,11 +219,8 @@ def _count_unread(
         if index in used:
             continue
         what = table.name_of(index)
-        what = (
-            what
-            if what.startswith("column")
-            else Phrase("the {noun} {name}", noun=table.noun, name=what)
-        )
+        if not what.startswith("column"):
+            what = Phrase("the {noun} {name}", noun=table.noun, name=what)
         cells: Iterable[str] = filter(None, map(itemgetter(index), rows))
         if index in verdicts:
             cells = filterfalse(_VERDICT.fullmatch, cells)
@@ -285,7 +254,7 @@ def _collect(sides: Iterable[Cells], keep_lines: bool, name: str, account: Accou
             account.leave_out(SPELLED_END)
         source, target = raw_source.strip(), raw_target.strip()
         if not (source and target):
-            account.leave_out(EMPTY_SIDE, bool(source or target))
+            account.leave_out(Phrase("no source or no target"), bool(source or target))
             continue
         if "\n" in source or "\n" in target:
             if keep_lines:
@@ -303,12 +272,9 @@ def _collect(sides: Iterable[Cells], keep_lines: bool, name: str, account: Accou
 
 
 def _describe(table: Table, used: list[int]) -> str:
-    *sources, target = map(table.name_of, used)
-    source = (
-        sources[0]
-        if len(sources) == 1
-        else Phrase("{first} with {second}", first=sources[0], second=sources[1])
-    )
+    source, *details, target = map(table.name_of, used)
+    if details:
+        source = Phrase("{first} with {second}", first=source, second=details[0])
     if table.header:
         return Phrase(
             "{form}: the source is {source} and the target is {target}.",

@@ -17,7 +17,6 @@ from glassformer.text.account import Account
 from glassformer.text.archives import File, NotText, is_hidden
 from glassformer.text.delimited import read_table
 from glassformer.text.files import (
-    JSON_SUFFIXES,
     TABLE_SUFFIXES,
     decode,
     has_suffix,
@@ -57,7 +56,7 @@ class Part:
         self._content: Content | None = None
         self._error: UserError | None = None
         self.convert: Callable[[Iterator[Any]], Iterator[Any]] = (
-            iter  # `read` applies it to records
+            iter  # applied to records in `read`
         )
 
     def is_text(self, field: str | None = None) -> bool:
@@ -151,11 +150,8 @@ class Part:
         rest = decode(file, self.encoding, account.note)
         opening = next(rest, "")
         chunks = chain([opening], rest)
-        if (
-            has_suffix(self.name, JSON_SUFFIXES)
-            if self.in_folder
-            else holds_json(self.name, opening)
-        ):
+        # In a folder, only the name can make a file JSON.
+        if holds_json(self.name, "" if self.in_folder else opening):
             return Content("JSON", read_records(chunks, self.name, account), account)
         if holds_tmx(opening):
             units = read_tmx(limit_size(chunks, self.name), self.name, account)

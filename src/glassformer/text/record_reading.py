@@ -57,7 +57,7 @@ _SPEAKER = re.compile("\n\n(Human|Assistant): ?")  # Anthropic's transcripts
 
 
 def read_record(
-    fields: Fields, shape: Shape, place: Place, unread: Unread
+    fields: Fields, shape: Shape, place: Place | str, unread: Unread
 ) -> Conversation | Preference | str:
     """A string is a document: XTuner writes running text as answers to nothing."""
     if shape == "stepwise":
@@ -221,7 +221,7 @@ def _variables(fields: Fields) -> dict[str, Any]:
 
 
 def _conversation(
-    turns: list[Turn], variables: dict[str, Any], place: Place, unread: Unread
+    turns: list[Turn], variables: dict[str, Any], place: Place | str, unread: Unread
 ) -> Conversation:
     unscored = set()
     for index, (message, is_learned) in enumerate(turns):
@@ -250,7 +250,9 @@ def _is_silent(message: Message) -> bool:
     return not message["content"].strip() and message.keys() <= {"role", "content", "name"}
 
 
-def _preference(fields: Fields, prompt: list[Turn], place: Place, unread: Unread) -> Preference:
+def _preference(
+    fields: Fields, prompt: list[Turn], place: Place | str, unread: Unread
+) -> Preference:
     if fields.find(CHOSEN) or not prompt:
         chosen = _side(fields.take(*CHOSEN) or fields.take(*ANSWERS), "assistant", unread)
     else:  # the conversation ends with the answer that is preferred

@@ -4,8 +4,6 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from glassformer.errors import UserError
-
 _HAN = re.compile("[\u3400-\u9fff\uf900-\ufaff]")
 # Japanese kana, Thai, Lao, Burmese and Khmer: written without spaces, like Chinese.
 _UNSPACED = re.compile("[\u3040-\u30ff\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff]")
@@ -23,10 +21,6 @@ def score_translations(hypotheses: Sequence[str], references: Sequence[str]) -> 
     """Cased corpus scores, from 0 to 100, against one reference for each translation."""
     from sacrebleu.metrics import BLEU, CHRF
 
-    if len(hypotheses) != len(references) or not references:
-        raise UserError(
-            f"Cannot score {len(hypotheses):,} translations against {len(references):,} references."
-        )
     bleu, chrf = BLEU(tokenize=_word_splitter(references), force=True), CHRF()
     return TranslationScores(
         bleu.corpus_score(list(hypotheses), [list(references)]).score,

@@ -130,9 +130,7 @@ def records_as_table(
     if sought := {word for word in wanted if not word.isdigit()}:
         records = chain.from_iterable(_open_lists(x, sought, cell) for x in records)
     kept: list[tuple[Cells | None, Cells]] = []
-    shapes: dict[
-        Cells, Cells
-    ] = {}  # the names in a record, held once for all records that have them
+    shapes: dict[Cells, Cells] = {}  # records with the same names share one tuple of them
     size = 0
     for record in records:
         if isinstance(record, list):
@@ -277,11 +275,10 @@ def _cell(field: str | int, value: Any, nested: Counter[str], account: Account) 
         return text
     if sizes := +text_sizes(str(field), value):
         nested.update(sizes)
-        what = (
-            Phrase("column {n}", n=field)
-            if isinstance(field, int)
-            else Phrase("the field {name!r}", name=field)
-        )
+        if isinstance(field, int):
+            what = Phrase("column {n}", n=field)
+        else:
+            what = Phrase("the field {name!r}", name=field)
         account.leave_out(Phrase("{what}, which is not plain text", what=what))
     is_verdict = isinstance(value, bool) and field in VERDICTS
     return Scalar(str(value).lower() if is_verdict else cell_of(value) or "")

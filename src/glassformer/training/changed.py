@@ -15,6 +15,7 @@ from glassformer.store.load import locate_trained
 from glassformer.training import trials
 from glassformer.training.events import Listener, Note
 from glassformer.training.fitting import fit_changed_step
+from glassformer.training.folder import RunFolder
 from glassformer.training.machine import Machine
 from glassformer.training.origin import Origin
 from glassformer.training.recipe import Change, Overrides, Recipe
@@ -60,23 +61,17 @@ def adapt(
         whole = replace(whole, precision="bf16-mixed")
         if not trials.runs_in_mixed_precision(model, device):
             whole = replace(whole, precision="fp32")
-            listen(
-                Note(
-                    Phrase(
-                        "The run uses fp32, since the model fails in bf16: {changed}.",
-                        changed=changed,
-                    )
-                )
+            text = Phrase(
+                "The run uses fp32, since the model fails in bf16: {changed}.",
+                changed=changed,
             )
+            listen(Note(text))
     if recipe.compile and "compile" not in overrides:
-        listen(
-            Note(
-                Phrase(
-                    "The run is not compiled, since {changed}. To try: --set compile=true.",
-                    changed=changed,
-                )
-            )
+        text = Phrase(
+            "The run is not compiled, since {changed}. To try: --set compile=true.",
+            changed=changed,
         )
+        listen(Note(text))
         recipe = replace(recipe, compile=False)
     return replace(recipe, workload=fit_changed_step(model, whole, machine, overrides, listen))
 
@@ -100,7 +95,34 @@ def change_of(origin: Origin, start: Start) -> Change:
     )
 
 
-def require_same_change(saved: Change, found: Change | None, run: str, remedy: str) -> None:
+def with_same_model(origin: Origin, recipe: Recipe, resumed: RunFolder | None) -> Recipe:
+    """A stock model's recipe may be tried on a changed model. Nothing else may differ."""
+    if resumed:
+        run = Phrase("The run in {path}", path=resumed.path)
+        way_out = Phrase("start afresh with --overwrite")
+    else:
+        run, way_out = Phrase("The recipe"), Phrase('remove "change" from its file')
+    if origin.model is not None and origin.model.config != recipe.model:
+        raise UserError(
+            "{run} is for a model with another config. Give the one that it had.", run=run
+        )
+    start = trial_model(origin, recipe)
+    found = change_of(origin, start) if start else None
+    if recipe.change:
+        remedy = Phrase("Give the one that it had, or {remedy}.", remedy=way_out)
+        _require_same_change(recipe.change, found, run, remedy)
+    elif found and resumed:
+        raise UserError(
+            "{run} began with the stock model, but here {departures}. Undo that to resume.",
+            run=run,
+            departures=found.departures,
+        )
+    if start:
+        require_recomputable(recipe, start.model)
+    return replace(recipe, change=found)
+
+
+def _require_same_change(saved: Change, found: Change | None, run: str, remedy: str) -> None:
     """`run` names the run or the recipe that `saved` is from."""
     if found is None or (saved.edit and not found.edit):
         again = saved.edit or Phrase("that model")

@@ -93,9 +93,8 @@ class Corpus:
         """Write the tokens of the validation text, and of this share of the training text."""
         training = _thin(self._training, share)
         token_store.write("training.tokens", self._tokens(self._text, training, tokenizer))
-        token_store.write(
-            "validation.tokens", self._tokens(self._validation, self._held_out, tokenizer)
-        )
+        held_out = self._tokens(self._validation, self._held_out, tokenizer)
+        token_store.write("validation.tokens", held_out)
 
     def _tokens(self, spool: Spool, spans: list[Span], tokenizer: Tokenizer) -> Iterator[list[int]]:
         between = between_documents(tokenizer)

@@ -1,7 +1,6 @@
 """The user's files -> a corpus or examples, with an account of what was understood."""
 
-import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TypeGuard
 
@@ -11,12 +10,13 @@ from glassformer.text.account import Account
 from glassformer.text.conversations import Dialogues
 from glassformer.text.corpus import Piece
 from glassformer.text.kinds import as_pairs, is_plain, read_files, read_pairs_file
-from glassformer.text.messages import Conversation, Preference, Record, exchange, sides_of
-from glassformer.text.pairs import Pairs, read_aligned, split_pairs
+from glassformer.text.messages import Conversation, Preference
+from glassformer.text.pairs import Pairs, read_aligned
 from glassformer.text.tokenizer import Tokenizer
 from glassformer.training.corpus import Corpus, Spool
 from glassformer.training.events import Listener, Note
 from glassformer.training.examples import Examples
+from glassformer.training.holdout import as_records, hold_out, note_overlap, shuffled
 from glassformer.training.request import Data, Request
 from glassformer.training.tasks import ConversationTask, PairTask, PreferenceTask
 from glassformer.training.tasks.task import ExampleTask
@@ -24,9 +24,6 @@ from glassformer.training.tasks.task import ExampleTask
 Dataset = Corpus | Examples
 Contents = Iterator[Piece] | Pairs | Dialogues
 Supervised = Pairs | Dialogues
-
-# The split ignores --seed, so that all runs on the same data are validated on the same examples.
-_SPLIT_SEED = 0
 
 
 def read_dataset(
@@ -140,32 +137,18 @@ def split(
     found: Supervised, given: Supervised | None, has_encoder: bool, account: Account
 ) -> Examples:
     """Shuffled examples to train on, and those that were given or else some that are held out."""
-    training: Pairs | list[Record]
-    validation: Pairs | Sequence[Record]
-    shuffler = random.Random(_SPLIT_SEED)
-    if given and isinstance(found, Pairs):
-        training, validation = found.take(shuffler.sample(range(len(found)), len(found))), given
-    elif isinstance(found, Pairs):
-        training, validation = split_pairs(found, _n_held_out(len(found)), _SPLIT_SEED)
-    elif given:
-        training, validation = list(found), given
-        shuffler.shuffle(training)
-    else:
-        training, validation = _hold_out(found, shuffler)
-    examples = Examples(as_records(training), as_records(validation), task_for(found, has_encoder))
     if given:
-        _note_overlap(examples.splits["training"], examples.splits["validation"], account)
-    return examples
+        training, validation = shuffled(found), as_records(given)
+        note_overlap(training, validation, account)
+    else:
+        training, validation = hold_out(found)
+    return Examples(training, validation, task_for(found, has_encoder))
 
 
 def task_for(found: Supervised, has_encoder: bool) -> ExampleTask[Any]:
     if are_preferences(found):
         return PreferenceTask()
     return PairTask() if has_encoder else ConversationTask()
-
-
-def as_records(found: Pairs | Sequence[Record]) -> Sequence[Record]:
-    return list(map(exchange, found.sources, found.targets)) if isinstance(found, Pairs) else found
 
 
 def describe(found: Supervised, counts: str) -> str:
@@ -176,10 +159,8 @@ def describe(found: Supervised, counts: str) -> str:
         return Phrase("Conversations: {counts}. Only the answers are scored.", counts=counts)
     rows = dict.fromkeys([0, len(found) // 2, len(found) - 1])
     shown = [f"  {found.sources[row]:.70}  →  {found.targets[row]:.70}" for row in rows]
-    return Joined(
-        "\n",
-        [Phrase("Pairs: {counts}.", counts=counts), *(line.replace("\n", "↵") for line in shown)],
-    )
+    heading = Phrase("Pairs: {counts}.", counts=counts)
+    return Joined("\n", [heading, *(line.replace("\n", "↵") for line in shown)])
 
 
 def report(account: Account, listen: Listener) -> None:
@@ -196,61 +177,7 @@ def are_preferences(found: Contents) -> TypeGuard[list[Preference]]:
 
 
 def _end_names(tokenizer: Tokenizer | None) -> list[str]:
-    """The end tokens that are marks. In some vocabularies, ordinary text ends an answer."""
+    """Of the special end tokens. Some models also stop at ordinary text, such as a newline."""
     if not tokenizer:
         return []
     return [name for name, index in tokenizer.special_ids.items() if index in tokenizer.end_ids]
-
-
-def _n_held_out(n_examples: int) -> int:
-    return max(1, min(1000, max(n_examples // 50, min(100, n_examples // 10))))
-
-
-def _hold_out(
-    records: Sequence[Record], shuffler: random.Random
-) -> tuple[list[Record], list[Record]]:
-    """Copies of a conversation stay on one side, or validation would reward learning by heart."""
-    copies: dict[int, list[Record]] = {}
-    for record in records:
-        copies.setdefault(_identity(record), []).append(record)
-    if len(copies) < 2:
-        raise UserError(
-            "Training needs at least two examples that differ, since one is held out. "
-            "Add more, or give --validation."
-        )
-    groups, n_wanted = list(copies.values()), _n_held_out(len(records))
-    shuffler.shuffle(groups)
-    n_wanted = max(n_wanted, min(map(len, groups)))
-    training: list[Record] = []
-    validation: list[Record] = []
-    for group in groups:
-        (validation if len(validation) + len(group) <= n_wanted else training).extend(group)
-    return training, validation
-
-
-def _note_overlap(
-    training: Sequence[Record], validation: Sequence[Record], account: Account
-) -> None:
-    learned = set(map(_identity, training))
-    if n_shared := sum(_identity(record) in learned for record in validation):
-        account.note(
-            Phrase(
-                "Validation examples that are also trained on: {n_shared:,} of {n:,}. They make "
-                "the validation loss look better than it is.",
-                n_shared=n_shared,
-                n=len(validation),
-            )
-        )
-
-
-def _identity(record: Record) -> int:
-    """The same for copies that differ only in letter case, spaces at the edges or ids of calls.
-
-    Preference records are copies if they share their prompt, as they then often share an answer.
-    """
-    said, first = [], sides_of(record)[0]
-    for message in first.messages[: first.answers[0] if isinstance(record, Preference) else None]:
-        said += [message["role"], message["content"].strip().lower()]
-        if "tool_calls" in message:
-            said += [str(call["function"]) for call in message["tool_calls"]]
-    return hash(tuple(said))

@@ -62,19 +62,15 @@ def has_changed(
     if isinstance(fresh, Examples) and fresh.task.kind == task.kind and recipe.feed.data_share == 1:
         n_stored = sum(len(token_store.read(f"{split}.ids.lengths")) for split in SPLITS)
         # In each file, a first pair may have been taken for a header.
-        is_other |= sum(map(len, fresh.splits.values())) > n_stored + len(datas) * bool(
-            request.data.pairs
-        )
+        n_headers = len(datas) if request.data.pairs else 0
+        is_other |= sum(map(len, fresh.splits.values())) > n_stored + n_headers
     if not is_other:
-        listen(
-            Note(
-                Phrase(
-                    "The files do not read as they did in the release that began this run. It "
-                    "goes on with the tokens that it saved. `train --preview` shows what a new "
-                    "run would learn."
-                )
-            )
+        text = Phrase(
+            "The files do not read as they did in the release that began this run. It "
+            "goes on with the tokens that it saved. `train --preview` shows what a new "
+            "run would learn."
         )
+        listen(Note(text))
     return is_other
 
 

@@ -8,7 +8,6 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Self
 
 from glassformer.errors import UserError
-from glassformer.phrases import Phrase
 from glassformer.training.recipe import Recipe
 
 if TYPE_CHECKING:
@@ -57,7 +56,7 @@ class Point:
         """A copy of the model as it is now, on the CPU. Nothing done to it disturbs the run."""
         if "_copy_model" not in vars(self):
             raise UserError(
-                Phrase("The run has gone on since this event. Take its bundle inside the listener.")
+                "The run has gone on since this event. Take its bundle inside the listener."
             )
         return vars(self)["_copy_model"]()
 

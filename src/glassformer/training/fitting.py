@@ -60,15 +60,12 @@ def fit_changed_step(
         if job.workload.recompute and not whole.recompute and not trials.can_recompute(model):
             continue
         if (least := _traced_peak(model, job, 1)) is None:
-            listen(
-                Note(
-                    Phrase(
-                        "Memory is only estimated, since the model cannot be traced: {changed}. "
-                        "If it runs out, raise --set accumulation, or give --recompute.",
-                        changed=changed,
-                    )
-                )
+            text = Phrase(
+                "Memory is only estimated, since the model cannot be traced: {changed}. "
+                "If it runs out, raise --set accumulation, or give --recompute.",
+                changed=changed,
             )
+            listen(Note(text))
             return _in_parts(first, max(1, roughly), whole)
         if least <= budget:
             return _in_parts(job, _largest_traced_share(model, job, budget), whole)

@@ -4,23 +4,20 @@ A run that replaces a stopped one gets ready beside it, and moves in once it has
 """
 
 import json
-import os
 import re
-import shlex
 import shutil
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from pathlib import Path
-from subprocess import list2cmdline
 from typing import Any
 
 from filelock import FileLock, Timeout
 
 from glassformer.config.fields import Settings, build, convert
 from glassformer.errors import UserError
-from glassformer.phrases import LANGUAGE, Phrase
+from glassformer.phrases import Phrase
 from glassformer.store.files import (
     FORMAT_VERSION,
     READABLE_VERSIONS,
@@ -29,9 +26,8 @@ from glassformer.store.files import (
     replacing,
     to_json,
 )
-from glassformer.training.grid import Grid, is_function
-from glassformer.training.recipe import spell
 from glassformer.training.request import Request
+from glassformer.training.resuming import command_to_resume
 
 _REQUEST, _MEMBERS = "request.json", "runs.json"
 _MEMBER_NAME = re.compile(r"\w[\w.+=,-]*")
@@ -78,41 +74,17 @@ class RunFolder:
     @property
     def resume_command(self) -> str:
         """Of the run that this process is training."""
-        return self.parent.resume_command if self.parent else self._command_for(self.request)
+        if self.parent:
+            return self.parent.resume_command
+        return command_to_resume(self.path, self.request)
 
     @property
     def stored_resume_command(self) -> str:
         """Of the run that the folder would resume, which may be an older one."""
         try:
-            return self._command_for(self.read_request())
+            return command_to_resume(self.path, self.read_request())
         except UserError:
-            return self._command_for(None)
-
-    def _command_for(self, request: Request | None) -> str:
-        grid, language = Grid.from_json(request.vary if request else None), LANGUAGE.get()
-        if request and (request.holds or request.edit_function or grid.has_functions):
-            arguments = [repr(str(self.path))]
-            if request.holds:
-                arguments.append(f"{request.holds}=...")
-            if request.edit_in_words:
-                arguments.append(f"edit={request.edit_function or repr(request.edit_file)}")
-            if edits := grid.values_of("edit"):
-                names = (x.strip("<>") if is_function(x) else repr(x) for x in edits)
-                arguments.append(f"vary={{'edit': [{', '.join(names)}]}}")
-            if language != "en":
-                arguments.append(f"lang={language!r}")
-            return f"glassformer.resume({', '.join(arguments)})"
-        words = ["glassformer", "train", "--resume", str(self.path)]
-        if request and request.edit_file:
-            words += ["--edit", request.edit_file]
-        if edits := grid.values_of("edit"):
-            words += ["--vary", f"edit={','.join(map(spell, edits))}"]
-        if language != "en":
-            words += ["--lang", language]
-        if processes := os.environ.get("LOCAL_WORLD_SIZE"):
-            words = ["torchrun", "--nproc-per-node", processes, "-m", *words]
-        # Windows' cmd takes single quotes as part of a name.
-        return list2cmdline(words) if os.name == "nt" else shlex.join(words)
+            return command_to_resume(self.path, None)
 
     @property
     def is_finished(self) -> bool:

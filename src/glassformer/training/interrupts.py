@@ -11,14 +11,11 @@ from glassformer.phrases import Joined, Phrase
 
 class Interrupted(KeyboardInterrupt):
     def __init__(self, number: int, resume_command: str, saved_step: int | None = None) -> None:
-        stopped = (
-            Phrase("Stopped, and saved at step {step:,}.", step=saved_step)
-            if saved_step
-            else Phrase("Stopped.")
-        )
-        super().__init__(
-            Joined(" ", [stopped, Phrase("To go on: {command}", command=resume_command)])
-        )
+        stopped = Phrase("Stopped.")
+        if saved_step:
+            stopped = Phrase("Stopped, and saved at step {step:,}.", step=saved_step)
+        remedy = Phrase("To go on: {command}", command=resume_command)
+        super().__init__(Joined(" ", [stopped, remedy]))
         self.exit_status = 128 + number
 
 

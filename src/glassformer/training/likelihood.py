@@ -1,6 +1,7 @@
 """How well a model predicts what it has not learned from."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import cast
@@ -78,24 +79,45 @@ def score_answers(
 ) -> Likelihood:
     """The answers alone, each after all that was said before it. Of two, the chosen one counts."""
     total, context, tokenizer = Likelihood(), bundle.model.config.context, bundle.tokenizer
-    examples: Iterator[Sequence[EncodedExample]]
-    if are_preferences(records):
-        examples = preference_rows(tokenizer, records, account)
-    else:
-        examples = zip(answer_rows(tokenizer, cast(list[Conversation], records), account))
+
+    def fits(*rows: EncodedExample) -> bool:
+        if is_long := max(row.width for row in rows) > context:
+            account.leave_out(too_long(context))
+        return not is_long
+
     with _scoring(bundle.model, listen) as nats_of:
-        for rows in examples:
-            if max(row.width for row in rows) > context:
-                account.leave_out(too_long(context))
-                continue
-            chosen, *rejected = (
-                Batch(torch.tensor([x.ids]), torch.tensor([x.labels])) for x in rows
-            )
-            total.add(chosen, nats := nats_of(chosen))
-            total.bytes += scored_bytes([chosen], tokenizer)
-            total.both += [(-nats, -nats_of(other)) for other in rejected]
+
+        def add(rows: list[EncodedExample]) -> float:
+            total.add(batch := _batch_of(rows), nats := nats_of(batch))
+            total.bytes += scored_bytes(batch.split(1), tokenizer)
             listen(Preparing(Phrase("Scoring"), total.bytes))
+            return nats
+
+        if are_preferences(records):
+            for chosen, rejected in preference_rows(tokenizer, records, account):
+                if fits(chosen, rejected):
+                    total.both.append((-add([chosen]), -nats_of(_batch_of([rejected]))))
+        else:
+            rows = answer_rows(tokenizer, cast(list[Conversation], records), account)
+            for group in _of_equal_length(filter(fits, rows)):
+                add(group)
     return total
+
+
+def _of_equal_length(rows: Iterable[EncodedExample]) -> Iterator[list[EncodedExample]]:
+    """Groups that need no padding, which a changed model or a user's hook might notice."""
+    waiting: dict[int, list[EncodedExample]] = defaultdict(list)
+    for row in rows:
+        waiting[row.width].append(row)
+        if (len(waiting[row.width]) + 1) * row.width > _TOKENS_AT_ONCE:
+            yield waiting.pop(row.width)
+    yield from waiting.values()
+
+
+def _batch_of(rows: list[EncodedExample]) -> Batch:
+    return Batch(
+        torch.tensor([row.ids for row in rows]), torch.tensor([row.labels for row in rows])
+    )
 
 
 @contextmanager

@@ -14,13 +14,14 @@ from glassformer.config.fields import NonNegative, normalize
 from glassformer.training.clock import Clock
 from glassformer.training.folder import RunFolder, read_settings, write_record
 from glassformer.training.origin import Origin
-from glassformer.training.prepare import open_companions, read_plan
+from glassformer.training.prepare import read_plan
 from glassformer.training.processes import Processes
 from glassformer.training.recipe import Recipe
 from glassformer.training.reference import PreferenceTrainer
 from glassformer.training.start import starting_point
 from glassformer.training.tasks import task_of
 from glassformer.training.token_store import TokenStore
+from glassformer.training.tokenizing import open_companions
 from glassformer.training.trainer import Trainer
 
 _USABLE = 0.88  # of the time. The rest is for a machine that slows down after the first run

@@ -126,7 +126,7 @@ class Planner:
             config = self._regularized(config, course, extent.n_tokens)
         workload = self._workload(batch, extent)
         if self.is_fine_tuning:
-            # DPO's reference is rounded too, so there the rounding is no part of the loss.
+            # An adapter must also undo NF4's rounding, except in DPO, whose reference shares it.
             mends = bool(workload.quantize) and not self.task.has_reference
             lora = bool(workload.lora_rank)
             tuning = sizing.fine_tuning(course.rules, config, workload.optimizer, lora, mends)
@@ -152,7 +152,7 @@ class Planner:
         return math.ceil(round(self.epochs * self.task.steps_per_epoch(token_store, feed), 9))
 
     def _tokens_per_step(self, config: ModelConfig, run_tokens: float) -> float:
-        """Where a small step is no quicker than a large one, the steps grow to read all in time."""
+        """On a GPU a small step takes as long as a large one, so a timed run takes larger ones."""
         best, machine = sizing.tokens_per_step(run_tokens), self.machine
         if not machine.flops_per_second:
             return best
@@ -172,14 +172,13 @@ class Planner:
         most_scored = round(min(2**17, max(4 * extent.seq, steps * step_tokens / 6)))
         # Scoring a token costs a third of learning from one.
         validation_flops = min(most_scored, extent.n_held_out) / 3 * token_flops
+        rules, is_new = course.rules, not self.is_fine_tuning
         feed = Feed(
             batch,
             extent.seq,
             data_share=data_share,
-            input_noise=0 if self.is_fine_tuning else course.rules.input_noise.at(course.epochs),
-            token_splitting=0
-            if self.is_fine_tuning
-            else course.rules.token_splitting.at(course.epochs),
+            input_noise=rules.input_noise.at(course.epochs) if is_new else 0,
+            token_splitting=rules.token_splitting.at(course.epochs) if is_new else 0,
             validate_every=self._validate_every(steps, step_tokens * token_flops, validation_flops),
             validation_tokens=most_scored,
         )

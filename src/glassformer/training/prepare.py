@@ -2,14 +2,12 @@
 
 import json
 import re
-import shutil
 from collections import Counter
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
-import tokenizers
 import torch
 
 from glassformer.config.fields import normalize
@@ -18,14 +16,11 @@ from glassformer.config.workload import Workload
 from glassformer.edits.departures import departures
 from glassformer.errors import UserError
 from glassformer.phrases import Phrase
-from glassformer.text.bpe import MIN_VOCAB_SIZE, train_tokenizer, wrap_backend
 from glassformer.text.tokenizer import Tokenizer
 from glassformer.training import changed, sizing
-from glassformer.training.batches import require_scored
 from glassformer.training.checkpoint import checksums
 from glassformer.training.clock import Clock
-from glassformer.training.corpus import Corpus
-from glassformer.training.dataset import Dataset, read_dataset, report
+from glassformer.training.dataset import Dataset, read_dataset
 from glassformer.training.earlier import has_changed
 from glassformer.training.events import Listener, Note
 from glassformer.training.fitting import fit_step
@@ -36,11 +31,10 @@ from glassformer.training.planning import Planner, require_settable
 from glassformer.training.processes import Processes
 from glassformer.training.recipe import Recipe
 from glassformer.training.request import Request
-from glassformer.training.source_lengths import record_source_lengths, with_source_lengths
 from glassformer.training.tasks import Task, require_decoder, task_of
 from glassformer.training.token_store import TokenStore
+from glassformer.training.tokenizing import open_companions, tokenize
 
-_TOKENIZER = "tokenizer.json"
 _READING = 2  # raise this whenever the same files give another digest
 
 
@@ -67,11 +61,10 @@ def prepare(
     recipe = stored.recipe if stored else read_recipe(request.recipe)
     given, tokenizer = named_model(origin, recipe)
     if origin.leaves_weights_unused:
-        listen(
-            Note(Phrase("--model takes the shape alone. To fine-tune those weights, use --from."))
-        )
+        hint = Phrase("--model takes the shape alone. To fine-tune those weights, use --from.")
+        listen(Note(hint))
     if recipe:
-        recipe = with_same_model(origin, recipe, folder if stored else None)
+        recipe = changed.with_same_model(origin, recipe, folder if stored else None)
     has_encoder, token_store = given.has_encoder if given else None, TokenStore(folder.data)
     is_intact = stored and stored.shelf_checksums == json.dumps(checksums(folder.data))
     if stored and is_intact and stored.reading < _READING:
@@ -136,19 +129,15 @@ def with_changes(origin: Origin, recipe: Recipe) -> Recipe:
         return recipe
     require_decoder(new.model)
     changed.refuse_sharding(origin, new.parallelism)
-    return with_same_model(origin, replace(new, change=None), None)
+    return changed.with_same_model(origin, replace(new, change=None), None)
 
 
 def fitted(
     origin: Origin, recipe: Recipe, planner: Planner, device: torch.device, listen: Listener
 ) -> Recipe:
     """With a way to run its step that suits the model and fits the machine."""
-    machine, overrides, start = (
-        planner.machine,
-        planner.overrides,
-        changed.trial_model(origin, recipe),
-    )
-    if start:
+    machine, overrides = planner.machine, planner.overrides
+    if start := changed.trial_model(origin, recipe):
         recipe = replace(recipe, change=changed.change_of(origin, start))
     if start and departures(start.model):
         changed.require_recomputable(recipe, start.model)
@@ -158,38 +147,6 @@ def fitted(
     if workload.batch < planner.task.n_sequences and "recompute" not in overrides:
         workload, parallelism = fit(replace(recipe.workload, recompute=True))
     return replace(recipe, workload=workload, parallelism=parallelism)
-
-
-def with_same_model(origin: Origin, recipe: Recipe, resumed: RunFolder | None) -> Recipe:
-    """A stock model's recipe may be tried on a changed model. Nothing else may differ."""
-    run = Phrase("The run in {path}", path=resumed.path) if resumed else Phrase("The recipe")
-    if origin.model is not None and origin.model.config != recipe.model:
-        raise UserError(
-            "{run} is for a model with another config. Give the one that it had.", run=run
-        )
-    start = changed.trial_model(origin, recipe)
-    found = changed.change_of(origin, start) if start else None
-    if recipe.change:
-        remedy = (
-            Phrase("start afresh with --overwrite")
-            if resumed
-            else Phrase('remove "change" from its file')
-        )
-        changed.require_same_change(
-            recipe.change,
-            found,
-            run,
-            Phrase("Give the one that it had, or {remedy}.", remedy=remedy),
-        )
-    elif found and resumed:
-        raise UserError(
-            "{run} began with the stock model, but here {departures}. Undo that to resume.",
-            run=run,
-            departures=found.departures,
-        )
-    if start:
-        changed.require_recomputable(recipe, start.model)
-    return replace(recipe, change=found)
 
 
 def named_model(
@@ -230,28 +187,9 @@ def read_recipe(path: str | None) -> Recipe | None:
     return read_settings(Recipe, file, "recipe")
 
 
-def open_companions(
-    origin: Origin, task: Task, token_store: TokenStore
-) -> tuple[Tokenizer, dict[str, Any]]:
-    """The run's tokenizer, and the decoding defaults that come with a base model."""
-    if inherited := origin.companions():
-        tokenizer, generation = inherited
-    else:
-        backend = tokenizers.Tokenizer.from_file(str(token_store.folder / _TOKENIZER))
-        tokenizer, generation = wrap_backend(backend), {}
-    tokenizer = with_source_lengths(
-        tokenizer, token_store.folder, task.has_encoder and not inherited
-    )
-    return task.tokenizer(tokenizer), generation
-
-
 def _check_earlier_run(origin: Origin, plan: RunPlan, folder: RunFolder, listen: Listener) -> None:
-    request, fingerprint, token_store = (
-        origin.request,
-        origin.fingerprint(),
-        TokenStore(folder.data),
-    )
-    digest = plan.data_digest.removesuffix(fingerprint)
+    request, token_store = origin.request, TokenStore(folder.data)
+    digest = plan.data_digest.removesuffix(origin.fingerprint())
     if digest == plan.data_digest:
         raise _changed(request, folder)
     tokenizer, _ = open_companions(origin, task_of(plan.recipe.kind), token_store)
@@ -262,8 +200,8 @@ def _check_earlier_run(origin: Origin, plan: RunPlan, folder: RunFolder, listen:
 def _changed(request: Request, folder: RunFolder) -> UserError:
     what = "The data or the base model" if request.is_fine_tuning else "The data"
     return UserError(
-        f"{what} has changed since the run in "
-        f"{folder.path} began. Put the old files back, or start afresh with --overwrite."
+        f"{what} has changed since the run in {folder.path} began. Put the old files back, or "
+        "start afresh with --overwrite."
     )
 
 
@@ -303,43 +241,3 @@ def _count_wide_characters(dataset: Dataset) -> int:
     """How many different characters of several bytes are common enough to deserve a token."""
     counts = Counter(re.findall(r"[^\x00-\x7f]", "".join(dataset.sample(2**20))))
     return sum(count >= 3 for count in counts.values())
-
-
-def new_tokenizer(dataset: Dataset, config: ModelConfig, share: float, is_built: bool) -> Tokenizer:
-    # The sample does not depend on the vocabulary's size, which may come out smaller than
-    # was asked: a recipe then still gives the same tokenizer.
-    sample = dataset.sample(round(min(2**25, max(2**21, share * dataset.n_bytes / 4))))
-    size = max(MIN_VOCAB_SIZE, config.smallest_vocab_size if is_built else config.vocab_size)
-    return train_tokenizer(sample, size, end_sources=dataset.task.has_encoder)
-
-
-def tokenize(
-    origin: Origin,
-    dataset: Dataset,
-    base_tokenizer: Tokenizer | None,
-    config: ModelConfig,
-    share: float,
-    token_store: TokenStore,
-    listen: Listener,
-) -> ModelConfig:
-    """Tokenize the data. Returns the config with the size of the vocabulary that came out."""
-    shutil.rmtree(token_store.folder, ignore_errors=True)
-    token_store.folder.mkdir()
-    if base_tokenizer:
-        tokenizer = dataset.task.tokenizer(base_tokenizer)
-    else:
-        backend = new_tokenizer(dataset, config, share, origin.model is not None).backend
-        (token_store.folder / _TOKENIZER).write_text(backend.to_str(), encoding="utf-8")
-        size = backend.get_vocab_size()
-        if origin.model is None:  # an object keeps its rows, even if some are left over
-            source_size = config.source_vocab_size and size
-            config = replace(config, vocab_size=size, source_vocab_size=source_size)
-        tokenizer, _ = open_companions(origin, dataset.task, token_store)
-    if isinstance(dataset, Corpus):
-        dataset.encode(tokenizer, token_store, share)
-        return config
-    report(dataset.encode(tokenizer, token_store, share), listen)
-    require_scored(token_store)
-    if dataset.task.has_encoder or not origin.request.data.files:
-        record_source_lengths(dataset.pairs(), tokenizer, token_store.folder)
-    return config

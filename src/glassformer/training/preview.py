@@ -19,7 +19,6 @@ from glassformer.training.clock import Clock
 from glassformer.training.corpus import Corpus, require_enough_text
 from glassformer.training.dataset import (
     Supervised,
-    as_records,
     read_contents,
     read_validation,
     read_validation_text,
@@ -29,18 +28,19 @@ from glassformer.training.dataset import (
 )
 from glassformer.training.events import Listener, Preparing
 from glassformer.training.examples import SPLITS, Examples, too_long
+from glassformer.training.holdout import as_records
 from glassformer.training.origin import Origin
 from glassformer.training.prepare import (
     describe_share,
     make_planner,
     named_model,
-    new_tokenizer,
     read_recipe,
     require_task,
 )
 from glassformer.training.recipe import Recipe
 from glassformer.training.shown import Example, Survey
 from glassformer.training.token_store import Ints, TokenStore
+from glassformer.training.tokenizing import new_tokenizer
 
 N_SHOWN = 5
 

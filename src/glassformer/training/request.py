@@ -18,6 +18,10 @@ if TYPE_CHECKING:
 
 DEFAULT_MINUTES = 2.0
 
+# Arguments of `train`: those that a request keeps as they are, and those that --set takes too.
+_AS_GIVEN = ("minutes", "steps", "epochs", "checkpoint_seconds", "snapshots", "tensorboard")
+_SETTINGS = ("batch", "seq", "seed", "quantize", "lora_alpha", "lora_targets")
+
 Steps = Annotated[int, Range(1, 10**9)]
 File = str | Path
 Files = File | Sequence[File]
@@ -73,18 +77,11 @@ class Data:
         return [Path(name) for name in (*self.files, self.pairs, self.source, self.target) if name]
 
     @classmethod
-    def of(
-        cls,
-        files: Files,
-        pairs: File | None,
-        source: File | None,
-        target: File | None,
-        columns: str | None,
-        field: str | None,
-        encoding: str | None,
-    ) -> "Data":
-        sides = anchored(pairs), anchored(source), anchored(target)
-        return cls(_anchored_all(files), *sides, columns, field, encoding)
+    def among(cls, arguments: Mapping[str, Any]) -> "Data":
+        """From the arguments of `train` or `evaluate`, by name."""
+        sides = {name: anchored(arguments[name]) for name in ("pairs", "source", "target")}
+        reading = {name: arguments[name] for name in ("columns", "field", "encoding")}
+        return cls(_anchored_all(arguments["files"]), **sides, **reading)
 
     def with_files(self, others: Files) -> "Data":
         """Other files, to be read as these are. Pairs come as one table, or as two sides."""
@@ -146,21 +143,11 @@ class Request:
             raise UserError("A recipe holds its model's shape. Change that with --set.")
 
     @classmethod
-    def of(
-        cls,
-        data: Data,
-        validation: Files,
-        minutes: float | None,
-        steps: int | None,
-        epochs: float | None,
-        model: object,
-        base: object,
-        edit: "Edit | File | None",
-        recipe: File | None,
-        changes: Mapping[str, Any],
-        device: str | None,
-    ) -> "Request":
+    def among(cls, arguments: Mapping[str, Any]) -> "Request":
+        """From the arguments of `train`, by name. Those that a preview lacks may be missing."""
+        data, changes = Data.among(arguments), _changes_among(arguments)
         Overrides(changes)  # refuses an unknown key before anything is read or written
+        model, base, validation = arguments["model"], arguments["base"], arguments["validation"]
         if model is not None and base is not None:
             raise UserError("Give --model to train from scratch or --from to fine-tune, not both.")
         if isinstance(base, ModelConfig):
@@ -168,18 +155,16 @@ class Request:
         request = cls(
             data,
             data.with_files(validation) if validation else None,
-            minutes,
-            steps,
-            epochs=epochs,
             shape=anchored(model) if isinstance(model, File) else None,
             base=anchored(base) if isinstance(base, File) else None,
-            recipe=anchored(recipe),
+            recipe=anchored(arguments["recipe"]),
             changes=json.dumps(changes, default=str),
-            device=device and str(device),
+            device=arguments["device"] and str(arguments["device"]),
             config=model if isinstance(model, ModelConfig) else None,
             holds="base" if _is_object(base) else "model" if _is_object(model) else None,
+            **{name: arguments[name] for name in _AS_GIVEN if name in arguments},
         )
-        return request.with_edit(edit)
+        return request.with_edit(arguments["edit"])
 
     def with_edit(self, edit: "Edit | File | None") -> "Request":
         if edit is None or isinstance(edit, File):
@@ -209,3 +194,11 @@ class Request:
         if self.steps or self.epochs or self.recipe:
             return None
         return 60 * (self.minutes or DEFAULT_MINUTES)
+
+
+def _changes_among(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of `changes`, and the settings that have an argument of their own."""
+    named = {key: arguments.get(key) for key in _SETTINGS}
+    named |= {"lora_rank": arguments.get("lora"), "recompute": arguments.get("recompute") or None}
+    given = {key: value for key, value in named.items() if value is not None}
+    return {**given, **(arguments["changes"] or {})}

@@ -7,6 +7,7 @@ from functools import partial
 
 import torch
 
+from glassformer.config.workload import Workload
 from glassformer.costing.fit import train_step_flops
 from glassformer.costing.hardware import peak_flops
 from glassformer.errors import UserError
@@ -29,7 +30,7 @@ from glassformer.training.heap import returning_large_tensors
 from glassformer.training.interrupts import Signals
 from glassformer.training.loop import Limits, Loop, Progress
 from glassformer.training.origin import Origin
-from glassformer.training.prepare import RunPlan, open_companions, prepare, read_plan
+from glassformer.training.prepare import RunPlan, prepare, read_plan
 from glassformer.training.processes import Processes, join_processes
 from glassformer.training.recipe import Recipe
 from glassformer.training.reference import PreferenceTrainer
@@ -40,6 +41,7 @@ from glassformer.training.snapshots import Snapshots, publish_snapshots, remove_
 from glassformer.training.start import end_point, ready_to_write, starting_point, stored_base
 from glassformer.training.tasks import task_of
 from glassformer.training.token_store import TokenStore
+from glassformer.training.tokenizing import open_companions
 from glassformer.training.trainer import Trainer
 
 
@@ -122,26 +124,8 @@ def _set_up(
 ) -> tuple[Loop, list[Sample]]:
     workload = replace(plan.recipe.workload, device=device_type(processes.device))
     recipe, token_store = replace(plan.recipe, workload=workload), TokenStore(folder.data)
-    if is_emulated(workload.precision, processes.device):
-        kind = workload.precision.removesuffix("-mixed")
-        listen(
-            Note(
-                Phrase(
-                    "This run uses {kind}, which this {device} computes very slowly.",
-                    kind=kind,
-                    device=workload.device,
-                )
-            )
-        )
-    if clock.seconds and clock.elapsed > clock.seconds / 2:
-        listen(
-            Note(
-                Phrase(
-                    "Getting ready took {seconds:.0f} s. Give more --minutes to train well.",
-                    seconds=clock.elapsed,
-                )
-            )
-        )
+    for text in _notes_on_speed(workload, processes.device, clock):
+        listen(Note(text))
     began = clock.elapsed
     start = starting_point(origin, recipe, processes.shards(recipe.parallelism), processes.device)
     n_parameters = count_weights(start.model)
@@ -168,9 +152,9 @@ def _set_up(
     snapshots = None
     if origin.request.snapshots:
         _require_whole(trainer)
-    if origin.request.snapshots and processes.leads:
-        snapshots = Snapshots(folder, origin.request.snapshots, workload.lora_scale)
-        listen(Note(snapshots.describe(trainer.weights())))
+        if processes.leads:
+            snapshots = Snapshots(folder, origin.request.snapshots, workload.lora_scale)
+            listen(Note(snapshots.describe(trainer.weights())))
     copy_model = partial(_copy_model, origin, trainer, folder)
     return Loop(trainer, folder, clock, limits, listen, copy_model, snapshots), before
 
@@ -189,10 +173,22 @@ def _copy_model(origin: Origin, trainer: Trainer, folder: RunFolder) -> Bundle:
 def _require_whole(trainer: Trainer) -> None:
     if trainer.processes.shards(trainer.recipe.parallelism):
         raise UserError(
-            Phrase(
-                "Under FSDP no process holds the whole model, so there is no snapshot or copy of "
-                "it. Use --set parallelism=ddp."
-            )
+            "Under FSDP no process holds the whole model, so there is no snapshot or copy of "
+            "it. Use --set parallelism=ddp."
+        )
+
+
+def _notes_on_speed(workload: Workload, device: torch.device, clock: Clock) -> Iterator[str]:
+    if is_emulated(workload.precision, device):
+        yield Phrase(
+            "This run uses {kind}, which this {device} computes very slowly.",
+            kind=workload.precision.removesuffix("-mixed"),
+            device=workload.device,
+        )
+    if clock.seconds and clock.elapsed > clock.seconds / 2:
+        yield Phrase(
+            "Getting ready took {seconds:.0f} s. Give more --minutes to train well.",
+            seconds=clock.elapsed,
         )
 
 
@@ -200,14 +196,12 @@ def _notes_on_examples(batches: Buckets, seq: int) -> Iterator[str]:
     if batches.n_left_out:
         yield describe_left_out(too_long(seq), batches.n_left_out)
     if batches.n_validated < batches.n_held_out:
-        yield (
-            Phrase(
-                "Validation scores the first {n:,} of its {total:,} examples. To score all, --set "
-                "validation_tokens={tokens}.",
-                n=batches.n_validated,
-                total=batches.n_held_out,
-                tokens=batches.n_held_out_tokens,
-            )
+        yield Phrase(
+            "Validation scores the first {n:,} of its {total:,} examples. To score all, --set "
+            "validation_tokens={tokens}.",
+            n=batches.n_validated,
+            total=batches.n_held_out,
+            tokens=batches.n_held_out_tokens,
         )
 
 
@@ -223,13 +217,11 @@ def _notes_on_changes(learner: Learner) -> Iterator[str]:
             reason=reason,
         )
     if skipped := learner.adapted.left_alone:
-        yield (
-            Phrase(
-                "Linear layers that get no adapter, being changed, shared or frozen: {n:,}, such "
-                "as {example}.",
-                n=len(skipped),
-                example=skipped[0],
-            )
+        yield Phrase(
+            "Linear layers that get no adapter, being changed, shared or frozen: {n:,}, such "
+            "as {example}.",
+            n=len(skipped),
+            example=skipped[0],
         )
 
 
@@ -238,9 +230,8 @@ def _limits(
 ) -> Limits:
     recipe, share_of_peak = plan.recipe, None
     workload = recipe.workload
-    has_formulas = not recipe.change
     if (
-        has_formulas
+        not recipe.change  # or no formula gives its FLOPs
         and processes.device.type == "cuda"
         and (peak := peak_flops(torch.cuda.get_device_name(processes.device), workload.precision))
     ):

@@ -32,12 +32,10 @@ class Snapshots:
         needed = each * (self._count - len(snapshots_in(self._folder.state)))
         if needed > (free := shutil.disk_usage(self._folder.path).free):
             raise UserError(
-                Phrase(
-                    "The snapshots need {needed:,.1f} GB, and {free:,.1f} GB is free. "
-                    "Ask for fewer --snapshots.",
-                    needed=needed / 1e9,
-                    free=free / 1e9,
-                )
+                "The snapshots need {needed:,.1f} GB, and {free:,.1f} GB is free. "
+                "Ask for fewer --snapshots.",
+                needed=needed / 1e9,
+                free=free / 1e9,
             )
         return Phrase(
             "Keeping up to {n} snapshots of {each:,.3f} MB each, {total:,.2f} MB in all.",

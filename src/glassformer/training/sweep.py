@@ -21,6 +21,7 @@ from glassformer.model.devices import limited_threads, own_random_state, pick_de
 from glassformer.phrases import Phrase
 from glassformer.text.tokenizer import Tokenizer
 from glassformer.training import trials
+from glassformer.training.changed import with_same_model
 from glassformer.training.clock import Clock
 from glassformer.training.dataset import Dataset, read_dataset
 from glassformer.training.events import Listener, Note
@@ -36,12 +37,9 @@ from glassformer.training.prepare import (
     fitted,
     make_planner,
     named_model,
-    open_companions,
     read_recipe,
     require_task,
-    tokenize,
     with_changes,
-    with_same_model,
     write_plan,
 )
 from glassformer.training.recipe import Overrides, Recipe, spell_settings
@@ -50,10 +48,12 @@ from glassformer.training.snapshots import remove_snapshots
 from glassformer.training.start import starting_point
 from glassformer.training.tasks import require_decoder
 from glassformer.training.token_store import TokenStore
+from glassformer.training.tokenizing import open_companions, tokenize
 
 _CUTTING = {"seq", "context", "vocab_size"}  # settings that cut the held-out data in other places
 _ALL_HELD_OUT = 2**18  # tokens
-_FOLLOWERS = "d_ff n_heads rate embedding_rate muon_rate weight_decay clip warmup"
+# Settings that the sizing rules derive from others. In a set, all keep the first run's.
+_DERIVED = "d_ff n_heads rate embedding_rate muon_rate weight_decay clip warmup"
 
 
 @dataclass
@@ -109,7 +109,7 @@ def _members(
     stock = _edited_classes() if "edit" in grid.keys else None
     every, recipe = grid.combinations(), read_recipe(request.recipe)
     origins = [_origin(request, held, x, x.changes) for x in every]
-    first = _origin(request, held, every[0], every[0].changes | _room_for_all(request, grid))
+    first = _origin(request, held, every[0], every[0].changes | _common_changes(request, grid))
     given, tokenizer = named_model(first, recipe)
     has_encoder, is_built = given.has_encoder if given else None, first.model is not None
     dataset = read_dataset(request, has_encoder, tokenizer, folder.state, listen)
@@ -126,9 +126,9 @@ def _members(
     else:
         recipe, most_steps = choose_recipe(first, dataset, tokenizer, planner, store, listen)
         if clock.seconds:  # dearer combinations leave the first less than an even share
-            planner = planner.with_flops_times(_cheapness(recipe, every, request))
+            planner = planner.with_flops_times(_relative_cost(recipe, every, request))
             recipe, most_steps = planner.recipe(recipe.model, store, recipe.feed.data_share)
-        for note in _notes_on_followers(planner, recipe, origins, every, store):
+        for note in _notes_on_derived_settings(planner, recipe, origins, every, store):
             listen(Note(note))
         recipe = fitted(first, recipe, planner, device, listen)
     with_tokens = _tokenizing(first, dataset, tokenizer, every[0], recipe, folder, listen)
@@ -147,7 +147,7 @@ def _members(
             "An edit patches a class, and so would change the other runs too. Make it change only "
             "the model that it is given."
         )
-    _share_running(members, grid)
+    _share_workload(members, grid)
     _require_different(members, grid)
     digest = dataset.digest + first.fingerprint()
     return members, RunPlan(recipe, most_steps, digest, ending="steps")
@@ -162,7 +162,7 @@ def _origin(
     return Origin(own, held._replace(edit=edit))
 
 
-def _room_for_all(request: Request, grid: Grid) -> dict[str, Any]:
+def _common_changes(request: Request, grid: Grid) -> dict[str, Any]:
     """One context holds each `seq`, and each way to cut the held-out data scores all of it."""
     room: dict[str, Any] = {}
     if "seq" in grid.keys and not (request.is_fine_tuning or request.holds or request.recipe):
@@ -187,14 +187,14 @@ def _changed(recipe: Recipe, combination: Combination, request: Request) -> Reci
     return recipe.changed(Overrides(changes), combination.settings.get("steps"))
 
 
-def _cheapness(recipe: Recipe, every: Sequence[Combination], request: Request) -> float:
+def _relative_cost(recipe: Recipe, every: Sequence[Combination], request: Request) -> float:
     """The FLOPs of the first one's step, as a share of the mean."""
     recipes = (_changed(recipe, combination, request) for combination in every)
     flops = [train_step_flops(each.model, each.workload) for each in recipes]
     return flops[0] * len(flops) / sum(flops)
 
 
-def _notes_on_followers(
+def _notes_on_derived_settings(
     planner: Planner,
     recipe: Recipe,
     origins: Sequence[Origin],
@@ -205,19 +205,15 @@ def _notes_on_followers(
     shared, first = recipe.settings(), every[0].settings
     for origin, combination in zip(origins, every, strict=True):
         news = {key: x for key, x in combination.settings.items() if x != first[key]}
-        if sum(map(bool, combination.places)) != 1 or news.keys() & {
-            "seed",
-            "edit",
-            "steps",
-            *_CUTTING,
-        }:
+        differs_in_one = sum(map(bool, combination.places)) == 1
+        if not differs_in_one or news.keys() & {"seed", "edit", "steps", *_CUTTING}:
             continue
         with suppress(UserError):  # the combination is refused later, if it must be
             overrides = Overrides({"batch": recipe.feed.batch} | json.loads(origin.request.changes))
             alone = replace(planner, overrides=overrides, steps=shared["steps"])
             config = alone.shape().replace(vocab_size=recipe.model.vocab_size)
             own = settings_in_effect(alone.recipe(config, token_store, recipe.feed.data_share)[0])
-            keys = [x for x in _FOLLOWERS.split() if x in own and x not in combination.settings]
+            keys = [x for x in _DERIVED.split() if x in own and x not in combination.settings]
             if keys := [x for x in keys if own[x] != settings_in_effect(recipe).get(x, own[x])]:
                 yield Phrase(
                     "Trained alone, {what} would get {own}. Here it keeps {shared}.",
@@ -256,7 +252,7 @@ def _tokenizing(
     return with_tokens
 
 
-def _share_running(members: Sequence[Member], grid: Grid) -> None:
+def _share_workload(members: Sequence[Member], grid: Grid) -> None:
     """If one needs a more careful or a leaner step, all take it, since it changes the rounding."""
     workloads = [member.recipe.workload for member in members]
     by_care = "fp32", "bf16-mixed", "fp16-mixed", "bf16"

@@ -9,12 +9,7 @@ from glassformer.training.tasks.preferences import PreferenceTask
 from glassformer.training.tasks.task import Task
 from glassformer.training.tasks.text import TextTask
 
-TASKS: tuple[Task, ...] = (
-    TextTask(),
-    PairTask(),
-    ConversationTask(),
-    PreferenceTask(),
-)
+TASKS: tuple[Task, ...] = (TextTask(), PairTask(), ConversationTask(), PreferenceTask())
 
 
 def task_of(kind: str) -> Task:
