@@ -69,6 +69,19 @@ def test_a_wide_model_keeps_less(changes, switches):
     assert_agrees(Job(config, Workload(2, 16, **switches)))
 
 
+@pytest.mark.parametrize(
+    ("changes", "switches"),
+    [
+        ({"qk_norm": True, "dropout": 0.1}, {"optimizer": "muon"}),
+        ({"n_encoder_layers": 1, "n_kv_heads": 1}, {"recompute": True}),
+        ({"d_model": LEAN_FROM_WIDTH}, {"lora_rank": 4, "lora_targets": ("v", "down")}),
+    ],
+)
+def test_a_step_with_kernels(changes, switches):
+    config = ModelConfig(50, 32, 2, 2, 64, 32, head_dim=8).replace(**changes)
+    assert_agrees(Job(config, Workload(2, 16, precision="bf16", attention="explicit", **switches)))
+
+
 def test_a_router_that_collapses_moves_nothing_but_the_peak():
     mixture = {"count": 8, "active": 2, "d_ff": 96, "choice_bias": True}
     job = Job(PRESETS["tiny-moe"].with_depth(1).replace(experts=mixture), Workload(2, 32))

@@ -1,5 +1,6 @@
 """How a training step runs. The trainer obeys it, and the cost formulas read it."""
 
+import sys
 from dataclasses import dataclass
 from typing import Literal
 
@@ -55,6 +56,11 @@ class Workload:
     def is_mixed(self) -> bool:
         """Whether products run under autocast."""
         return self.precision in ("bf16-mixed", "fp16-mixed")
+
+    @property
+    def runs_kernels(self) -> bool:
+        """Those of `faster/kernels`. Only on Linux can they borrow PyTorch's threads."""
+        return self.device == "cpu" and self.precision == "bf16" and sys.platform == "linux"
 
     @property
     def lora_scale(self) -> float:

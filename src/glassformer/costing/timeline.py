@@ -14,6 +14,7 @@ from glassformer.costing.walk.allocations import Allocation, Category, Phase, Sp
 from glassformer.costing.walk.glassformer import GlassformerWalk
 from glassformer.costing.walk.ops import BOOL, INDEX
 from glassformer.costing.walk.transformers import TransformersWalk
+from glassformer.costing.walk.with_kernels import KernelWalk
 
 Tally = Counter[tuple[Category, Spec]]  # how many tensors of each kind and size
 
@@ -41,8 +42,9 @@ class Timeline:
         self.spans: list[Span] = []
         self._add("start", "", states.resident)
         self._add("start", "", self._batch())
+        ours = KernelWalk if job.workload.runs_kernels else GlassformerWalk
         for adding in (False, True)[: job.workload.accumulation]:
-            kind = GlassformerWalk if job.stack == "glassformer" else TransformersWalk
+            kind = ours if job.stack == "glassformer" else TransformersWalk
             walk = kind(job, states, adding)
             walk.walk()
             first = len(self.spans)

@@ -25,8 +25,9 @@ class Recipe(NamedTuple):
     version: int  # of the result, which somebody may since have changed in place
 
 
-def _with_recipe(result: Tensor, make: Callable[..., Tensor], *sources: Tensor) -> Tensor:
-    vars(result)["recipe"] = Recipe(make, tuple(x.detach() for x in sources), result._version)
+def with_recipe(result: Tensor, make: Callable[..., Tensor], *sources: Tensor) -> Tensor:
+    if _keeps_anything():
+        vars(result)["recipe"] = Recipe(make, tuple(x.detach() for x in sources), result._version)
     return result
 
 
@@ -103,7 +104,7 @@ class LeanRMSNorm(RMSNorm):
         else:
             make = torch.mul
             y, source = RMSNormByHand.apply(x, weight, self.eps)
-        return _with_recipe(y, make, source, weight) if _keeps_anything() else y
+        return with_recipe(y, make, source, weight)
 
 
 def _rms_norm(eps: float, x: Tensor, weight: Tensor) -> Tensor:
@@ -139,7 +140,7 @@ class LeanFeedForward(FeedForward):
         opened, up = self.activation(gate.detach()), self.up(x)
         hidden = _Gated.apply(gate, up, opened, curve)
         del opened
-        return self.down(_with_recipe(hidden, partial(_gated, curve), gate, up))
+        return self.down(with_recipe(hidden, partial(_gated, curve), gate, up))
 
 
 def _gated(curve: _Curve, gate: Tensor, up: Tensor) -> Tensor:

@@ -10,8 +10,16 @@ from torch import Tensor, nn
 
 from glassformer.config.model import ModelConfig
 from glassformer.edits.code import while_code_is_unchanged
-from glassformer.edits.departures import Departures, departures
-from glassformer.edits.probe import agree, apart
+from glassformer.edits.departures import Departures, departures, is_within
+from glassformer.edits.probe import TOLERANCE, agree, apart
+from glassformer.faster.kernels.layers import (
+    KernelAttention,
+    KernelDropout,
+    KernelRMSNorm,
+    KernelRotate,
+    KernelSwiGLU,
+    LeanKernelRMSNorm,
+)
 from glassformer.faster.layers import (
     FastDropout,
     FastLayerNorm,
@@ -28,7 +36,7 @@ from glassformer.faster.lean import (
     LeanRMSNorm,
 )
 from glassformer.faster.packing import PackedAttention, PackedLatentAttention, PackedStack, can_pack
-from glassformer.model.attention import MultiHeadAttention
+from glassformer.model.attention import ExplicitAttention, MultiHeadAttention
 from glassformer.model.latent import LatentAttention
 from glassformer.model.layers import Dropout, FeedForward, RMSNorm
 from glassformer.model.lora import Adapter, LoRALinear, QLoRALinear, attach
@@ -37,6 +45,7 @@ from glassformer.model.transformer import Stack, Transformer
 
 AnyModule = TypeVar("AnyModule", bound=nn.Module)
 _LENGTH = 5  # of the text on which an equal is tried
+_BF16_TOLERANCE = 0.04  # of the largest value: five of its last bits
 
 
 def use_faster_equals(model: Transformer, changed: Departures) -> None:
@@ -60,14 +69,44 @@ def use_training_equals(model: Transformer, changed: Departures) -> None:
     if not changed and can_pack(config):
         equals |= {Stack: PackedStack, MultiHeadAttention: PackedAttention}
         equals |= {LatentAttention: PackedLatentAttention}
+    users_own = Departures(each for each in changed if each.kind in ("added", "replaced"))
     for path, module in model.named_modules():
         # A recipe must not leave its block, or recomputation would keep its sources too.
         if type(module) is RMSNorm and (".blocks." not in path or config.norm_placement == "post"):
             continue
         # A lean network knows its activation by its class, and so must have the stock one.
+        if isinstance(module, FeedForward) and _is_touched(path, users_own):
+            continue
         if type(module) in equals and not changed.within(path):
             module.__class__ = equals[type(module)]
     use_faster_equals(model, changed)
+
+
+def use_kernels(model: Transformer, changed: Departures) -> bool:
+    """After `use_training_equals`, for a bf16 step on a CPU. False, if none may stand in."""
+    config = model.config
+    if any(each.kind == "source" for each in changed) or not (equals := _proven_kernels(config)):
+        return False
+    has_plain_scores = not (
+        config.needs_explicit_attention or config.relative_bias or config.attention_dropout
+    )
+    for path, module in model.named_modules():
+        module.__class__ = equals.get(type(module), type(module))
+        if _is_touched(path, changed):
+            continue
+        if config.activation == "swiglu" and type(module) in (FeedForward, LeanFeedForward):
+            module.__class__ = KernelSwiGLU
+        is_attention = has_plain_scores and isinstance(module, MultiHeadAttention)
+        if is_attention and type(module.core) is ExplicitAttention:
+            module.core.__class__ = KernelAttention
+            if type(module.q_rotate) is FastRotate and not config.latent:
+                module.q_rotate.__class__ = module.k_rotate.__class__ = KernelRotate
+    return True
+
+
+def _is_touched(path: str, changed: Departures) -> bool:
+    """Also by a change around it: `changed` does not look inside a user's own module."""
+    return any(is_within(each.path, path) or is_within(path, each.path) for each in changed)
 
 
 def with_faster_equals(model: Transformer) -> Transformer:
@@ -90,11 +129,6 @@ def shallow_copy(module: AnyModule) -> AnyModule:
 
 @while_code_is_unchanged
 def _proven_equals(config: ModelConfig) -> dict[type, type[nn.Module]]:
-    def rotation(angles: type[nn.Module], rotate: type[nn.Module]) -> Callable[[Tensor], Tensor]:
-        width = config.d_rotary if config.latent else None  # of the channels that it is given
-        positions = torch.arange(_LENGTH)[None]
-        return lambda x: rotate()(x[..., :width], angles(config)(positions, x.dtype))
-
     proven: list[type[nn.Module]] = []
     for fast in (FastLayerNorm, FastRMSNorm):
         if _are_equal(config, *(partial(_norm, config, x) for x in (fast, fast.stands_for))):
@@ -102,8 +136,8 @@ def _proven_equals(config: ModelConfig) -> dict[type, type[nn.Module]]:
     if _are_equal(config, FastTanhGELU, FastTanhGELU.stands_for):
         proven.append(FastTanhGELU)
     rotations = (
-        partial(rotation, FastRotaryAngles, FastRotate),
-        partial(rotation, RotaryAngles, Rotate),
+        partial(_rotation, config, FastRotaryAngles, FastRotate),
+        partial(_rotation, config, RotaryAngles, Rotate),
     )
     turns_halves = config.positions == "rotary" and not config.rope_interleaved
     if turns_halves and _are_equal(config, *rotations):
@@ -127,7 +161,7 @@ def _proven_lean(config: ModelConfig) -> dict[type, type[nn.Module]]:
     def network(classes: Mapping[type, type[nn.Module]]) -> nn.Module:
         ffn = FeedForward(width := min(config.d_head, 256), 7, config.activation)
         attach(ffn.up, Adapter(torch.randn(2, width), torch.randn(7, 2), 0.5))
-        layers = nn.Sequential(_norm(config, RMSNorm), ffn).double()
+        layers = nn.Sequential(_norm(config, RMSNorm), ffn)
         for module in layers.modules():
             module.__class__ = classes.get(type(module), type(module))
         return layers
@@ -135,30 +169,72 @@ def _proven_lean(config: ModelConfig) -> dict[type, type[nn.Module]]:
     return lean if _are_equal(config, partial(network, lean), partial(network, {})) else {}
 
 
+@while_code_is_unchanged
+def _proven_kernels(config: ModelConfig) -> dict[type, type[nn.Module]]:
+    """All of them are tried, or none is used. It returns those that replace a faster equal.
+
+    They are tried as they will run, in bf16, which would hide a small edit. The probe finds that.
+    """
+
+    def attention(kind: type[nn.Module]) -> Callable[[Tensor], Tensor]:
+        return lambda x: kind()(x / 3, x.flip(2) / 3, x, "causal")[0]
+
+    def network(kind: type[nn.Module]) -> nn.Module:
+        return kind(min(config.d_head, 256), 7, "swiglu")
+
+    pairs = [
+        (partial(_norm, config), RMSNorm, KernelRMSNorm),
+        (attention, ExplicitAttention, KernelAttention),
+        (network, FeedForward, KernelSwiGLU),
+    ]
+    if Rotate in _proven_equals(config):
+        rotation = partial(_rotation, config, FastRotaryAngles)
+        pairs.append((rotation, FastRotate, KernelRotate))
+    for make, *kinds in pairs:
+        if not _are_equal(config, *(partial(make, kind) for kind in kinds), in_bf16=True):
+            return {}
+    return {
+        FastRMSNorm: KernelRMSNorm,
+        LeanRMSNorm: LeanKernelRMSNorm,
+        FastDropout: KernelDropout,
+    }
+
+
+def _rotation(
+    config: ModelConfig, angles: type[nn.Module], rotate: type[nn.Module]
+) -> Callable[[Tensor], Tensor]:
+    width = config.d_rotary if config.latent else None  # of the channels that it is given
+    positions = torch.arange(_LENGTH)[None]
+    return lambda x: rotate()(x[..., :width], angles(config)(positions, x.dtype))
+
+
 def _norm(config: ModelConfig, kind: type[nn.Module]) -> nn.Module:
-    norm = kind(min(config.d_head, 256), 0.1, config.offset_gains).double()
+    norm = kind(min(config.d_head, 256), 0.1, config.offset_gains)
     for parameter in norm.parameters():
         parameter.detach().normal_()
     return norm
 
 
-def _are_equal(config: ModelConfig, *makers: Callable[[], Callable[[Tensor], Tensor]]) -> bool:
+def _are_equal(
+    config: ModelConfig, *makers: Callable[[], Callable[[Tensor], Tensor]], in_bf16: bool = False
+) -> bool:
     """In their results and in every gradient, under the same random weights."""
+    dtype, tolerance = (torch.bfloat16, _BF16_TOLERANCE) if in_bf16 else (torch.float64, TOLERANCE)
     found = []
     for make in makers:
         with apart(), torch.enable_grad():
-            x = 3 * torch.randn(2, _LENGTH, 3, min(config.d_head, 256), dtype=torch.float64)
+            x = 3 * torch.randn(2, _LENGTH, 3, min(config.d_head, 256), dtype=dtype)
             pull = torch.randn_like(x)
             try:
                 layer = make()
-                weights = list(layer.parameters()) if isinstance(layer, nn.Module) else []
+                weights = list(layer.to(dtype).parameters()) if isinstance(layer, nn.Module) else []
                 y = layer(x.requires_grad_())
                 # Given `pull` itself, autograd would import SymPy.
                 total = (y * pull[..., : y.shape[-1]]).sum()
                 found.append([y.detach(), *torch.autograd.grad(total, [x, *weights])])
             except Exception:
                 return False
-    return len(found[0]) == len(found[1]) and all(map(agree, *found))
+    return len(found[0]) == len(found[1]) and all(map(partial(agree, tolerance=tolerance), *found))
 
 
 def _drops_values_at_random() -> bool:

@@ -194,7 +194,7 @@ class Rotate(Node):
         return [*self.angle_lines, pairs, turn, *rest]
 
     def walk(self, walk: Walk, X: Sized) -> Sized:
-        is_faster = _has_faster_equal(self.config)
+        is_faster = has_faster_equal(self.config)
         Y = self._walk_faster_equal(walk, X) if is_faster else self._walk_textbook(walk, X)
         Y.interleaved = X.interleaved
         return Y
@@ -245,7 +245,7 @@ def _of_scaling(config: ModelConfig, scaling: RopeScaling) -> dict[str, Constant
     return constants | {"fast": fast, "slow": slow if slow != fast else fast + 0.001}
 
 
-def _has_faster_equal(config: ModelConfig) -> bool:
+def has_faster_equal(config: ModelConfig) -> bool:
     """The trainer has one where all the channels that are handed in turn, in two halves."""
     is_whole = bool(config.latent) or config.d_rotary == config.d_head
     return is_whole and not config.rope_interleaved
@@ -257,5 +257,5 @@ def rope_tables(walk: Walk, stack: str, stream_width: int) -> tuple[Sized, ...]:
     if config.positions != "rotary":
         return ()
     whole = "Er" if config.latent else "E"
-    columns, width = (whole, walk.computed) if _has_faster_equal(config) else ("Eh", stream_width)
+    columns, width = (whole, walk.computed) if has_faster_equal(config) else ("Eh", stream_width)
     return tuple(walk.by_position(stack, columns, width) for _ in range(2))

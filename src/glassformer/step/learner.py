@@ -13,7 +13,7 @@ from glassformer.edits.code import patched_method
 from glassformer.edits.cores import switch_cores
 from glassformer.edits.departures import Departures, departures
 from glassformer.errors import UserError
-from glassformer.faster.stand_in import use_training_equals
+from glassformer.faster.stand_in import use_kernels, use_training_equals
 from glassformer.model.block import Block
 from glassformer.model.devices import autocast, narrow_dtype, quick_fp32
 from glassformer.model.experts import MixtureOfExperts
@@ -32,6 +32,7 @@ class Learner:
     """A model set up for a workload, with its objective and its optimizer.
 
     Under LoRA, the parameters that are `new` are trained in full beside the adapters.
+    Without `kernels`, a CPU runs the operations that another device would.
     """
 
     def __init__(
@@ -43,6 +44,7 @@ class Learner:
         parallelism: Parallelism | None = None,
         objective: MakeObjective = CrossEntropy,
         new: Iterable[Tensor] = (),
+        kernels: bool = True,
     ) -> None:
         self.model, self.workload, self.tuning = model, workload, tuning
         self.device = device or next(model.parameters()).device
@@ -52,15 +54,17 @@ class Learner:
             self._adapt(workload.lora_rank, set(new))
         switch_cores(model, workload.attention, self.departures)
         use_training_equals(model, self.departures)
+        kernels = kernels and workload.runs_kernels and use_kernels(model, self.departures)
         model.use_recompute(workload.recompute)
         self.objective = objective(model, self.departures, tuning.label_smoothing).train()
+        self.objective.runs_kernels = kernels
         self._wrapped: nn.Module = self.objective
         if parallelism == "fsdp":
             narrow = narrow_dtype(workload.precision) if workload.is_mixed else None
             shard(self.objective, self.device, narrow)
         else:
             model.to(self.device)
-        self.optimizer = Optimizer(model, workload, tuning)
+        self.optimizer = Optimizer(model, workload, tuning, kernels)
         self.loss_scale = LossScale() if workload.precision == "fp16-mixed" else None
         self._trained = [slot.parameter for slot in self.optimizer.slots]
         if not self._trained:

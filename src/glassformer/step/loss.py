@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from glassformer.config.workload import loss_chunk_rows
+from glassformer.faster.kernels import formulas
 from glassformer.model.devices import compute_dtype
 from glassformer.model.ends import CappedHead
 from glassformer.model.layers import widened
@@ -65,7 +66,7 @@ class _ChunkedLoss(torch.autograd.Function):
             torch.zeros_like(x) if x is not None and training and needed else None
             for x, needed in zip((hidden, weight, bias), ctx.needs_input_grad, strict=False)
         ]
-        total = hidden.new_zeros((), dtype=torch.promote_types(hidden.dtype, torch.float32))
+        total = widened(hidden.new_zeros(()))
         n_rows = loss_chunk_rows(len(weight), hidden.is_cpu)
         for start in range(0, len(hidden), n_rows):
             rows = slice(start, start + n_rows)
@@ -89,16 +90,22 @@ class _ChunkedLoss(torch.autograd.Function):
 
 def score_logits(logits: Tensor, labels: Tensor, smoothing: float) -> tuple[Tensor, Tensor]:
     """Cross-entropy summed over the labels that are not IGNORE, and its gradient, (rows, V)."""
-    wide = torch.promote_types(logits.dtype, torch.float32)
     scored = (labels != IGNORE)[:, None].to(logits.dtype)
     labels = labels.clamp(min=0)[:, None]
     probs = logits.softmax(dim=1)
     # Any logit less its log-probability is the softmax's log-denominator. The largest is safest.
-    log_total = logits.amax(1, keepdim=True).to(wide) - probs.amax(1, keepdim=True).to(wide).log()
-    wanted = logits.gather(1, labels).to(wide)
+    log_total = widened(logits.amax(1, keepdim=True)) - widened(probs.amax(1, keepdim=True)).log()
+    wanted = widened(logits.gather(1, labels))
     if smoothing:
-        wanted = wanted.lerp(logits.sum(1, keepdim=True).to(wide) / logits.shape[1], smoothing)
+        wanted = wanted.lerp(widened(logits.sum(1, keepdim=True)) / logits.shape[1], smoothing)
         probs -= smoothing / logits.shape[1]
     # The gradient is the predicted distribution less the wanted one.
     error = probs.scatter_add_(1, labels, scored * (smoothing - 1)).mul_(scored)
     return ((log_total - wanted) * scored).sum(), error
+
+
+def score_in_place(logits: Tensor, labels: Tensor, smoothing: float) -> tuple[Tensor, Tensor]:
+    """The same by a kernel, which writes the gradient over the logits."""
+    totals, gaps = logits.new_empty(2, len(logits), 1, dtype=torch.float32)
+    formulas.cross_entropy(logits, totals, gaps, labels[:, None], smoothing)
+    return totals.log_().add_(gaps).sum(), logits

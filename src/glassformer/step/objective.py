@@ -9,16 +9,25 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from glassformer.edits.departures import Departures
+from glassformer.faster.kernels.layers import suits_kernels
 from glassformer.faster.packing import PackedStack, packing_of
 from glassformer.model.layers import widened
 from glassformer.model.transformer import Transformer
 from glassformer.step.balancing import Balancer
 from glassformer.step.batch import IGNORE, Batch
-from glassformer.step.loss import Scorer, head_loss, label_log_probabilities, score_logits
+from glassformer.step.loss import (
+    Scorer,
+    head_loss,
+    label_log_probabilities,
+    score_in_place,
+    score_logits,
+)
 
 
 class Objective(nn.Module):
     """Batch -> summed loss. It is a module so that DDP, FSDP and the compiler can wrap it."""
+
+    runs_kernels = False
 
     def __init__(
         self, model: Transformer, changed: Departures, label_smoothing: float = 0.0
@@ -53,21 +62,22 @@ class Objective(nn.Module):
 
     def scored_hidden(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """What the head would read at the scored positions, (N, D), and their labels."""
-        model, stack, labels = self.model, self.model.stack, batch.labels.flatten()
-        scored = None if labels.is_meta else (labels != IGNORE).nonzero()[:, 0]
-        if scored is not None and len(scored) == len(labels):
-            scored = None
-        is_packable = isinstance(stack, PackedStack) and scored is not None and len(batch.ids) > 1
-        if is_packable and (packing := packing_of(batch.ids, batch.needed)):
-            with self._balancing(None):
-                hidden = cast(PackedStack, stack).read_packed(batch.ids, packing)
-            return hidden.index_select(0, packing.slots.flatten()[scored]), labels[scored]
+        stack, labels = self.model.stack, batch.labels.flatten()
+        if labels.is_meta or len(scored := (labels != IGNORE).nonzero()[:, 0]) == len(labels):
+            return self._hidden(batch), labels
+        may_pack = isinstance(stack, PackedStack) and len(batch.ids) > 1
+        if not (may_pack and (packing := packing_of(batch.ids, batch.needed))):
+            return self._hidden(batch).index_select(0, scored), labels[scored]
+        with self._balancing(None):
+            hidden = cast(PackedStack, stack).read_packed(batch.ids, packing)
+        return hidden.index_select(0, packing.slots.flatten()[scored]), labels[scored]
+
+    def _hidden(self, batch: Batch) -> Tensor:
+        """At every position, (B·T, D)."""
+        model = self.model
         with self._balancing(batch):
             memory = None if batch.source is None else model.encode(batch.source, batch.source_real)
-            hidden = model.decode(batch.ids, memory, source_real=batch.source_real).flatten(0, 1)
-        return (
-            (hidden, labels) if scored is None else (hidden.index_select(0, scored), labels[scored])
-        )
+            return model.decode(batch.ids, memory, source_real=batch.source_real).flatten(0, 1)
 
     def log_probabilities(self, batch: Batch) -> Tensor:
         """(B,): for each row, the sum over its scored labels."""
@@ -113,4 +123,5 @@ class CrossEntropy(Objective):
                 logits, labels, ignore_index=IGNORE, reduction="sum", label_smoothing=smoothing
             )
         hidden, labels = self.scored_hidden(batch)
-        return head_loss(hidden, self.model.head, labels, partial(self.score, smoothing=smoothing))
+        score = score_in_place if self.runs_kernels and suits_kernels(hidden) else self.score
+        return head_loss(hidden, self.model.head, labels, partial(score, smoothing=smoothing))

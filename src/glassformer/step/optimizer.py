@@ -16,6 +16,8 @@ from torch.optim.adamw import adamw
 from glassformer.config.optimizer import OptimizerConfig
 from glassformer.config.quantized import MIN_8BIT_SIZE
 from glassformer.config.workload import Workload, muon_stack_size
+from glassformer.faster.kernels import formulas
+from glassformer.faster.kernels.layers import suits_kernels
 from glassformer.model.devices import has_fast_bf16
 from glassformer.model.roles import Role, roles
 from glassformer.model.transformer import Transformer
@@ -42,10 +44,10 @@ class Slot:
     def weight_decay(self) -> float:
         return self.shrink / (self.rate or 1)
 
-    def take_gradient(self) -> Tensor:
+    def take_gradient(self, widen: bool = True) -> Tensor:
         gradient, self.parameter.grad = self.parameter.grad, None
         assert gradient is not None
-        return gradient.to(self.master.dtype)
+        return gradient.to(self.master.dtype) if widen else gradient
 
     def publish(self) -> None:
         if self.master.dtype != self.parameter.dtype:
@@ -58,8 +60,10 @@ class Optimizer:
     With bf16 precision, making one keeps the fp32 weights here and narrows the model's.
     """
 
-    def __init__(self, model: Transformer, workload: Workload, tuning: OptimizerConfig) -> None:
-        self.tuning, self.n_steps = tuning, 0
+    def __init__(
+        self, model: Transformer, workload: Workload, tuning: OptimizerConfig, kernels: bool = False
+    ) -> None:
+        self.tuning, self.n_steps, self._kernels = tuning, 0, kernels
         self.sgd: list[Slot] = []
         self.adamw: list[Slot] = []
         self.adamw_8bit: list[Slot] = []
@@ -157,22 +161,36 @@ class Optimizer:
 
     def _muon(self, slots: list[Slot], rate_scale: float) -> None:
         """Matrices of one shape are stacked, since small products are quicker as a batch."""
-        first, momentum = slots[0].parameter, self.tuning.momentum
+        first = slots[0].parameter
         narrow = first.dtype == torch.bfloat16 or (first.is_cuda and has_fast_bf16(first.device))
         dtype = torch.bfloat16 if narrow else first.dtype
         stack = local(first).new_empty((len(slots), *sorted(first.shape)), dtype=dtype)
         for index, slot in enumerate(slots):
-            gradient = slot.take_gradient()
-            velocity = slot.moments[0].lerp_(gradient, 1 - momentum)
-            stack[index] = _lying(whole(gradient.lerp_(velocity, momentum)))  # Nesterov's form
-            del gradient
+            stack[index] = _lying(whole(self._with_momentum(slot)))
         for slot, direction in zip(slots, orthogonalize(stack), strict=True):
             rows, columns = slot.master.shape
-            rate = slot.rate * rate_scale
-            slot.master.mul_(1 - slot.shrink * rate_scale)
-            update = own_rows(direction.T if rows > columns else direction, slot.master)
-            local(slot.master).sub_(update, alpha=rate * max(1, rows / columns) ** 0.5)
+            rate = slot.rate * rate_scale * max(1, rows / columns) ** 0.5
+            update = direction.T if rows > columns else direction
+            self._descend(slot, update, 1 - slot.shrink * rate_scale, rate)
+
+    def _with_momentum(self, slot: Slot) -> Tensor:
+        """In Nesterov's form."""
+        velocity, momentum = slot.moments[0], self.tuning.momentum
+        if self._runs_kernels(slot):
+            formulas.nesterov(gradient := slot.take_gradient(widen=False), velocity, momentum)
+            return gradient
+        gradient = slot.take_gradient()
+        return gradient.lerp_(velocity.lerp_(gradient, 1 - momentum), momentum)
+
+    def _descend(self, slot: Slot, update: Tensor, kept: float, rate: float) -> None:
+        if self._runs_kernels(slot):
+            formulas.descend(slot.master, slot.parameter, update.contiguous(), kept, rate)
+        else:
+            local(slot.master.mul_(kept)).sub_(own_rows(update, slot.master), alpha=rate)
             slot.publish()
+
+    def _runs_kernels(self, slot: Slot) -> bool:
+        return self._kernels and suits_kernels(slot.parameter)
 
 
 def _used(slots: list[Slot]) -> list[Slot]:

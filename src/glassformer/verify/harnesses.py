@@ -48,13 +48,14 @@ class OwnHarness:
         workload: Workload,
         device: torch.device,
         new: Collection[str] = (),
+        kernels: bool = True,
     ) -> None:
         with device:
             self.model: Any = Transformer(model) if isinstance(model, ModelConfig) else model
             config = self.model.config
             added = [x for name, x in self.model.named_parameters() if name in new]
             tuning = OptimizerConfig(rate=1e-5, muon_rate=1e-5)
-            self.learner = Learner(self.model, workload, tuning, new=added)
+            self.learner = Learner(self.model, workload, tuning, new=added, kernels=kernels)
             if self.learner.loss_scale:  # too small to overflow, which would repeat the step
                 self.learner.loss_scale.state[0] = 1
             self.batches = [_random_batch(config, workload) for _ in range(workload.accumulation)]

@@ -85,7 +85,7 @@ def copy_without_data(model: Transformer, mode: WithoutData) -> Transformer:
 def harness_for(model: Transformer, workload: Workload, new: Collection[str] = ()) -> OwnHarness:
     """All passes after the second are like it."""
     brief = replace(one_pass(workload), accumulation=min(2, workload.accumulation))
-    return OwnHarness(model, brief, torch.device("cpu"), new)
+    return OwnHarness(model, brief, torch.device("cpu"), new, workload.runs_kernels)
 
 
 def one_pass(workload: Workload) -> Workload:

@@ -1,10 +1,10 @@
 """Our own trainer's step: the graph's nodes, each walked as it describes itself, and the loss."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from functools import lru_cache, partial
 from typing import NamedTuple
 
-from glassformer.config.workload import loss_chunk_rows
+from glassformer.config.workload import AttentionKernel, loss_chunk_rows
 from glassformer.costing.job import Job
 from glassformer.costing.states import States
 from glassformer.costing.walk.adapted import with_our_adapter
@@ -57,6 +57,10 @@ class GlassformerWalk(Walk):
         # Each router's scores and choices, by its block's stage, until the balancing loss has them.
         self.routed: dict[Hashable, tuple[Tensor, Tensor]] = {}
 
+    @property
+    def core(self) -> AttentionKernel:
+        return self.job.workload.attention
+
     def loss(self) -> Tensor:
         memory = self.stack("encoder", None) if self.config.has_encoder else None
         hidden = self.stack(self.config.main_stack, memory)
@@ -67,9 +71,9 @@ class GlassformerWalk(Walk):
         return self.run(terms, terms[-1].spec, ["same"] * len(terms), into=terms[-1])
 
     def stack(self, name: StackName, memory: Tensor | None) -> Tensor:
-        config, kernel = self.config, self.job.workload.attention
+        config = self.config
         self.enter(f"{name}.embedding")
-        stream = [self.nodes(entry_nodes(config, name, kernel), Context(self.outside))]
+        stream = [self.nodes(entry_nodes(config, name, self.core), Context(self.outside))]
         has_two = name == "decoder" and config.window_rope
         rotations = [
             rope_tables(self, name, stream[0].spec.width) for _ in range(2 if has_two else 1)
@@ -87,7 +91,7 @@ class GlassformerWalk(Walk):
             shared.masks[layer.window] = self.new_mask(layer, shared.bias)
         mask, memory = shared.masks[layer.window], shared.memory
         context = Context(weights, shared.rotations[-1 if layer.window else 0], mask)
-        nodes = block_nodes(layer, self.job.workload.attention)
+        nodes = block_nodes(layer, self.core)
         block = partial(self.nodes, nodes, context, x, memory)
         return self.checkpoint(block, (x, mask, memory)) if self.job.workload.recompute else block()
 
@@ -141,7 +145,7 @@ class GlassformerWalk(Walk):
         try:
             for node in nodes:
                 self.module, own = node.name, context.weights.get(node.name, ())
-                values[node.name] = node.walk(self, *map(values.get, node.inputs.values()), *own)
+                values[node.name] = self.walker(node)(*map(values.get, node.inputs.values()), *own)
                 for name in releases.get(node, ()):
                     del values[name]
         finally:
@@ -149,6 +153,9 @@ class GlassformerWalk(Walk):
         result = values[nodes[-1].name]
         assert result
         return result
+
+    def walker(self, node: Node) -> Callable[..., Tensor]:
+        return partial(node.walk, self)
 
     def expert(self, path: str, network: Nodes, x: Tensor) -> Tensor:
         """One expert's network, with weights of its own."""
@@ -221,7 +228,7 @@ class GlassformerWalk(Walk):
         n_rows = loss_chunk_rows(self.config.vocab_size, self.job.workload.device == "cpu")
         chunk = Spec("B·T" if self.sizes["B·T"] <= n_rows else str(n_rows), "V", self.computed)
         logits = [self.new(chunk) for _ in range(2 if self.config.logit_cap else 1)]
-        errors = self.new(chunk)
+        errors = self.errors_of(logits[-1])
         self.new(Spec(chunk.rows, "7", FP32))  # each row's label, and a few sums
         del logits
         if bias and bias[0].node:
@@ -230,6 +237,9 @@ class GlassformerWalk(Walk):
         n_products = 1 + bool(inputs[0].node) + bool(inputs[1].node)
         flops = n_products * self.sizes["2·B·T·De·V"]
         return self.run(inputs, Spec("1", "1", FP32), gradients, flops=flops)
+
+    def errors_of(self, logits: Tensor) -> Tensor:
+        return self.new(logits.spec)
 
 
 @lru_cache(maxsize=64)

@@ -1,0 +1,160 @@
+"""Compile a formula when it is first called, and run it over every row, on PyTorch's own threads.
+
+That takes some milliseconds, so no code is kept on disk, and every run computes alike.
+"""
+
+import ctypes
+import math
+import struct
+from collections.abc import Callable
+from functools import cache, lru_cache, partial
+from typing import Any, NamedTuple
+
+import torch
+from llvmlite import ir
+from torch import Tensor
+from torch._subclasses import FakeTensor
+
+from glassformer.faster.kernels.rows import ELEMENTS, FLOAT, I32, I64, Builder, Code, Stored, number
+
+MOST_AXES = 4
+_WORTH_A_THREAD = 2**13  # numbers
+_HEADER = 7  # words before the arguments: the next part, the parts, the rows, and the shape
+
+Formula = Callable[..., None]
+Layout = tuple[torch.dtype, torch.Size, tuple[int, ...]]
+
+
+class ByPart(NamedTuple):
+    """A matrix with a row for each part of the work, so that no two threads add to one sum."""
+
+    rows: Tensor
+
+    @staticmethod
+    def zeros(like: Tensor) -> "ByPart":
+        return ByPart(like.new_zeros(n_parts(like.numel()), like.shape[-1], dtype=torch.float32))
+
+
+def n_parts(n_numbers: int) -> int:
+    return max(1, min(torch.get_num_threads(), n_numbers // _WORTH_A_THREAD))
+
+
+def kernel(formula: Formula) -> Callable[..., None]:
+    """The result takes tensors that broadcast to the first one's shape, numbers, and None.
+
+    The formula is handed one row of each tensor. It writes into tensors that its caller has made.
+    """
+    return partial(_launch, formula)
+
+
+def _launch(formula: Formula, *arguments: Any) -> None:
+    layouts: list[Any] = []
+    values: list[float] = []
+    for x in arguments:
+        if isinstance(tensor := x.rows if isinstance(x, ByPart) else x, FakeTensor):
+            return  # a step is being traced for its sizes
+        if isinstance(tensor, Tensor):
+            layouts.append(ByPart if tensor is not x else (x.dtype, x.shape, x.stride()))
+            values.append(tensor.data_ptr())
+        else:
+            layouts.append(None if x is None else float)
+            values.append(x or 0)
+    parts = n_parts(arguments[0].numel())
+    code, plan, encode = _plan(formula, parts, *layouts)
+    words = ctypes.create_string_buffer(plan + encode(*values))
+    if parts > 1 and (in_parallel := _openmp()):
+        in_parallel(code, words, torch.get_num_threads(), 0)
+    else:
+        code(words)
+
+
+@lru_cache(maxsize=1024)
+def _plan(formula: Formula, parts: int, *layouts: Any) -> tuple[Any, bytes, Callable[..., bytes]]:
+    """The code, the sizes that it reads, and the encoder of the addresses and numbers."""
+    shape = (1,) * (MOST_AXES - len(layouts[0][1])) + layouts[0][1]
+    words, kinds, letters = [0, parts, math.prod(shape[:-1]), *shape], [], ""
+    for layout in layouts:
+        if layout is ByPart:
+            kind, strides = (torch.float32, False), [shape[-1], 0, 0, 0]
+        elif isinstance(layout, tuple):
+            kind, strides = (layout[0], layout[1][-1] < shape[-1]), [0, *_strides(layout, shape)]
+        else:
+            kind, strides = layout, [0] * MOST_AXES
+        kinds.append(kind)
+        words += strides
+        letters += "Q" if isinstance(kind, tuple) else "d"
+    plan = struct.pack(f"{len(words)}q", *words)
+    return _compiled(formula, *kinds), plan, struct.Struct(letters).pack
+
+
+def _strides(layout: Layout, shape: tuple[int, ...]) -> tuple[int, ...]:
+    """Between rows. The code checks no bounds, so a tensor that does not fit is refused here."""
+    _, own, strides = layout
+    axes = list(zip(reversed(own), reversed(shape), strict=False))
+    broadcasts = len(own) <= len(shape) == MOST_AXES and all(n in (1, full) for n, full in axes)
+    if not broadcasts or (own[-1] > 1 and strides[-1] != 1):
+        raise ValueError(f"A kernel over {shape} cannot read {own}, with the strides {strides}.")
+    between = (stride if n > 1 else 0 for n, stride in zip(own[:-1], strides, strict=False))
+    return (0,) * (MOST_AXES - len(own)) + tuple(between)
+
+
+@cache
+def _compiled(formula: Formula, *kinds: Any) -> Any:
+    from llvmlite import binding as llvm  # slow to load, and most commands run no kernel
+
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    target = llvm.Target.from_triple(llvm.get_process_triple())
+    features = llvm.get_host_cpu_features().flatten()
+    machine = target.create_target_machine(llvm.get_host_cpu_name(), features, opt=1, jit=True)
+    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(str(_write(formula, kinds))), machine)
+    engine.finalize_object()
+    address = engine.get_function_address("work")
+    engine.detach()  # the code is needed for as long as the process lives
+    return ctypes.CFUNCTYPE(None, ctypes.c_void_p)(address)
+
+
+def _write(formula: Formula, kinds: tuple[Any, ...]) -> ir.Module:
+    """Each thread takes parts until none is left. Which thread takes which changes no result."""
+    module = ir.Module()
+    function = ir.Function(module, ir.FunctionType(ir.VoidType(), [I64.as_pointer()]), "work")
+    b, (start,) = Builder(function.append_basic_block()), function.args
+    n_sizes = _HEADER + MOST_AXES * len(kinds)
+    words = [b.load(b.gep(start, [I32(i)])) for i in range(1, n_sizes + len(kinds))]
+    parts, n_rows, _, *shape = words[: _HEADER - 1]
+    *inner, width = (b.trunc(size, I32) for size in shape)
+    sizes, values = words[_HEADER - 1 : n_sizes - 1], words[n_sizes - 1 :]
+
+    def one_row(part: Code, row: Code, _: Code) -> None:
+        places = [index := b.trunc(row, I32)]
+        for size in reversed(inner):
+            places[:1] = b.udiv(places[0], size), b.urem(places[0], size)
+        arguments: list[Any] = []
+        for i, (kind, value) in enumerate(zip(kinds, values, strict=True)):
+            if kind is float:
+                scalar = b.fptrunc(b.bitcast(value, ir.DoubleType()), FLOAT)
+                arguments.append(number(b, b.spread(scalar)))
+            elif kind:
+                pointer = b.inttoptr(value, ELEMENTS[kind[0]].as_pointer())
+                for place, stride in zip((part, *places), sizes[MOST_AXES * i :], strict=False):
+                    pointer = b.gep(pointer, [b.mul(b.zext(place, I64), stride)])
+                arguments.append(Stored(b, pointer, None if kind[1] else width, index))
+            else:
+                arguments.append(None)
+        formula(*arguments)
+
+    def one_part(*_: Code) -> None:
+        part = b.atomic_rmw("add", start, I64(1), "monotonic")
+        with b.if_then(b.icmp_signed("<", part, parts)):
+            first, end = (b.udiv(b.mul(n_rows, x), parts) for x in (part, b.add(part, I64(1))))
+            b.loop(first, end, 1, partial(one_row, part), I32(0))
+
+    b.loop(I64(0), parts, 1, one_part, I32(0))
+    b.ret_void()
+    return module
+
+
+@cache
+def _openmp() -> Any:
+    """Between two of PyTorch's operations its threads spin, and so would crowd out any others."""
+    return getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
