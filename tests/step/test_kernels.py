@@ -1,6 +1,7 @@
 """The kernels of a bf16 step on a CPU, against PyTorch's own operations in fp64."""
 
 import copy
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -173,10 +174,13 @@ def test_a_whole_step(config, lean, packed):
     assert learner.objective.runs_kernels and not departures(learner.model)
 
 
-def test_muon_moves_the_weights_as_without_kernels():
+@pytest.mark.parametrize(("optimizer", "within"), [("muon", 0.02), ("adamw", 1e-4)])
+def test_the_weights_move_as_without_kernels(optimizer, within):
     def moves(kernels):
-        tuning = OptimizerConfig(weight_decay=0.5)
-        learner = Learner(random_model(CONFIG), STEP, tuning, kernels=kernels)
+        tuning = OptimizerConfig(rate=0.01, eps=0.1, weight_decay=0.5)
+        learner = Learner(
+            random_model(CONFIG), replace(STEP, optimizer=optimizer), tuning, kernels=kernels
+        )
         slots = list(learner.optimizer.slots)
         before = [slot.master.clone() for slot in slots]
         for _ in range(3):
@@ -186,7 +190,7 @@ def test_muon_moves_the_weights_as_without_kernels():
         assert all(torch.equal(slot.parameter, slot.master.bfloat16()) for slot in slots)
         return [slot.master - start for slot, start in zip(slots, before, strict=True)]
 
-    assert max(map(distance, moves(True), moves(False))) < 0.02
+    assert max(map(distance, moves(True), moves(False))) < within
 
 
 def negated(module, arguments, output):

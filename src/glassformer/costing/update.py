@@ -85,7 +85,8 @@ class _OwnUpdate:
         """Memory falls from one copy to the next, so only the first one's scratch matters."""
         stage, job = self.stage, self.states.job
         gradient, widened = self.gradients[weight], self.widened[weight]
-        if weight.spec.width == BF16:
+        is_read_narrow = job.workload.runs_kernels and job.workload.optimizer != "sgd"
+        if weight.spec.width == BF16 and not is_read_narrow:
             _briefly(stage, [(widened, 1)])
         if scratch := self.scratch[weight]:  # by then only the wide gradient is left
             stage.note(gradient, -1)

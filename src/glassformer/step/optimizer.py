@@ -138,7 +138,10 @@ class Optimizer:
         return list(groups.values())
 
     def _adamw(self, slots: list[Slot], rate_scale: float) -> None:
-        first, weights = slots[0], [local(slot.master) for slot in slots]
+        if self._runs_kernels(first := slots[0]):
+            self._adamw_by_kernel(first, rate_scale)  # a bf16 tensor is alone in its group
+            return
+        weights = [local(slot.master) for slot in slots]
         counts = weights[0].new_full((len(slots),), self.n_steps - 1, dtype=torch.float32)
         adamw(
             weights,
@@ -158,6 +161,22 @@ class Optimizer:
         )
         for slot in slots:
             slot.publish()
+
+    def _adamw_by_kernel(self, slot: Slot, rate_scale: float) -> None:
+        beta1, beta2 = self.tuning.beta1, self.tuning.beta2
+        spread = (1 - beta2**self.n_steps) ** 0.5
+        rate = slot.rate * rate_scale
+        formulas.adamw(
+            slot.master,
+            slot.parameter,
+            *slot.moments,
+            slot.take_gradient(widen=False),
+            1 - beta1,
+            1 - beta2,
+            self.tuning.eps * spread,
+            1 - rate * slot.weight_decay,
+            rate * spread / (1 - beta1**self.n_steps),
+        )
 
     def _muon(self, slots: list[Slot], rate_scale: float) -> None:
         """Matrices of one shape are stacked, since small products are quicker as a batch."""

@@ -106,3 +106,15 @@ def nesterov(gradient: Stored, velocity: Stored, momentum: Row) -> None:
 def descend(master: Stored, weight: Stored, direction: Row, kept: Row, rate: Row) -> None:
     moved = master * kept - direction * rate
     store({master: moved, weight: moved})
+
+
+@kernel
+def adamw(
+    master: Stored, weight: Stored, mean: Stored, square: Stored, gradient: Row, *settings: Row
+) -> None:
+    """The corrections for the moments' start at zero are within `rate` and `eps`."""
+    forget_mean, forget_square, eps, kept, rate = settings
+    new_mean = mean + (gradient - mean) * forget_mean
+    new_square = square + (gradient * gradient - square) * forget_square
+    moved = master * kept - new_mean * rate * (new_square.sqrt() + eps).reciprocal()
+    store({mean: new_mean, square: new_square, master: moved, weight: moved})

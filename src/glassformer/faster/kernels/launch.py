@@ -51,7 +51,8 @@ def _launch(formula: Formula, *arguments: Any) -> None:
     layouts: list[Any] = []
     values: list[float] = []
     for x in arguments:
-        if isinstance(tensor := x.rows if isinstance(x, ByPart) else x, FakeTensor):
+        tensor = x.rows if type(x) is ByPart else x
+        if type(tensor) is FakeTensor:
             return  # a step is being traced for its sizes
         if isinstance(tensor, Tensor):
             layouts.append(ByPart if tensor is not x else (x.dtype, x.shape, x.stride()))

@@ -20,7 +20,7 @@ from glassformer.model.positions import Rotate, Rotation
 def suits_kernels(x: Tensor) -> bool:
     if torch.compiler.is_compiling():
         return False
-    return x.is_cpu and x.dtype == torch.bfloat16 and x.ndim <= MOST_AXES and x.stride(-1) == 1
+    return x.is_cpu and x.dtype == torch.bfloat16 and 0 < x.ndim <= MOST_AXES and x.stride(-1) == 1
 
 
 def _in_rows(grad: Tensor) -> Tensor:
@@ -157,7 +157,9 @@ class KernelAttention(ExplicitAttention):
     def forward(  # type: ignore[override]
         self, q: Tensor, k: Tensor, v: Tensor, mask: Mask = None, scale: float | None = None
     ) -> tuple[Tensor, Tensor | None]:
-        if not suits_kernels(q) or (isinstance(mask, str) and q.shape[2] != k.shape[2]):
+        adds_scores = isinstance(mask, Tensor) and mask.dtype != torch.bool
+        is_cached = isinstance(mask, str) and q.shape[2] != k.shape[2]
+        if adds_scores or is_cached or not suits_kernels(q):
             return super().forward(q, k, v, mask, scale)
         n_rows, n_groups = k.shape[:2]
         grouped = [x.contiguous().view(n_rows * n_groups, -1, x.shape[-1]) for x in (q, k, v)]
