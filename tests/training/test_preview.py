@@ -3,6 +3,8 @@
 import json
 import random
 import re
+import subprocess
+import sys
 from dataclasses import replace
 from itertools import count
 
@@ -116,6 +118,14 @@ def test_a_long_document_is_streamed_and_only_its_opening_is_kept(tmp_path):
     assert (shown.n_examples, shown.left_out) == (2, {})
     assert [(len(x.text) < 1.2e6, x.is_whole) for x in shown.examples] == [(True, False)] * 2
     assert len(repr(shown)) < 2_000
+
+
+def test_plain_text_is_previewed_without_torch(tmp_path):
+    (text := tmp_path / "a.txt").write_text("Some words. " * 20, encoding="utf-8")
+    code = (
+        "import sys, glassformer; glassformer.preview(sys.argv[1]); print('torch' in sys.modules)"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code, text], text=True) == "False\n"
 
 
 def test_text_is_divided_at_the_end_token_of_the_model(tmp_path, chat_model):

@@ -23,6 +23,7 @@ from glassformer.text.messages import sides_of
 from glassformer.text.pairs import Pairs
 from glassformer.text.questions import question_at
 from glassformer.text.scores import score_translations
+from glassformer.training import contents
 from glassformer.training.events import Counted, Listener, Note
 from glassformer.training.request import Data, Files
 
@@ -67,7 +68,6 @@ def evaluate(
 
     from glassformer.model.devices import limited_threads
     from glassformer.store.load import load
-    from glassformer.training import dataset
     from glassformer.training.tasks import require_decoder
 
     data, account = Data.among(locals()), Account()
@@ -82,19 +82,19 @@ def evaluate(
     scores: TextScores | PairScores
     with ProgressDisplay() as display, limited_threads():
         listen = display if progress else lambda event: None
-        found = dataset.read_contents(data, has_encoder, bundle.tokenizer, account)
+        found = contents.read_contents(data, has_encoder, bundle.tokenizer, account)
         if isinstance(found, Iterator):
             if generate or path:
                 raise UserError(
                     "Running text has no answers to write. Give conversations or pairs."
                 )
             return _score_likelihood(bundle, found, account, listen)
-        dataset.require_answers(found, account)
-        if data.pairs and dataset.are_conversations(found) and all(map(is_plain, found)):
+        contents.require_answers(found, account)
+        if data.pairs and contents.are_conversations(found) and all(map(is_plain, found)):
             found = as_pairs(found, account, keep_lines=True)
-        listen(Note(dataset.describe(found, f"{len(found):,}")))
+        listen(Note(contents.describe(found, f"{len(found):,}")))
         if isinstance(found, Pairs):
-            dataset.report(account, listen)
+            contents.report(account, listen)
             scores = _score_pairs(bundle, found, beam, max_tokens, split, prefix, listen)
         elif has_encoder:
             raise UserError("Preference records are scored by a model with no encoder. Name one.")
@@ -118,7 +118,6 @@ def _score_likelihood(
     account: Account,
     listen: Listener,
 ) -> TextScores:
-    from glassformer.training.dataset import report
     from glassformer.training.likelihood import score_answers, score_text
 
     if isinstance(found, list):
@@ -127,7 +126,7 @@ def _score_likelihood(
         total = score_text(bundle, found, listen)
     if not total.tokens or not total.bytes:
         raise account.refusal(Phrase("There is no text to score."))
-    report(account, listen)
+    contents.report(account, listen)
     per_byte = total.nats / total.bytes
     per_token, bits = total.nats / total.tokens, per_byte / math.log(2)
     return TextScores(per_byte, bits, per_token, total.tokens, total.bytes, total.win_rate)

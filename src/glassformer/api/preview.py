@@ -10,6 +10,8 @@ from glassformer.language import in_language, speaking
 from glassformer.phrases import LANGUAGE, Language, plain
 from glassformer.render.preview import preview_html, preview_text
 from glassformer.render.training import ProgressDisplay
+from glassformer.training.clock import Clock
+from glassformer.training.preview import survey
 from glassformer.training.request import File, Files, Held, Request
 from glassformer.training.shown import Example, Survey
 
@@ -65,14 +67,10 @@ def preview(
     Without a `base`, the length of the run decides the vocabulary, and so what is too long.
     """
     started, request = time.monotonic(), Request.among(locals())
-    from glassformer.training.clock import Clock
-    from glassformer.training.origin import Origin
-    from glassformer.training.preview import survey
-
-    origin = Origin(request, Held.of(edit, model, base))
+    held, clock = Held.of(edit, model, base), Clock(started, request.seconds)
     with ProgressDisplay() as display:
         listen = display if progress else lambda event: None
-        return Preview(**vars(survey(origin, Clock(started, request.seconds), listen)))
+        return Preview(**vars(survey(request, held, clock, listen)))
 
 
 def _to_dict(example: Example) -> dict[str, Any]:

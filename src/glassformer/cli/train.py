@@ -114,7 +114,6 @@ def command(
 ) -> None:
     """Train a model on your text, pairs or conversations, in the time that you give it."""
     from glassformer.api import train as api
-    from glassformer.api.preview import preview as preview_data
     from glassformer.render.preview import show_preview
     from glassformer.render.terminal import printable, show_note
     from glassformer.training.interrupts import Interrupted
@@ -151,7 +150,7 @@ def command(
         elif preview and vary:
             raise UserError("--preview shows the data of one run. Leave out --vary.")
         elif preview:
-            shown = preview_data(files or (), **reading)
+            shown = glassformer.preview(files or (), **reading)
             if json:
                 options.print_json(shown.to_dict())
             else:

@@ -32,7 +32,7 @@ from glassformer.model import Transformer
 from glassformer.phrases import Phrase
 from glassformer.step.batch import IGNORE, Batch
 from glassformer.store.bundle import Bundle
-from glassformer.text.tokenizer import cannot_encode
+from glassformer.text.tokenizer import require_unicode
 
 MAX_TOKENS = 128  # attention's tables grow with the square of this
 LESSON_SOURCE, LESSON_TARGET = [3, 7, 12, 5, 9], [15, 8, 4]
@@ -380,7 +380,4 @@ def _require_text(option: str, text: str) -> None:
         raise UserError(
             "{option} is empty. Give it at least one word, or leave it out.", option=option
         )
-    try:
-        text.encode()
-    except UnicodeError as error:
-        raise cannot_encode(error) from None
+    require_unicode(text)

@@ -1,6 +1,8 @@
 """Every piece of text in a user's file is used, or named and counted here."""
 
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import starmap
 
@@ -27,6 +29,14 @@ class Account:
 
     def lines(self) -> list[str]:
         return [*self.notes, *starmap(describe_left_out, self.left_out.items())]
+
+    @contextmanager
+    def noting_refusal(self) -> Iterator[None]:
+        """For a preview, which goes on where training would not."""
+        try:
+            yield
+        except UserError as error:
+            self.note(Phrase("Training would stop: {error}", error=error))
 
     def refusal(self, reason: str) -> UserError:
         """For data of which nothing is left. The account says where it has gone."""

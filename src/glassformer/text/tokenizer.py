@@ -87,7 +87,7 @@ class Tokenizer:
         try:
             return encode(list(texts), add_special_tokens=framed)
         except Exception as error:  # the library has no narrower kind
-            raise cannot_encode(error) from error
+            raise _cannot_encode(error) from error
 
     def encode_prompt(self, text: str) -> list[int]:
         """What a decoder reads to continue `text`: the ids that transformers would give it."""
@@ -133,10 +133,10 @@ def require_unicode(text: str) -> None:
     try:
         text.encode()
     except UnicodeError as error:
-        raise cannot_encode(error) from None
+        raise _cannot_encode(error) from None
 
 
-def cannot_encode(error: Exception) -> UserError:
+def _cannot_encode(error: Exception) -> UserError:
     invalid = isinstance(error, TypeError | UnicodeError)
     cause = Phrase("it is not valid Unicode. Save or type it as UTF-8") if invalid else error
     return UserError("The tokenizer cannot encode this text: {cause}.", cause=cause)

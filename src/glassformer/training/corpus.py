@@ -7,15 +7,14 @@ from collections.abc import Iterable, Iterator
 from itertools import islice, pairwise
 from pathlib import Path
 
-from glassformer.errors import UserError
 from glassformer.phrases import Phrase
 from glassformer.text.corpus import Piece
 from glassformer.text.tokenizer import Tokenizer
+from glassformer.training.contents import require_enough_text
 from glassformer.training.events import Listener, Note, Preparing
 from glassformer.training.tasks.text import TextTask
 from glassformer.training.token_store import TokenStore
 
-MIN_BYTES = 100
 DOCUMENT_END = b"\xff"  # a byte that UTF-8 never uses
 _BLOCK = 2**15
 _N_HELD_OUT_SPANS = 16
@@ -108,16 +107,6 @@ class Corpus:
                     yield between + next(rows) if index else next(rows)
             done += _size(group)
             self._listen(Preparing(Phrase("Tokenizing"), done, total))
-
-
-def require_enough_text(n_bytes: int) -> None:
-    if n_bytes < MIN_BYTES:
-        raise UserError(
-            "The text has only {n_bytes} bytes, and training needs at least {limit}. Give it more "
-            "text.",
-            n_bytes=n_bytes,
-            limit=MIN_BYTES,
-        )
 
 
 def between_documents(tokenizer: Tokenizer) -> list[int]:

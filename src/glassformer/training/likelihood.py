@@ -26,8 +26,8 @@ from glassformer.text.corpus import Piece
 from glassformer.text.messages import Conversation
 from glassformer.text.tokenizer import Tokenizer
 from glassformer.training.batches import windows_of
+from glassformer.training.contents import are_preferences
 from glassformer.training.corpus import between_documents
-from glassformer.training.dataset import are_preferences
 from glassformer.training.events import Listener, Note, Preparing
 from glassformer.training.examples import EncodedExample, answer_rows, preference_rows, too_long
 

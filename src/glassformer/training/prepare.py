@@ -31,7 +31,7 @@ from glassformer.training.planning import Planner, require_settable
 from glassformer.training.processes import Processes
 from glassformer.training.recipe import Recipe
 from glassformer.training.request import Request
-from glassformer.training.tasks import Task, require_decoder, task_of
+from glassformer.training.tasks import require_decoder, task_of
 from glassformer.training.token_store import TokenStore
 from glassformer.training.tokenizing import open_companions, tokenize
 
@@ -82,7 +82,7 @@ def prepare(
     if is_intact:
         return
     if recipe:
-        require_task(recipe, dataset.task)
+        recipe.require_kind(dataset.task.kind)
         recipe = recipe if stored else with_changes(origin, recipe)
         tokenize(
             origin, dataset, tokenizer, recipe.model, recipe.feed.data_share, token_store, listen
@@ -163,11 +163,6 @@ def named_model(
     if config := recipe.model if recipe else origin.config():
         require_decoder(config)
     return config, companions[0] if companions else None
-
-
-def require_task(recipe: Recipe, task: Task) -> None:
-    if recipe.kind != task.kind:
-        raise UserError(f"The recipe is for {recipe.kind}, and the data is {task.kind}.")
 
 
 def describe_share(share: float) -> str:

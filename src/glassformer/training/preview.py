@@ -1,98 +1,42 @@
-"""What a run would learn from its data, worked out by the code that prepares a run."""
+"""What a run would learn from its data, worked out by the code that prepares a run.
 
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from pathlib import Path
+Plain text needs no model, so its preview does not wait for torch to be imported.
+"""
 
-import numpy as np
+from collections.abc import Iterator
 
-from glassformer.config.model import ModelConfig
-from glassformer.errors import UserError
-from glassformer.model.devices import pick_device
-from glassformer.phrases import Joined, Phrase
+from glassformer.phrases import Phrase
 from glassformer.text.account import Account
 from glassformer.text.corpus import PIECE, Piece
-from glassformer.text.messages import Record
-from glassformer.text.pairs import Pairs
-from glassformer.text.tokenizer import Tokenizer
 from glassformer.training.clock import Clock
-from glassformer.training.corpus import Corpus, require_enough_text
-from glassformer.training.dataset import (
-    Supervised,
-    read_contents,
-    read_validation,
-    read_validation_text,
-    require_reference,
-    split,
-    task_for,
-)
+from glassformer.training.contents import read_contents, read_validation_text, require_enough_text
 from glassformer.training.events import Listener, Preparing
-from glassformer.training.examples import SPLITS, Examples, too_long
-from glassformer.training.holdout import as_records
-from glassformer.training.origin import Origin
-from glassformer.training.prepare import (
-    describe_share,
-    make_planner,
-    named_model,
-    read_recipe,
-    require_task,
-)
-from glassformer.training.recipe import Recipe
-from glassformer.training.shown import Example, Survey
-from glassformer.training.token_store import Ints, TokenStore
-from glassformer.training.tokenizing import new_tokenizer
-
-N_SHOWN = 5
+from glassformer.training.request import Held, Request
+from glassformer.training.shown import N_SHOWN, Example, Survey
 
 
-class _TokensInMemory(TokenStore):
-    def __init__(self) -> None:
-        super().__init__(Path())
-        self._arrays: dict[str, Ints] = {}
+def survey(request: Request, held: Held, clock: Clock, listen: Listener) -> Survey:
+    account = Account()
+    origin = recipe = config = tokenizer = None
+    if request.describes_model:
+        from glassformer.training.origin import Origin
+        from glassformer.training.preview_examples import given_model
 
-    def write(self, name: str, rows: Iterable[Sequence[int]]) -> None:
-        self._arrays[name] = np.concatenate([np.asarray(row, np.int32) for row in rows])
+        recipe, config, tokenizer = given_model(origin := Origin(request, held), account)
+    found = read_contents(request.data, config.has_encoder if config else None, tokenizer, account)
+    if not isinstance(found, Iterator):
+        from glassformer.training.origin import Origin
+        from glassformer.training.preview_examples import survey_examples
 
-    def read(self, name: str) -> Ints:
-        return self._arrays[name]
-
-
-def survey(origin: Origin, clock: Clock, listen: Listener) -> Survey:
-    request, account = origin.request, Account()
-    recipe = read_recipe(request.recipe)
-    recipe = recipe and recipe.changed(request.overrides)
-    if origin.edit:
-        account.note(
-            Phrase("The edit changes nothing here. It is first applied when training starts.")
-        )
-    config, tokenizer = named_model(origin, recipe)
-    has_encoder = config.has_encoder if config else None
-    found = read_contents(request.data, has_encoder, tokenizer, account)
-    if isinstance(found, Iterator):
-        if recipe:
-            require_task(recipe, Corpus.task)
-        n_kept, shown = _survey_text(found, account, listen)
-        if request.validation:
-            for _ in read_validation_text(request.validation, tokenizer, account):
-                pass  # only its account is wanted
-        return Survey(Corpus.task.kind, n_kept, shown, dict(account.left_out), account.notes)
-    with _noting_refusal(account):
-        require_reference(found, request, has_encoder)
-    has_encoder = has_encoder is not False and isinstance(found, Pairs)
-    kind, n_kept, shown = task_for(found, has_encoder).kind, 0, []
-    if found:
-        validation = read_validation(request.validation, found, has_encoder, account)
-        examples = _split(found, validation, has_encoder, account)
-        tokenizer, seq, widths = _measure(
-            origin, examples, recipe, config, tokenizer, clock, account
-        )
-        kept = widths[: 1 if validation else 2]
-        n_kept = sum(int((each <= seq).sum()) for each in kept)
-        account.leave_out(too_long(seq), sum(int((each > seq).sum()) for each in widths))
-        shown = _first(examples, as_records(found), tokenizer, seq, n_kept)
-    if not n_kept:
-        account.note(Phrase("Training would stop: no example is left."))
-    return Survey(kind, n_kept, shown, dict(account.left_out), account.notes)
+        origin = origin or Origin(request, held)
+        return survey_examples(found, origin, recipe, config, tokenizer, clock, account)
+    if recipe:
+        recipe.require_kind("text")
+    n_kept, shown = _survey_text(found, account, listen)
+    if request.validation:
+        for _ in read_validation_text(request.validation, tokenizer, account):
+            pass  # only its account is wanted
+    return Survey("text", n_kept, shown, dict(account.left_out), account.notes)
 
 
 def _survey_text(
@@ -113,68 +57,6 @@ def _survey_text(
     account.note(
         Phrase("The text has {n_bytes:,} bytes, and all of it is scored.", n_bytes=n_bytes)
     )
-    with _noting_refusal(account):
+    with account.noting_refusal():
         require_enough_text(n_bytes)
     return n_documents, shown
-
-
-@contextmanager
-def _noting_refusal(account: Account) -> Iterator[None]:
-    try:
-        yield
-    except UserError as error:
-        account.note(Phrase("Training would stop: {error}", error=error))
-
-
-def _split(
-    found: Supervised, validation: Supervised | None, has_encoder: bool, account: Account
-) -> Examples:
-    with _noting_refusal(account):
-        return split(found, validation, has_encoder, account)
-    return Examples(as_records(found), [], task_for(found, has_encoder))
-
-
-def _measure(
-    origin: Origin,
-    examples: Examples,
-    recipe: Recipe | None,
-    config: ModelConfig | None,
-    tokenizer: Tokenizer | None,
-    clock: Clock,
-    account: Account,
-) -> tuple[Tokenizer, int, list[Ints]]:
-    """The run's tokenizer and its longest sequence, and the examples' lengths in each split."""
-    if recipe:
-        require_task(recipe, examples.task)
-        planner, config, share = None, recipe.model, recipe.feed.data_share
-    else:
-        device = pick_device(origin.request.device)
-        planner = make_planner(origin, examples, config, device, 1, clock)
-        config = planner.shape()
-        share = planner.data_share(config)
-    if share < 1:
-        account.note(
-            Joined(" ", [describe_share(share), Phrase("The counts here are of all of it.")])
-        )
-    tokenizer = tokenizer or new_tokenizer(examples, config, share, origin.model is not None)
-    tokenizer = examples.task.tokenizer(tokenizer)
-    token_store = _TokensInMemory()
-    account.add(examples.encode(tokenizer, token_store, share=1))
-    widths = [examples.task.table(token_store, name).widths for name in SPLITS]
-    seq = recipe.feed.seq if recipe else config.context
-    if planner and len(widths[0]):
-        seq = planner.fit_to_data(config, token_store)[1].seq
-    return tokenizer, seq, widths
-
-
-def _first(
-    examples: Examples, in_order: Sequence[Record], tokenizer: Tokenizer, seq: int, n_kept: int
-) -> list[Example]:
-    shown: list[Example] = []
-    for record in in_order:
-        if len(shown) == min(n_kept, N_SHOWN):
-            break
-        widths = [row.width for row in examples.task.rows(tokenizer, [record], Account())]
-        if widths and max(widths) <= seq:
-            shown.append(examples.task.shown(tokenizer, record))
-    return shown

@@ -70,6 +70,10 @@ class Recipe:
                 "FSDP cannot shard NF4 weights or 8-bit moments. Use --set parallelism=ddp."
             )
 
+    def require_kind(self, kind: str) -> None:
+        if self.kind != kind:
+            raise UserError(f"The recipe is for {self.kind}, and the data is {kind}.")
+
     def settings(self) -> dict[str, Any]:
         """By the names that --set takes, and the run's length."""
         found: dict[str, Any] = {}

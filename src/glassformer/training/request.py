@@ -185,6 +185,12 @@ class Request:
         return Overrides(json.loads(self.changes))
 
     @property
+    def describes_model(self) -> bool:
+        """Whether it says anything of the model, which the run otherwise chooses."""
+        named = self.shape, self.base, self.recipe, self.config, self.holds, self.edit_in_words
+        return any(named) or self.changes != "{}"
+
+    @property
     def is_fine_tuning(self) -> bool:
         return self.base is not None or self.holds == "base"
 

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+N_SHOWN = 5  # examples, in a preview
+
 
 @dataclass(frozen=True)
 class Example:

@@ -38,7 +38,6 @@ from glassformer.training.prepare import (
     make_planner,
     named_model,
     read_recipe,
-    require_task,
     with_changes,
     write_plan,
 )
@@ -118,7 +117,7 @@ def _members(
     planner = make_planner(first, dataset, given, device, 1, _even_share(clock, len(every)))
     store = TokenStore(folder.data)
     if recipe:
-        require_task(recipe, dataset.task)
+        recipe.require_kind(dataset.task.kind)
         recipe = replace(recipe, change=None) if "edit" in grid.keys else recipe
         recipe = with_changes(first, with_same_model(first, recipe, None))
         tokenize(first, dataset, tokenizer, recipe.model, recipe.feed.data_share, store, listen)

@@ -10,8 +10,9 @@ from glassformer.config.model import ModelConfig
 from glassformer.text.bpe import MIN_VOCAB_SIZE, train_tokenizer, wrap_backend
 from glassformer.text.tokenizer import Tokenizer
 from glassformer.training.batches import require_scored
+from glassformer.training.contents import report
 from glassformer.training.corpus import Corpus
-from glassformer.training.dataset import Dataset, report
+from glassformer.training.dataset import Dataset
 from glassformer.training.events import Listener
 from glassformer.training.origin import Origin
 from glassformer.training.source_lengths import record_source_lengths, with_source_lengths
