@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -182,7 +182,7 @@ def _proven_kernels(config: ModelConfig) -> dict[type, type[nn.Module]]:
     def network(kind: type[nn.Module]) -> nn.Module:
         return kind(min(config.d_head, 256), 7, "swiglu")
 
-    pairs = [
+    pairs: list[tuple[Callable[..., Any], type, type]] = [
         (partial(_norm, config), RMSNorm, KernelRMSNorm),
         (attention, ExplicitAttention, KernelAttention),
         (network, FeedForward, KernelSwiGLU),
