@@ -230,7 +230,11 @@ def test_no_kernel_stands_in_for_what_a_user_has_changed(edit, lean_from, monkey
     assert (type(untouched.attention.core), type(untouched.ffn)) == (KernelAttention, KernelSwiGLU)
 
 
-def test_a_gradient_that_a_user_has_cut_stays_cut(monkeypatch):
-    monkeypatch.setattr(F, "silu", lambda x, inplace=False: x * x.sigmoid().detach())
+@pytest.mark.parametrize("share", [1, 0.001])  # bf16's rounding would hide the second
+def test_a_gradient_that_a_user_has_cut_stays_cut(monkeypatch, share):
+    def silu(x, inplace=False):
+        return x * x.sigmoid().lerp(x.sigmoid().detach(), share)
+
+    monkeypatch.setattr(F, "silu", silu)
     learner = Learner(random_model(CONFIG), STEP, OptimizerConfig())
     assert type(learner.model.decoder.blocks[0].ffn) is layers.FeedForward

@@ -8,6 +8,7 @@ import math
 import struct
 from collections.abc import Callable
 from functools import cache, lru_cache, partial
+from itertools import count, islice
 from typing import Any, NamedTuple
 
 import torch
@@ -19,7 +20,6 @@ from glassformer.faster.kernels.rows import ELEMENTS, FLOAT, I32, I64, Builder, 
 
 MOST_AXES = 4
 _WORTH_A_THREAD = 2**13  # numbers
-_HEADER = 7  # words before the arguments: the next part, the parts, the rows, and the shape
 
 Formula = Callable[..., None]
 Layout = tuple[torch.dtype, torch.Size, tuple[int, ...]]
@@ -33,6 +33,13 @@ class ByPart(NamedTuple):
     @staticmethod
     def zeros(like: Tensor) -> "ByPart":
         return ByPart(like.new_zeros(n_parts(like.numel()), like.shape[-1], dtype=torch.float32))
+
+
+class _Rows(NamedTuple):
+    """All that the code knows of a tensor, and so one compilation serves every shape."""
+
+    dtype: torch.dtype
+    is_one_number: bool = False  # for a whole row
 
 
 def n_parts(n_numbers: int) -> int:
@@ -71,19 +78,24 @@ def _launch(formula: Formula, *arguments: Any) -> None:
 
 @lru_cache(maxsize=1024)
 def _plan(formula: Formula, parts: int, *layouts: Any) -> tuple[Any, bytes, Callable[..., bytes]]:
-    """The code, the sizes that it reads, and the encoder of the addresses and numbers."""
+    """The code, the first of the 64-bit words that it reads, and the encoder of the rest.
+
+    They are: the next part to take, the counts of parts and of rows, the shape, each argument's
+    strides between parts and between rows, and then each one's address or value.
+    """
     shape = (1,) * (MOST_AXES - len(layouts[0][1])) + layouts[0][1]
     words, kinds, letters = [0, parts, math.prod(shape[:-1]), *shape], [], ""
     for layout in layouts:
         if layout is ByPart:
-            kind, strides = (torch.float32, False), [shape[-1], 0, 0, 0]
+            kind, strides = _Rows(torch.float32), [shape[-1], 0, 0, 0]
         elif isinstance(layout, tuple):
-            kind, strides = (layout[0], layout[1][-1] < shape[-1]), [0, *_strides(layout, shape)]
+            dtype, own, _ = layout
+            kind, strides = _Rows(dtype, own[-1] < shape[-1]), [0, *_strides(layout, shape)]
         else:
             kind, strides = layout, [0] * MOST_AXES
         kinds.append(kind)
         words += strides
-        letters += "Q" if isinstance(kind, tuple) else "d"
+        letters += "Q" if isinstance(kind, _Rows) else "d"
     plan = struct.pack(f"{len(words)}q", *words)
     return _compiled(formula, *kinds), plan, struct.Struct(letters).pack
 
@@ -120,35 +132,36 @@ def _write(formula: Formula, kinds: tuple[Any, ...]) -> ir.Module:
     module = ir.Module()
     function = ir.Function(module, ir.FunctionType(ir.VoidType(), [I64.as_pointer()]), "work")
     b, (start,) = Builder(function.append_basic_block()), function.args
-    n_sizes = _HEADER + MOST_AXES * len(kinds)
-    words = [b.load(b.gep(start, [I32(i)])) for i in range(1, n_sizes + len(kinds))]
-    parts, n_rows, _, *shape = words[: _HEADER - 1]
-    *inner, width = (b.trunc(size, I32) for size in shape)
-    sizes, values = words[_HEADER - 1 : n_sizes - 1], words[n_sizes - 1 :]
+    words = (b.load(b.gep(start, [I32(i)])) for i in count(1))
+    parts, n_rows = islice(words, 2)
+    _, *inner, width = (b.trunc(size, I32) for size in islice(words, MOST_AXES))
+    all_strides = [list(islice(words, MOST_AXES)) for _ in kinds]
+    values = list(islice(words, len(kinds)))
 
     def one_row(part: Code, row: Code, _: Code) -> None:
         places = [index := b.trunc(row, I32)]
         for size in reversed(inner):
             places[:1] = b.udiv(places[0], size), b.urem(places[0], size)
         arguments: list[Any] = []
-        for i, (kind, value) in enumerate(zip(kinds, values, strict=True)):
+        for kind, strides, value in zip(kinds, all_strides, values, strict=True):
             if kind is float:
                 scalar = b.fptrunc(b.bitcast(value, ir.DoubleType()), FLOAT)
                 arguments.append(number(b, b.spread(scalar)))
             elif kind:
-                pointer = b.inttoptr(value, ELEMENTS[kind[0]].as_pointer())
-                for place, stride in zip((part, *places), sizes[MOST_AXES * i :], strict=False):
+                pointer = b.inttoptr(value, ELEMENTS[kind.dtype].as_pointer())
+                for place, stride in zip((part, *places), strides, strict=True):
                     pointer = b.gep(pointer, [b.mul(b.zext(place, I64), stride)])
-                arguments.append(Stored(b, pointer, None if kind[1] else width, index))
+                arguments.append(Stored(b, pointer, None if kind.is_one_number else width, index))
             else:
                 arguments.append(None)
         formula(*arguments)
 
     def one_part(*_: Code) -> None:
         part = b.atomic_rmw("add", start, I64(1), "monotonic")
-        with b.if_then(b.icmp_signed("<", part, parts)):
-            first, end = (b.udiv(b.mul(n_rows, x), parts) for x in (part, b.add(part, I64(1))))
-            b.loop(first, end, 1, partial(one_row, part), I32(0))
+        with b.if_then(b.icmp_signed(">=", part, parts)):
+            b.ret_void()
+        first, end = (b.udiv(b.mul(n_rows, x), parts) for x in (part, b.add(part, I64(1))))
+        b.loop(first, end, 1, partial(one_row, part), I32(0))
 
     b.loop(I64(0), parts, 1, one_part, I32(0))
     b.ret_void()
