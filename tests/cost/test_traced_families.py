@@ -8,7 +8,7 @@ import pytest
 from cost.other_families import other_job
 from cost.random_jobs import their_job
 
-from glassformer import UserError, cost
+from glassformer import UserError, Workload, cost
 from glassformer.api.tracing.family import TracedFamily
 from glassformer.costing.architecture import Architecture
 from glassformer.costing.figures import Totals, predict
@@ -80,6 +80,13 @@ def test_the_record_for_serving_equals_the_graphs(family):
     for role in ("embedding", "head", "linear", "expert", "router", "other"):
         a, b = (sum(w.size for w in x.weights if w.role == role) for x in (traced, graphed))
         assert a == b, role
+
+
+@pytest.mark.parametrize("family", ["olmo", "roberta"])  # whose losses are in fp32 and in bf16
+def test_the_bound_that_spares_advice_a_trace_is_close_where_logits_make_the_peak(family):
+    subject = TracedFamily(OLMO | {"model_type": family, "vocab_size": 10**5}, {})
+    job = subject.job(Workload(500, 4, precision="bf16"), "transformers")
+    assert 0.7 < subject.least_bytes(job) / subject.trace(job, False).figures[PEAK] <= 1
 
 
 def test_a_state_does_not_grow_with_the_text(saved):

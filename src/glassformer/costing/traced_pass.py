@@ -75,9 +75,9 @@ def whole_step(job: Job, traced: TracedPass) -> tuple[dict[str, int], list[Level
     }, levels
 
 
-def least_bytes(job: Job, states: States) -> int:
+def least_bytes(job: Job, states: States, widens_logits: bool) -> int:
     """What a step holds as the optimizer runs, or as the loss holds the logits three times over."""
     workload = job.workload
-    width = FP32 if workload.precision == "fp32" else BF16
+    width = FP32 if widens_logits or workload.precision == "fp32" else BF16
     logits = 3 * width * workload.batch * workload.seq * job.config.vocab_size
     return max(states.total_bytes + update_of(states).rise, states.resident.net + logits)

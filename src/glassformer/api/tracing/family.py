@@ -136,7 +136,7 @@ class TracedFamily:
     def least_bytes(self, job: Job) -> int:
         if (key := for_states(job)) not in self._states:
             self._states[key] = TracedStates(key, self._held(key.workload))
-        return least_bytes(job, self._states[key])
+        return least_bytes(job, self._states[key], self._parts.widens_logits)
 
     def cut_down(self, cuts: Mapping[str, int], job: Job, device: torch.device) -> "TracedFamily":
         return TracedFamily(self.values, {k: cuts[k] for k in cuts if k in vars(job.config)})

@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from functools import cached_property
+from inspect import unwrap
 from typing import Any
 
 from torch import nn
@@ -81,6 +82,11 @@ class TheirParts:
 
         visited, count = setting(_VISITED), setting(_EXPERTS)
         return visited / count if visited and count else 1.0
+
+    @property
+    def widens_logits(self) -> bool:
+        """The loss that most families share works in fp32. One of a family's own may not."""
+        return "loss_function" in unwrap(type(self._model).forward).__code__.co_names
 
     def weights(self) -> Iterator[Weight]:
         has_source = self._model.config.is_encoder_decoder
