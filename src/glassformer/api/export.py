@@ -34,7 +34,7 @@ from glassformer.store.adapted import (
     without_adapters,
 )
 from glassformer.store.bundle import Bundle
-from glassformer.store.export_gguf import GgufType, write_gguf
+from glassformer.store.export_gguf import GgufType, overflows, write_gguf
 from glassformer.store.export_hf import companion_files, write_hugging_face
 from glassformer.store.files import ADAPTER_CONFIG, ADAPTER_FILES, is_unused, to_json, write_files
 from glassformer.store.load import load, load_companions, load_edited, locate_trained
@@ -198,8 +198,10 @@ def _folder(
 
 
 def _narrowed(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    narrow = tensor.detach().to(dtype) if tensor.is_floating_point() else tensor
-    if dtype == torch.float16 and narrow.isinf().any():
+    if not tensor.is_floating_point():
+        return tensor
+    narrow = tensor.detach().to(dtype)
+    if dtype == torch.float16 and overflows(narrow):
         raise UserError("Some of the weights are too large for f16. Use --type bf16.")
     return narrow
 

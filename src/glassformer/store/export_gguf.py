@@ -156,9 +156,14 @@ def _encode(name: str, tensor: Tensor, kind: gguf.GGMLQuantizationType) -> NDArr
         return _in_q8_0(tensor).numpy()
     if kind == _Kind.F32:
         return tensor.float().numpy()
-    if torch.stack((narrow := tensor.half()).aminmax()).isinf().any():
+    if overflows(narrow := tensor.half()):
         raise UserError(f"{name} has values too large for f16. Export with --type f32.")
     return narrow.numpy()
+
+
+def overflows(narrowed: Tensor) -> bool:
+    """By its extremes, which are found far sooner than `isinf` goes through it."""
+    return bool(torch.stack(narrowed.aminmax()).isinf().any())
 
 
 def _in_q8_0(tensor: Tensor) -> Tensor:
