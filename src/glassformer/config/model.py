@@ -134,6 +134,10 @@ class ModelConfig:
         normalize(self)
         check_conflicts(self)
 
+    def __hash__(self) -> int:
+        """A few fields will do, and the formulas look blocks up by their configs very often."""
+        return hash((self.vocab_size, self.d_model, self.n_layers, self.d_ff, self.attention_scale))
+
     @property
     def has_encoder(self) -> bool:
         """An encoder feeds the decoder, and so the model takes a source."""

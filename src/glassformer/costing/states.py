@@ -76,11 +76,11 @@ class States:
         job = self.job
         for stack in job.config.stacks:
             self._add_outside(entry_parts(job.config, stack, job.unused_embedding))
-            for layer in layers_of(job.config, stack):
-                if layer not in self.parts:
-                    parts = parts_of_block(job, layer).items()
-                    self.parts[layer] = {path: _weights_of(job, part, True) for path, part in parts}
-                block = self.all_in(layer)
+            layers = layers_of(job.config, stack)
+            for layer in dict.fromkeys(layers):
+                parts = parts_of_block(job, layer).items()
+                self.parts[layer] = {path: _weights_of(job, part, True) for path, part in parts}
+            for block in map(self.all_in, layers):
                 self.units += [len(self.weights)] * len(block)
                 self.weights += block
             self._add_outside(exit_parts(job.config, stack))
