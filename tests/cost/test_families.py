@@ -89,12 +89,6 @@ def test_a_missing_key_takes_transformers_default(family, costed):
     assert costed(spelled_out).figures == costed({"model_type": family}).figures
 
 
-@pytest.mark.parametrize("name", ["llama-3.2-1b", "qwen3-30b-a3b"])
-def test_both_spellings_give_one_answer(shared, name):
-    old, new = (cost(shared / f"configs/{name}{end}.json") for end in ("", "-resaved-v5"))
-    assert old.figures == new.figures
-
-
 def test_a_tied_head_counts_once_and_is_still_multiplied(costed):
     tied, untied = (
         costed({"model_type": "llama", "tie_word_embeddings": t}) for t in (True, False)

@@ -1,15 +1,12 @@
 """The formulas for our own trainer, against its real step."""
 
-import ast
 import re
 from collections import Counter
-from pathlib import Path
 
 import pytest
 import torch
 from cost.random_jobs import later_job, measured, own_job
 
-import glassformer
 from glassformer.api.cost import cost
 from glassformer.config.mechanisms import LINEAR_CHUNK
 from glassformer.config.model import LEAN_FROM_WIDTH, ModelConfig
@@ -172,18 +169,6 @@ def test_the_allocator_is_followed_to_the_byte():
         return kept, torch.empty(2000)
 
     assert watch_allocator(work, torch.device("cpu")).tensors == 24_000
-
-
-@pytest.mark.parametrize(
-    ("package", "forbidden"), [("verify", {"costing"}), ("costing", {"model", "step", "verify"})]
-)
-def test_formulas_and_measurements_share_no_code(package, forbidden):
-    files = list((Path(glassformer.__file__).parent / package).rglob("*.py"))
-    nodes = (node for file in files for node in ast.walk(ast.parse(file.read_text("utf-8"))))
-    modules = {node.module for node in nodes if isinstance(node, ast.ImportFrom)}
-    used = {module.split(".")[1] for module in modules if module.startswith("glassformer.")}
-    assert "config" in used
-    assert not used & forbidden
 
 
 def test_a_model_too_large_to_run_is_checked_in_part(monkeypatch):

@@ -34,10 +34,13 @@ def test_real_configs_pass_in_silence_and_survive_a_round_trip(shared):
         assert not reading.family.misfits(reading.runnable())
 
 
-def test_both_spellings_give_one_config(shared):
-    old, new = (shared / "configs" / f"llama-3.2-1b{end}.json" for end in ("", "-resaved-v5"))
-    assert locate(old).config() == locate(new).config()
-    assert locate(new).config().rope_scaling.factor == 32
+@pytest.mark.parametrize(
+    ("name", "field", "value"),
+    [("llama-3.2-1b", "rope_scaling.factor", 32), ("qwen3-30b-a3b", "experts.count", 128)],
+)
+def test_both_spellings_give_one_config(shared, name, field, value):
+    old, new = (locate(shared / f"configs/{name}{x}.json").config() for x in ("", "-resaved-v5"))
+    assert old == new and new.value_of(field) == value
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be", "utf-32"])

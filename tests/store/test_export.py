@@ -194,6 +194,14 @@ def test_q8_0_has_the_bytes_that_the_gguf_library_makes(dtype, tmp_path, monkeyp
     assert tensors["blk.0.ffn_up.weight"].data.tobytes() == wanted.tobytes()
 
 
+@pytest.mark.parametrize("to", ["hf", "gguf"])
+def test_weights_too_large_for_f16_are_refused(to, tmp_path):
+    bundle = bundle_of(LLAMA)
+    bundle.model.head.weight.detach()[3, 5] = -1e5
+    with pytest.raises(UserError, match="too large for f16"):
+        export(bundle, to, tmp_path / "out", "f16")
+
+
 def test_q8_0_keeps_f16_for_rows_that_are_no_multiple_of_its_block(tmp_path):
     export(bundle_of(LLAMA), "gguf", tmp_path / "m.gguf", "Q8_0")
     kinds = {x.name: x.tensor_type.name for x in gguf.GGUFReader(tmp_path / "m.gguf").tensors}
