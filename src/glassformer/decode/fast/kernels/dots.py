@@ -61,7 +61,7 @@ class NibblesInShorts(Nibbles):
 
     def add(self, weights: Any, word: Any) -> None:
         pairs = _pairs(self.v, _BYTE_PAIRS, _SHORTS, weights, self.v.builder.bitcast(word, _BYTES))
-        self.sum = self.v.opaque(self.v.builder.add(self.sum, pairs))
+        self.sum = self.v.pinned(self.v.builder.add(self.sum, pairs))
 
     def total(self) -> Any:
         return self.v.builder.add(
@@ -84,7 +84,7 @@ class BytesAsShorts(Bytes):
 
     def add(self, weights: Any, word: Any) -> None:
         pairs = _pairs(self.v, _SHORT_PAIRS, INTS, weights, self.v.builder.bitcast(word, _SHORTS))
-        self.sum = self.v.opaque(self.v.builder.add(self.sum, pairs))
+        self.sum = self.v.pinned(self.v.builder.add(self.sum, pairs))
 
 
 def dot_for(bits: int) -> type[Bytes]:

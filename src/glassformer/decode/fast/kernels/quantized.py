@@ -72,7 +72,7 @@ def quantized_products(
             work = (corner, block + t * n_runs * _RUN_FLOATS, weights, ahead)
             if n_tokens - t == 1:
                 _tile(4, 1, work) if is_int4 else _tile(8, 1, work)
-            elif n_tokens - t <= ROWS:
+            elif min(MOST_ROWS, n_tokens - t) <= ROWS:
                 _tile(4, ROWS, work) if is_int4 else _tile(8, ROWS, work)
             else:
                 _tile(4, MOST_ROWS, work) if is_int4 else _tile(8, MOST_ROWS, work)

@@ -131,13 +131,10 @@ class Vectors:
     def add_product(self, variable: Any, a: Any, b: Any) -> None:
         self.builder.store(self.multiply_add(a, b, self.builder.load(variable)), variable)
 
-    def opaque(self, vector: Any) -> Any:
-        """The same, unknown to LLVM, which would reorder whole-number sums until they spill."""
-        if not IS_X86:
-            return vector
-        return self.builder.asm(
-            ir.FunctionType(vector.type, [vector.type]), "", "=v,0", [vector], False
-        )
+    def pinned(self, vector: Any) -> Any:
+        """The same, made just here. LLVM would reorder whole-number sums until registers spill."""
+        kind = ir.FunctionType(vector.type, [vector.type])
+        return self.builder.asm(kind, "", "=v,0", [vector], side_effect=True) if IS_X86 else vector
 
     def sum_each(self, vectors: list[Any]) -> list[Any]:
         """The sum of each vector's lanes, packed LANES to a vector."""
