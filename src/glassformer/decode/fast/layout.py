@@ -159,13 +159,14 @@ class Job(Structure):
     )
 
 
+QUERIES = 16  # that attend together
 BLOCK_TOKENS = 128  # a linear layer works on this many at a time
 
 
 def scratch_size(widest: int, most_keys: int) -> int:
     """Floats enough for one part of any stage, rounded up to whole cache lines."""
     for_linear = (BLOCK_TOKENS + PANEL) * (widest + RUN)
-    for_attention = (SPARE_ROWS + 1) * (2 * widest + most_keys + 3 * SPARE_FLOATS)
+    for_attention = QUERIES * (2 * widest + most_keys + 3 * SPARE_FLOATS)
     return -(-max(for_linear, for_attention) // 16) * 16
 
 

@@ -35,7 +35,7 @@ class Workspace:
         first, self.n_slots = self.n_slots, self.n_slots + n
         if self.n_slots > self.cache.shape[1]:
             old, (n_heads, _, d_head) = self.cache, self.cache.shape
-            self.cache = _zeros(n_heads, max(256, n + 2 * first), d_head)
+            self.cache = _zeros(n_heads, max(256, 2 * self.n_slots), d_head)
             self.cache[:, :first] = old[:, :first]
             self.job.cache, self.job.head_size = (
                 self.cache.ctypes.data,

@@ -11,6 +11,7 @@ from glassformer.decode.fast.kernels.language import (
     larger,
     reduction,
 )
+from glassformer.decode.fast.kernels.tiles import largest_of
 
 ZERO, HALF, ONE = float32(0), float32(0.5), float32(1)
 NO_SINK = float32(-1e30)
@@ -81,9 +82,7 @@ def scale(out: Pointer, x: Pointer, factor: float32, n: int) -> None:
 @reduction
 def softmax(x: Pointer, n: int, sink: float32) -> None:
     """In place. The sink is one more score, whose weight is dropped."""
-    largest = sink
-    for s in range(n):
-        largest = larger(largest, x[s])
+    largest = larger(sink, largest_of(x, n))
     total = exp(sink - largest)
     for s in range(n):
         x[s] = exp(x[s] - largest)

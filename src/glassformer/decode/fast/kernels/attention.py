@@ -20,26 +20,29 @@ from glassformer.decode.fast.kernels.tiles import (
     tile_rows,
 )
 from glassformer.decode.fast.kernels.vectors import LANES
-from glassformer.decode.fast.layout import SPARE_FLOATS
+from glassformer.decode.fast.layout import QUERIES, SPARE_FLOATS
+
+_KEYS = 64  # whose values stay in the nearest cache while all the queries take their shares
 
 
 @kernel
 def attend(job: Job, op: Op, part: int, scratch: Pointer) -> None:
-    """Queries that read the same keys go through them together, up to ROWS at a time.
+    """Queries that read the same keys go through them together, up to QUERIES at a time.
 
     Such are the heads of a group, the tokens of a prompt, and beams that share a source.
     The queries of one key/value head are numbered token · group + head within the group.
     """
     group = op.width // op.depth // op.kv_heads
-    n_blocks = round_up(job.n_tokens, ROWS) // ROWS
+    size = QUERIES if job.n_tokens > QUERIES * job.n_parts else ROWS  # of a block of tokens
+    n_blocks = round_up(job.n_tokens, size) // size
     for unit in range(op.kv_heads * n_blocks):
         if unit % job.n_parts != part:  # taken in turns, since later tokens have more to read
             continue
         head, block = unit // n_blocks, unit % n_blocks
-        query, end = block * ROWS * group, min(job.n_tokens, (block + 1) * ROWS) * group
+        query, end = block * size * group, min(job.n_tokens, (block + 1) * size) * group
         while query < end:
             sequence, n = address(_seen(job, op, query // group)[0]), 1
-            while n < min(ROWS, end - query):
+            while n < min(QUERIES, end - query):
                 if address(_seen(job, op, (query + n) // group)[0]) != sequence:
                     break
                 n += 1
@@ -65,8 +68,8 @@ def _attend_together(
     keys, values = cache + (op.y + head) * head_size, cache + (op.z + head) * head_size
     slots, first, _ = _seen(job, op, query // group)
     n_keys = _seen(job, op, (query + n - 1) // group)[2] - first
-    wide, stride = round_up(op.depth, SPARE_FLOATS), round_up(n_keys + COLUMNS, LANES)
-    queries, mixed, scores = scratch, scratch + ROWS * wide, scratch + 2 * ROWS * wide
+    wide, stride = round_up(op.depth, SPARE_FLOATS), round_up(n_keys + COLUMNS, LANES) | LANES
+    queries, mixed, scores = scratch, scratch + QUERIES * wide, scratch + 2 * QUERIES * wide
 
     for i in range(n):
         q = job.buffers[op.x] + _place(op, head, group, query + i)
@@ -75,8 +78,12 @@ def _attend_together(
         rows = tile_rows(keys, op.depth, s, n_keys, slots + first)
         if n == 1:
             dot_tile(1, scores + s, stride, queries, rows, op.depth, AHEAD)
-        else:
-            dot_tile(ROWS, scores + s, stride, queries, rows, op.depth, AHEAD)
+            continue
+        dot_tile(ROWS, scores + s, stride, queries, rows, op.depth, AHEAD)
+        for i in range(ROWS, n, ROWS):
+            dot_tile(
+                ROWS, scores + i * stride + s, stride, queries + i * op.depth, rows, op.depth, None
+            )
     for i in range(n):
         t, row = (query + i) // group, scores + i * stride
         _, start, end = _seen(job, op, t)
@@ -88,7 +95,12 @@ def _attend_together(
         )
         for s in range(end - first, n_keys):
             row[s] = ZERO
-    _mix(n, mixed, scores, values, slots + first, (n_keys, wide, stride, op.depth))
+    for e in range(round_up(n, ROWS) * wide):
+        mixed[e] = ZERO
+    for s in range(0, n_keys, _KEYS):
+        sizes = (min(_KEYS, n_keys - s), wide, stride, op.depth)
+        for i in range(0, n, ROWS):
+            _mix(n - i, mixed + i * wide, scores + i * stride + s, values, slots + first + s, sizes)
     for i in range(n):
         out = job.buffers[op.out] + _place(op, head, group, query + i)
         scale(out, mixed + i * wide, ONE, op.depth)

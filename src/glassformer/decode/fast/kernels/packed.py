@@ -74,9 +74,9 @@ def _tile(_: Any, corner: Any, x: Any, w: Any, sizes: Any) -> Any:
         (corner, x, w, sizes), v = arguments, Vectors(builder)
         depth, padded, coming, pace = cgutils.unpack_tuple(builder, sizes)
         halves = v.rows(w, builder.mul(padded, I64(LANES)), ACROSS // LANES)
-        ahead = cgutils.alloca_once_value(builder, builder.inttoptr(coming, I8.as_pointer()))
+        ahead = v.variable(builder.inttoptr(coming, I8.as_pointer()))
 
-        sums = [v.variable(FLOATS) for _ in range(_TOKENS * len(halves))]
+        sums = [v.variable(FLOATS(0)) for _ in range(_TOKENS * len(halves))]
         # Sums of 1, 2, 4... lanes wait here for their neighbours, as the digits of a counter do.
         waiting = cgutils.alloca_once(builder, FLOATS, len(sums) * LANES.bit_length())
 

@@ -136,7 +136,7 @@ def _tile(_: Any, bits: Any, rows: Any, work: Any) -> Any:
         ahead, pace = cgutils.unpack_tuple(builder, reach)
         stride, n_real = builder.mul(n_runs, I64(_RUN_FLOATS)), builder.extract_value(corner, 2)
         tokens = v.rows(x, stride, n_rows, n_real)
-        sums = [[v.variable(FLOATS) for _ in lanes] for _ in tokens]
+        sums = [[v.variable(FLOATS(0)) for _ in lanes] for _ in tokens]
 
         def input_of(run: Any, index: int, kind: Any = I32) -> Any:
             return v.spread(builder.bitcast(builder.load(builder.gep(run, [I64(index)])), kind))

@@ -3,12 +3,12 @@
 from typing import Any
 
 from numba import types
-from numba.core import cgutils
 from numpy import float32, inf
 
 from glassformer.decode.fast.kernels.arithmetic import ZERO, exp
 from glassformer.decode.fast.kernels.language import Pointer, intrinsic, kernel, larger, reduction
-from glassformer.decode.fast.kernels.vectors import FLOATS, I64, LANES, Vectors
+from glassformer.decode.fast.kernels.tiles import lane_peaks
+from glassformer.decode.fast.kernels.vectors import I64, LANES, Vectors
 
 _NO_FLOOR = float32(-inf)
 
@@ -18,7 +18,7 @@ def likeliest(out: Pointer, logits: Pointer, n: int, count: int, room: Pointer) 
     """Write `count` logits, best first, then their ids, then Σ exp(logit − the best)."""
     floor = _NO_FLOOR
     if count <= LANES <= n:  # the lanes' own best show how high the bar may start
-        _peaks(room, logits, n)
+        lane_peaks(room, logits, n)
         rank(out, out + count, room, LANES, count)
         floor = out[count - 1]
     rank(out, out + count, logits, n, count, floor)
@@ -38,21 +38,6 @@ def rank(
                 if x[i] >= floor and x[i] > values[count - 1]:
                     _insert(values, ids, count - 1, x[i], float32(i))
             floor = larger(floor, values[count - 1])
-
-
-@intrinsic
-def _peaks(_: Any, out: Any, x: Any, n: Any) -> Any:
-    """The largest value that each lane meets in the whole registers of x."""
-
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        (out, x, n), v = arguments, Vectors(builder)
-        peaks = cgutils.alloca_once_value(builder, FLOATS(-inf))
-        with v.loop(I64(0), builder.and_(n, I64(-LANES)), LANES) as k:
-            new, old = v.load(x, k, LANES), builder.load(peaks)
-            builder.store(builder.select(builder.fcmp_ordered(">", new, old), new, old), peaks)
-        v.store(out, I64(0), builder.load(peaks))
-
-    return types.void(out, x, types.int64), emit
 
 
 @intrinsic

@@ -33,26 +33,27 @@ def dot_tile(
 ) -> Any:
     """out[i · stride + j] = x[i] · w[j], for `rows` consecutive rows of x and a tuple of rows w.
 
-    x is float32, and w any kind of float. The memory `ahead` elements past w is asked for early.
+    x is float32, and w any kind of float. Any memory `ahead` elements past w is asked for early.
     A sum does not depend on its place in the tile, on the tile's size, or on the kind of w.
     """
     stored = w[0].dtype
-    n_bytes = stored.bitwidth // 8
+    n_bytes, is_streaming = stored.bitwidth // 8, ahead != types.none
     page = _PAGE // n_bytes
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        _, out, stride, x, w, depth, ahead = arguments
+        _, out, stride, x, w, depth, distance = arguments
         v, ws = Vectors(builder), cgutils.unpack_tuple(builder, w)
         outs, xs = (v.rows(*each, rows.literal_value) for each in ((out, stride), (x, depth)))
-        sums = [[v.variable(FLOATS) for _ in ws] for _ in xs]
+        sums = [[v.variable(FLOATS(0)) for _ in ws] for _ in xs]
 
-        # Looking up a page's address stalls a core, so the pages well ahead are touched first.
-        with v.loop(I64(0), builder.mul(depth, I64(len(ws))), page) as k:
-            v.prefetch(ws[0], builder.add(k, I64(8 * page)))
+        if is_streaming:  # looking up a page stalls a core, so those well ahead are touched first
+            with v.loop(I64(0), builder.mul(depth, I64(len(ws))), page) as k:
+                v.prefetch(ws[0], builder.add(k, I64(8 * page)))
         for k, mask in v.along(depth):
-            coming = builder.gep(ws[0], [builder.add(ahead, builder.mul(k, I64(len(ws))))])
-            for offset in range(0, len(ws) * LANES, LINE // n_bytes):
-                v.prefetch(coming, I64(offset))
+            if is_streaming:
+                coming = builder.gep(ws[0], [builder.add(distance, builder.mul(k, I64(len(ws))))])
+                for offset in range(0, len(ws) * LANES, LINE // n_bytes):
+                    v.prefetch(coming, I64(offset))
             weights = [v.widened(v.load(row, k, LANES, mask), stored) for row in ws]
             for row, totals in zip(xs, sums, strict=True):
                 inputs = v.load(row, k, LANES, mask)
@@ -62,14 +63,14 @@ def dot_tile(
         for i, row in enumerate(outs):
             v.store(row, I64(0), v.pick(totals, range(i * len(ws), (i + 1) * len(ws))))
 
-    return types.void(rows, out, types.int64, x, w, types.int64, types.int64), emit
+    return types.void(rows, out, types.int64, x, w, types.int64, ahead), emit
 
 
 @intrinsic(prefer_literal=True)
 def mix_tile(
     _: Any, rows: Any, vectors: Any, out: Any, weights: Any, values: Any, slots: Any, sizes: Any
 ) -> Any:
-    """out[i] = Σ weights[i, s] · values[slots[s]], for the first `vectors` · LANES channels.
+    """out[i] += Σ weights[i, s] · values[slots[s]], for the first `vectors` · LANES channels.
 
     `sizes` holds the number of slots, then the row strides of out, weights and values.
     """
@@ -80,7 +81,8 @@ def mix_tile(
         v = Vectors(builder)
         offsets = [I64(j * LANES) for j in range(vectors.literal_value)]
         weight_rows = v.rows(weights, weight_stride, rows.literal_value)
-        sums = [[v.variable(FLOATS) for _ in offsets] for _ in weight_rows]
+        outs = v.rows(out, out_stride, rows.literal_value)
+        sums = [[v.variable(v.load(row, offset, LANES)) for offset in offsets] for row in outs]
         with cgutils.for_range(builder, n_slots) as loop:
             slot = builder.load(builder.gep(slots, [loop.index]))
             value = builder.gep(values, [builder.mul(slot, value_stride)])
@@ -91,7 +93,7 @@ def mix_tile(
                 weight = v.spread(builder.load(builder.gep(row, [loop.index])))
                 for total, piece in zip(totals, pieces, strict=True):
                     v.add_product(total, weight, piece)
-        for row, totals in zip(v.rows(out, out_stride, len(sums)), sums, strict=True):
+        for row, totals in zip(outs, sums, strict=True):
             for offset, total in zip(offsets, totals, strict=True):
                 v.store(row, offset, builder.load(total))
 
@@ -108,6 +110,26 @@ def widen(_: Any, out: Any, row: Any, n: Any) -> Any:
             v.store(out, k, v.widened(v.load(start, k, LANES, mask), row.dtype))
 
     return types.void(out, row, types.int64), emit
+
+
+@intrinsic
+def lane_peaks(_: Any, out: Any, x: Any, n: Any) -> Any:
+    """Write the largest value that each lane meets in x."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        v = Vectors(builder)
+        v.store(arguments[0], I64(0), v.peaks(*arguments[1:]))
+
+    return types.void(out, x, types.int64), emit
+
+
+@intrinsic
+def largest_of(_: Any, x: Any, n: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        v = Vectors(builder)
+        return v.call(f"vector.reduce.fmax.v{LANES}f32", FLOATS.element, v.peaks(*arguments))
+
+    return types.float32(x, types.int64), emit
 
 
 @intrinsic

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from math import inf
 from typing import Any
 
 from llvmlite import ir
@@ -27,8 +28,8 @@ class Vectors:
     def __init__(self, builder: Any) -> None:
         self.builder = builder
 
-    def variable(self, kind: Any) -> Any:
-        return cgutils.alloca_once_value(self.builder, kind(None))
+    def variable(self, value: Any) -> Any:
+        return cgutils.alloca_once_value(self.builder, value)
 
     def rows(self, start: Any, stride: Any, count: int, n_real: Any = None) -> list[Any]:
         """Past `n_real` rows, the last of them is repeated."""
@@ -130,6 +131,16 @@ class Vectors:
 
     def add_product(self, variable: Any, a: Any, b: Any) -> None:
         self.builder.store(self.multiply_add(a, b, self.builder.load(variable)), variable)
+
+    def peaks(self, row: Any, n: Any) -> Any:
+        """Each lane's largest value, passing over NaN."""
+        builder, peaks = self.builder, self.variable(FLOATS(-inf))
+        for k, mask in self.along(n):
+            new, old = self.load(row, k, LANES, mask), builder.load(peaks)
+            is_above = builder.fcmp_ordered(">", new, old)
+            is_above = is_above if mask is None else builder.and_(is_above, mask)
+            builder.store(builder.select(is_above, new, old), peaks)
+        return builder.load(peaks)
 
     def pinned(self, vector: Any) -> Any:
         """The same, made just here. LLVM would reorder whole-number sums until registers spill."""
