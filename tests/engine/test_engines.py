@@ -397,7 +397,11 @@ def test_the_kernels_compile_and_agree_with_narrow_vectors(monkeypatch, tmp_path
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setenv("NUMBA_CPU_NAME", "x86-64-v2")
     native.object_path.__wrapped__().write_bytes(native.object_path().read_bytes()[:20_000])
-    tests = [Path(__file__).with_name("test_parity.py"), "-k", "awkward or likeliest or 16_bit"]
+    tests = [
+        Path(__file__).with_name("test_parity.py"),
+        "-k",
+        "awkward or likeliest or bit or product",
+    ]
     done = subprocess.run(
         [sys.executable, "-m", "pytest", *tests], capture_output=True, text=True, encoding="utf-8"
     )

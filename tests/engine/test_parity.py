@@ -16,7 +16,7 @@ from strategies import configs, random_model
 from glassformer.config.model import ModelConfig
 from glassformer.decode import graphed
 from glassformer.decode.eager import EagerEngine
-from glassformer.decode.fast import native, workspace
+from glassformer.decode.fast import native, program, workspace
 from glassformer.decode.fast.engine import FastEngine
 from glassformer.decode.fast.layout import Format, OpKind
 from glassformer.decode.fast.program import Program
@@ -228,7 +228,8 @@ def test_a_damaged_weight_is_not_rounded_away(make):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_16_bit_weights_give_the_bits_that_they_give_when_widened_first(dtype):
+def test_16_bit_weights_give_the_bits_that_they_give_when_widened_first(dtype, monkeypatch):
+    monkeypatch.setattr(program, "MOST_COPIED", 0)
     narrow = random_model(ODD.replace(n_encoder_layers=1, experts=EXPERTS)).to(dtype)
     narrow.head.weight.data[0, :3] = torch.tensor([6e-8, -1e-6, 60_000])  # fp16's extremes
     engines = fp32(narrow), fp32(copy.deepcopy(narrow).float())
@@ -300,14 +301,27 @@ def test_a_router_that_gives_nan_gives_logits_of_nan():
     assert np.isnan(fp32(model).start(2).feed([[1, 2], [3]])).all()
 
 
-@pytest.mark.parametrize("make", [fp32, int8, int4])
-def test_a_rows_logits_do_not_depend_on_its_neighbours_by_a_single_bit(make):
+@pytest.mark.parametrize(("make", "most_copied"), [(fp32, 0), (fp32, 10**7), (int8, 0), (int4, 0)])
+def test_a_rows_logits_do_not_depend_on_its_neighbours_by_a_single_bit(
+    make, most_copied, monkeypatch
+):
+    monkeypatch.setattr(program, "MOST_COPIED", most_copied)
     config = ODD.replace(n_encoder_layers=1, experts=EXPERTS, rope_scaling=LONG_ROPE)
     engine = make(random_model(config))
     rows = [list(range(n, 3 * n)) for n in range(1, 12)]
     together = engine.start(len(rows), rows).feed(rows)
     for row, logits in zip(rows, together, strict=True):
         assert np.array_equal(engine.start(1, [row]).feed([row])[0], logits)
+
+
+@pytest.mark.parametrize("make", [fp32, int8])
+@pytest.mark.parametrize("window", [None, 37])
+def test_a_long_prompt_gives_the_bits_of_its_tokens_read_one_by_one(make, window):
+    engine, row = make(random_model(ODD.replace(window=window))), [n % 211 for n in range(300)]
+    state = engine.start(1)
+    for token in row:
+        logits = state.feed([[token]])
+    assert np.array_equal(engine.start(1).feed([row]), logits)
 
 
 @pytest.mark.parametrize("activation", ["gelu", "gelu_tanh", "silu"])
@@ -368,6 +382,7 @@ def test_likeliest_tokens_are_those_of_a_sort(count):
     logits = state.feed([[row] for row in range(7)])
     logits *= 40
     logits[6, 100] = np.nan
+    logits[5, 3:80:16] = 1000 + np.arange(5)  # the best five are all in one lane
     expected = torch.from_numpy(logits[:6]).log_softmax(-1).topk(count)
     values, ids = state.likeliest(count)
     np.testing.assert_allclose(values[:6], expected.values, atol=1e-4)

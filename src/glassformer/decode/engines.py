@@ -77,14 +77,12 @@ def load_to_decode(
     On a CPU its weights stay as they are stored, and under `quantize` it keeps no others.
     """
     name = format_name(quantize)
-    is_folder = isinstance(model, str | PathLike)
-    if not (is_folder and (name or (edit is None and pick_device(device).type == "cpu"))):
+    if name and isinstance(model, str | PathLike):
+        require_cpu(name, pick_device(device or "cpu"))
+    elif not isinstance(model, str | PathLike) or edit or pick_device(device).type != "cpu":
         bundle = load(model, device, edit=edit)
         _require_decoder(bundle.model.config)
         return bundle
-    assert not isinstance(model, Bundle)
-    if name:
-        require_cpu(name, pick_device(device or "cpu"))
     location = locate_trained(model)
     _require_decoder(location.config())
     dtype = torch.float32 if edit else None  # as stored, a large model is only mapped

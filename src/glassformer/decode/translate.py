@@ -24,8 +24,9 @@ from glassformer.text.sentences import join_parts
 
 MAX_BEAM = 1_024
 LOOK_AHEAD = 2_048  # lines that are sorted by length together
-BATCH_ROWS = 256  # hypotheses, and
-BATCH_TOKENS = 16_384  # their source tokens, in a batch of the default size
+# A batch of the default size. A CPU's has fewer hypotheses, so that they stay in its caches.
+BATCH_ROWS, CPU_BATCH_ROWS = 256, 128
+BATCH_TOKENS = 16_384  # of their sources
 MAX_NOTES = 10  # of each kind
 
 
@@ -131,9 +132,11 @@ class Translator:
 
     def _search(self, sources: list[list[int]]) -> list[list[Hypothesis]]:
         order = sorted(range(len(sources)), key=lambda index: -len(sources[index]))
+        weight = self.bundle.model.head.weight  # a quantized model's is on no device
+        most_rows = CPU_BATCH_ROWS if weight.is_cpu or weight.is_meta else BATCH_ROWS
         batches, start = [], 0
         while start < len(order):
-            rows = min(BATCH_ROWS, BATCH_TOKENS // len(sources[order[start]]))
+            rows = min(most_rows, BATCH_TOKENS // len(sources[order[start]]))
             size = self.choices.batch or max(1, rows // self.search.beam)
             batches.append([sources[index] for index in order[start : start + size]])
             start += size

@@ -61,7 +61,7 @@ class FastState:
         self.head = Workspace(engine.programs["head"])
         self.rankers: dict[int, Workspace] = {}
         self.newest = slice(None)  # the rows of the head's result that were handed out last
-        self.lengths = [0] * n_rows
+        self.lengths, self.expected_length = [0] * n_rows, 0
         self.ids: list[int] = []  # of each slot, if rows may have to be read again
         self.short_lengths = [each.original_context for each in config.scalings_by_length]
         self.rows = np.zeros((n_rows, len(_FIELDS)), np.int64)  # what a row's tokens have in common
@@ -154,7 +154,7 @@ class FastState:
         else:
             rows, positions = self.numbers.repeat(counts), _positions(self.lengths, lengths)
         self.lengths = lengths
-        first = self.decoder.take_slots(len(ids))
+        first = self.decoder.take_slots(len(ids), len(tokens) * self.expected_length)
         self.slots[rows, positions] = np.arange(first, first + len(ids))
         records = self.rows.take(rows, axis=0)
         records[:, ID], records[:, POSITION], records[:, N_SEEN] = ids, positions, positions + 1
@@ -172,7 +172,8 @@ class FastState:
         vocab_size = config.source_vocab_size or config.vocab_size
         ids = check_rows(sources, vocab_size, max(counts), config.context)
         encoder.program.reach(max(counts), config.context)
-        encoder.take_slots(len(ids))
+        encoder.take_slots(len(ids), expected=len(ids))
+        self.expected_length = max(counts) + 8  # as of a translation
         encoder.reserve(min(len(ids), CHUNK + max(counts)))
         self.source_slots, ends = np.arange(len(ids), dtype=np.int64), np.cumsum(counts)
         self.rows[:, SOURCE_SLOTS] = self.source_slots.ctypes.data + 8 * (ends - counts)

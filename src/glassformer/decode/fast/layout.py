@@ -42,6 +42,7 @@ class Format(IntEnum):
     FP32 = 0  # this and the next two are the model's own tensor, in `weight`
     BF16 = auto()
     FP16 = auto()
+    PANELS = auto()  # a copy in `weight`, as float32 (panel, channel, row)
     INT8 = auto()  # weight[i, j] = H(codes[i] − 128)[j] · row_scales[i] · column_scales[j]
     INT4 = auto()  # likewise, with (codes[i, j] − 8) · run_scales[i, j // RUN] in the brackets
 

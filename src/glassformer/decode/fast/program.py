@@ -9,11 +9,16 @@ from itertools import accumulate
 from typing import get_args
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from glassformer.decode.fast.layout import Format, Op, OpKind
+from glassformer.decode.fast.layout import PANEL, Format, Op, OpKind
 from glassformer.decode.fast.native import reads_fp16
 from glassformer.decode.fast.steps import MATRIX_READERS, Phase, RecordedStep
+
+# Beam search multiplies short rows by many tokens. That is quicker from a copy in panels, which a
+# small translator gets in a few milliseconds.
+MOST_COPIED = 2**23  # weights
 
 _PRODUCTS = (OpKind.LINEAR, OpKind.LIKELIEST)  # whose work is about width × depth
 _ACROSS_TOKENS = (OpKind.LINEAR, OpKind.ATTEND, OpKind.DISPATCH, OpKind.COLLECT)
@@ -23,13 +28,21 @@ _zeros = cache(torch.zeros)  # the bias of a layer that has none
 def make_programs(steps: list[RecordedStep]) -> dict[Phase, "Program"]:
     homes: dict[RecordedStep, int] = {}  # shared, since the target's steps read the source's cache
     by_phase = {phase: [s for s in steps if s.phase == phase] for phase in get_args(Phase)}
-    return {phase: Program(own, homes) for phase, own in by_phase.items() if own}
+    linears = (x for step in steps for x in step.experts or [step] if x.kind == OpKind.LINEAR)
+    copies = (
+        bool(by_phase["source"])
+        and sum(x.width * x.settings["depth"] for x in linears) <= MOST_COPIED
+    )
+    return {phase: Program(own, homes, copies) for phase, own in by_phase.items() if own}
 
 
 class Program:
-    """One phase of a model. It points at the model's own matrices, as they are stored."""
+    """One phase of a model. It points at the model's own matrices, unless it `copies` them."""
 
-    def __init__(self, steps: list[RecordedStep], homes: dict[RecordedStep, int]) -> None:
+    def __init__(
+        self, steps: list[RecordedStep], homes: dict[RecordedStep, int], copies: bool = False
+    ) -> None:
+        self.copies = copies
         self.widths: list[int] = []  # of the buffers. An input, if there is one, is the first.
         self.n_cached_heads = self.d_head = 0  # the widest, where two stacks' heads differ
         self.tensors: list[Tensor] = []  # all that the ops point at, kept alive
@@ -81,7 +94,9 @@ class Program:
         inputs = dict(zip("xyz", (homes[x] for x in step.inputs), strict=False))
         op = Op(kind=step.kind, out=homes.get(step, 0), width=step.width, **inputs)
         settings = dict(step.settings)
-        if step.kind in MATRIX_READERS and (narrow := _narrow_format(settings.get("weight"))):
+        if self.copies and step.kind == OpKind.LINEAR and "weight" in settings:
+            settings |= {"format": Format.PANELS, "weight": _in_panels(settings["weight"])}
+        elif step.kind in MATRIX_READERS and (narrow := _narrow_format(settings.get("weight"))):
             settings |= {"format": narrow, "weight": settings["weight"].detach().view(torch.int16)}
         if step.kind == OpKind.LINEAR and not step.experts and settings.get("bias") is None:
             settings["bias"] = _zeros(step.width)
@@ -96,6 +111,13 @@ class Program:
         tensor = tensor.detach()
         self.tensors.append((tensor.float() if tensor.is_floating_point() else tensor).contiguous())
         return self.tensors[-1].data_ptr()
+
+
+def _in_panels(weight: Tensor) -> Tensor:
+    rows = weight.detach()
+    if spare := -len(rows) % PANEL:
+        rows = F.pad(rows, (0, 0, 0, spare))
+    return rows.unflatten(0, (-1, PANEL)).mT
 
 
 def _narrow_format(weight: Tensor | None) -> Format | None:

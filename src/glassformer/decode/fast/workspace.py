@@ -25,17 +25,21 @@ class Workspace:
         )
         self.buffers: list[NDArray[np.float32]] = []
         self.room = 0  # for tokens, in each buffer
-        self.cache = _zeros(program.n_cached_heads, 0, program.d_head)
-        self.source_cache = _zeros(0, 0, 0)
+        self.cache = _floats(program.n_cached_heads, 0, program.d_head)
+        self.source_cache = _floats(0, 0, 0)
         self.n_slots = 0  # of the cache, given out so far
         self._make_scratch()
 
-    def take_slots(self, n: int) -> int:
-        """Set aside `n` more slots in the cache, and return the number of the first."""
+    def take_slots(self, n: int, expected: int = 0) -> int:
+        """Set aside `n` more slots in the cache, and return the number of the first.
+
+        A cache that is too small grows to the number `expected` in the end, or else doubles.
+        """
         first, self.n_slots = self.n_slots, self.n_slots + n
         if self.n_slots > self.cache.shape[1]:
             old, (n_heads, _, d_head) = self.cache, self.cache.shape
-            self.cache = _zeros(n_heads, max(256, 2 * self.n_slots), d_head)
+            size = expected if expected >= self.n_slots else max(256, 2 * self.n_slots)
+            self.cache = _floats(n_heads, size, d_head, make=np.empty)
             self.cache[:, :first] = old[:, :first]
             self.job.cache, self.job.head_size = (
                 self.cache.ctypes.data,
@@ -52,7 +56,7 @@ class Workspace:
 
     def reserve(self, n_tokens: int) -> None:
         if n_tokens > self.room:
-            self.buffers = [_zeros(n_tokens + SPARE_ROWS, width) for width in self.program.widths]
+            self.buffers = [_floats(n_tokens + SPARE_ROWS, width) for width in self.program.widths]
             self.addresses = array("q", [buffer.ctypes.data for buffer in self.buffers])
             self.job.buffers, self.room = _address(self.addresses), n_tokens
 
@@ -77,7 +81,7 @@ class Workspace:
         most_keys = max(self.cache.shape[1], self.source_cache.shape[1])
         size = scratch_size(self.program.deepest, most_keys)
         if size > self.job.scratch_size:
-            self.scratch = _zeros(self.n_threads, size)
+            self.scratch = _floats(self.n_threads, size)
             self.job.scratch, self.job.scratch_size = self.scratch.ctypes.data, size
 
 
@@ -85,9 +89,9 @@ def _address(numbers: "array[int]") -> int:
     return numbers.buffer_info()[0]
 
 
-def _zeros(*shape: int) -> NDArray[np.float32]:
+def _floats(*shape: int, make: Any = np.zeros) -> NDArray[np.float32]:
     """Starts on a cache line, and has spare room after its end."""
     size = math.prod(shape)
-    memory = np.zeros(16 + size + SPARE_FLOATS, np.float32)
+    memory = make(16 + size + SPARE_FLOATS, np.float32)
     start = -memory.ctypes.data % 64 // 4
     return memory[start : start + size].reshape(shape)

@@ -16,6 +16,7 @@ from glassformer.decode.fast.kernels.language import (
     share,
 )
 from glassformer.decode.fast.kernels.packed import packed_products
+from glassformer.decode.fast.kernels.panels import panel_products
 from glassformer.decode.fast.kernels.quantized import quantized_products
 from glassformer.decode.fast.kernels.tiles import (
     AHEAD,
@@ -59,6 +60,8 @@ def _multiply(
         block = (op, out + t * op.width, x + t * op.depth, min(BLOCK_TOKENS, end - t))
         if address(op.codes):
             quantized_products(*block, outputs, scratch)
+        elif op.format == Format.PANELS:
+            panel_products(*block, outputs)
         elif op.format == Format.BF16:
             _float_products(*block, bf16_at(address(op.weight)), outputs, scratch)
         elif READS_FP16 and op.format == Format.FP16:

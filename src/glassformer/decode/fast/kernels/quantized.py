@@ -27,6 +27,7 @@ from glassformer.decode.fast.kernels.vectors import (
     LANES,
     MOST_ROWS,
     Vectors,
+    sweeps,
 )
 from glassformer.decode.fast.layout import LINE, PANEL, RUN, Format
 
@@ -123,11 +124,9 @@ def _tile(_: Any, bits: Any, rows: Any, work: Any) -> Any:
     """The sums of one panel for `rows` consecutive tokens. None depends on the other tokens."""
     n_bits, n_rows = bits.literal_value, rows.literal_value
     dot, run_bytes = dot_for(n_bits), PANEL * RUN * n_bits // 8
-    at_once = min(PANEL, 2 * MOST_ROWS // n_rows * LANES)  # of the panel's rows
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        for first in range(0, PANEL, at_once):
-            lanes = range(first, first + at_once, LANES)
+        for lanes in sweeps(n_rows):
             sweep(Vectors(builder), lanes, *cgutils.unpack_tuple(builder, arguments[2]))
 
     def sweep(v: Vectors, lanes: range, corner: Any, x: Any, weights: Any, reach: Any) -> None:

@@ -9,7 +9,7 @@ from llvmlite import ir
 from numba.core import cgutils
 
 from glassformer.decode.fast.kernels.language import BF16, FP16
-from glassformer.decode.fast.layout import LINE
+from glassformer.decode.fast.layout import LINE, PANEL
 from glassformer.decode.fast.native import IS_X86, has_feature, reads_fp16
 
 LANES = 16 if has_feature("avx512bw") else 8 if has_feature("avx2") else 4  # floats a register
@@ -20,6 +20,12 @@ READS_FP16 = reads_fp16()
 I8, I16, I32, I64 = map(ir.IntType, (8, 16, 32, 64))
 FLOAT = ir.FloatType()
 FLOATS, INTS = ir.VectorType(FLOAT, LANES), ir.VectorType(I32, LANES)
+
+
+def sweeps(n_tokens: int) -> list[range]:
+    """The first rows of a panel's registers, in groups whose sums for the tokens do not spill."""
+    at_once = min(PANEL, 2 * MOST_ROWS // n_tokens * LANES)
+    return [range(first, first + at_once, LANES) for first in range(0, PANEL, at_once)]
 
 
 class Vectors:
