@@ -3,7 +3,7 @@
     python benchmarks/large_model.py TEXT_FILE [MODEL] [--other OTHER/src] [--peer NAME=BIN]...
 
 MODEL defaults to Llama 3.2 1B's blocks with random bf16 weights. BIN holds llama-bench and
-llama-quantize. Every figure is of a whole process, the median of three, taken in turns. Guessing is
+llama-quantize. Every figure is of a whole process, the median of several, taken in turns. Guessing is
 off, since random weights repeat themselves.
 """
 
@@ -82,21 +82,22 @@ def main(options, folder):
     prompt = tokenizer.decode(tokenizer.encode(options.text.read_text("utf-8-sig"))[:N_READ])
     here = Path(__file__).parents[1] / "src"
     programs = {"glassformer": ours(model, prompt, here)}
-    for name in ("int8", "int4"):
-        programs[f"glassformer {name}"] = ours(model, prompt, here, "--quantize", name)
     if options.other:
         programs["the other checkout"] = ours(model, prompt, options.other)
-    for name, _, place in (peer.partition("=") for peer in options.peer):
-        if not (whole := folder / "f16.gguf").exists():
-            glassformer.export(model, "gguf", whole, "f16")
-        flags = ["-rtr", 1] if name.startswith("ik") else []  # it then repacks the weights
-        for kind in ("Q8_0", "Q4_0"):
+    for format, kind in (("int8", "Q8_0"), ("int4", "Q4_0")):  # rivals run one after the other
+        programs[f"glassformer {format}"] = ours(model, prompt, here, "--quantize", format)
+        for name, _, place in (peer.partition("=") for peer in options.peer):
+            if not (whole := folder / "f16.gguf").exists():
+                glassformer.export(model, "gguf", whole, "f16")
+            flags = ["-rtr", 1] if name.startswith("ik") else []  # it then repacks the weights
             programs[f"{name} {kind}"] = theirs(Path(place), whole, kind, flags)
     turns = [[measure() for measure, _ in programs.values()] for _ in range(options.rounds)]
     table("Program", "Decode", "Prompt", "First token, s", "Resident GB", "On a first start, s")
     for (name, (_, first)), *runs in zip(programs.items(), *turns, strict=True):
         figures = [*map(statistics.median, zip(*runs, strict=True)), *([first] if first else [])]
-        row(name, *(f"{x:.3g}" for x in figures), *[""] * (5 - len(figures)))
+        cells = [f"{x:.3g}" for x in figures] + [""] * (5 - len(figures))
+        speeds = [run[0] for run in runs]
+        row(name, f"{cells[0]} ({min(speeds):.3g} to {max(speeds):.3g})", *cells[1:])
 
 
 if __name__ == "__main__":

@@ -79,7 +79,11 @@ def load_to_decode(
     name = format_name(quantize)
     if name and isinstance(model, str | PathLike):
         require_cpu(name, pick_device(device or "cpu"))
-    elif not isinstance(model, str | PathLike) or edit or pick_device(device).type != "cpu":
+    elif (
+        not isinstance(model, str | PathLike)
+        or edit is not None
+        or pick_device(device).type != "cpu"
+    ):
         bundle = load(model, device, edit=edit)
         _require_decoder(bundle.model.config)
         return bundle

@@ -132,7 +132,7 @@ class Translator:
 
     def _search(self, sources: list[list[int]]) -> list[list[Hypothesis]]:
         order = sorted(range(len(sources)), key=lambda index: -len(sources[index]))
-        weight = self.bundle.model.head.weight  # a quantized model's is on no device
+        weight = next(self.bundle.model.parameters())  # a quantized model's is on no device
         most_rows = CPU_BATCH_ROWS if weight.is_cpu or weight.is_meta else BATCH_ROWS
         batches, start = [], 0
         while start < len(order):
