@@ -3,8 +3,8 @@
     python benchmarks/large_model.py TEXT_FILE [MODEL] [--other OTHER/src] [--peer NAME=BIN]...
 
 MODEL defaults to Llama 3.2 1B's blocks with random bf16 weights. BIN holds llama-bench and
-llama-quantize. Every figure is of a whole process, the median of several, taken in turns. Guessing is
-off, since random weights repeat themselves.
+llama-quantize. Every figure is of a whole process, the median of several, taken in turns.
+Guessing is off, since random weights repeat themselves.
 """
 
 import argparse

@@ -2,7 +2,7 @@
 
     python benchmarks/memory_speed.py [MODEL] [--seconds 60]
 
-In one process, over and over: some fp32 tokens, a plain sum over as many bytes, and the time that a
+In one process, over and over: some fp32 tokens, a plain read of as many bytes, and the time that a
 value takes from one core to the other. Cores that share a cache also share their path to memory,
 and the host of a virtual machine moves them as it likes.
 """
@@ -14,7 +14,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numba
 import numpy as np
-import torch
 from harness import row, table
 
 import glassformer
@@ -35,16 +34,22 @@ def rally(ball, player):
 
 
 def seconds(work, *arguments):
-    time.sleep(0.03)  # the last job's threads spin for a while
     started = time.perf_counter()
     work(*arguments)
     return time.perf_counter() - started
 
 
-def play():
+def play(threads):
     ball = np.ctypeslib.as_ctypes(np.zeros(16, np.int64))
-    with ThreadPoolExecutor(2) as players:
-        list(players.map(rally.ctypes, [ball] * 2, (0, 1)))
+    other = threads.submit(rally.ctypes, ball, 1)
+    rally.ctypes(ball, 0)
+    other.result()
+
+
+def read(threads, numbers):
+    other = threads.submit(np.max, numbers[0])
+    numbers[1].max()
+    other.result()
 
 
 def decode(state):
@@ -60,17 +65,20 @@ if __name__ == "__main__":
     native.load()
     bundle = glassformer.load(options.model, "cpu")
     engine, samples = open_engine(bundle), []
-    numbers = torch.from_numpy(np.ones(sum(x.numel() for x in bundle.model.parameters()), "f4"))
-    end = time.monotonic() + options.seconds
-    while time.monotonic() < end:
-        speed = N_TOKENS / seconds(decode, engine.start(1))
-        gigabytes = 3 * numbers.nbytes / 1e9 / seconds(lambda: [numbers.sum() for _ in range(3)])
-        samples.append((1e9 * seconds(play) / N_PASSES, gigabytes, speed))
-    table("The cores", "Samples", "Core to core, ns", "A sum, GB/s", "Tokens a second")
+    n_weights = sum(x.numel() for x in bundle.model.parameters())
+    numbers, end = np.ones((2, n_weights // 2), np.int32), time.monotonic() + options.seconds
+    with ThreadPoolExecutor(1) as threads:
+        while time.monotonic() < end:
+            speed = N_TOKENS / seconds(decode, engine.start(1))
+            nanoseconds = 1e9 * min(seconds(play, threads) for _ in range(3)) / N_PASSES
+            gigabytes = (
+                numbers.nbytes / 1e9 / min(seconds(read, threads, numbers) for _ in range(2))
+            )
+            samples.append((nanoseconds, gigabytes, speed))
+            time.sleep(0.1)  # idle cores are the ones that the host moves
+    table("The cores", "Samples", "Core to core, ns", "Reading, GB/s", "Tokens a second")
     for name, is_near in (("Share a cache", True), ("Lie apart", False)):
         if own := [sample for sample in samples if (sample[0] < NEAR) == is_near]:
             row(name, len(own), *(f"{statistics.median(x):.0f}" for x in zip(*own, strict=True)))
     _, gigabytes, speeds = zip(*samples, strict=True)
-    print(
-        f"\nThe sum and the decoding correlate at {statistics.correlation(gigabytes, speeds):.2f}."
-    )
+    print(f"\nReading and decoding correlate at {statistics.correlation(gigabytes, speeds):.2f}.")
