@@ -6,6 +6,7 @@ A command is timed as a whole process. A function is timed in this one, after it
 """
 
 import argparse
+import json
 import tempfile
 import time
 from pathlib import Path
@@ -29,6 +30,10 @@ def jobs(folder, text, pairs, scale):
     table_file.write_text("".join(f"{source}\t{target}\n" for source, target in rows))
     few.write_text("".join(f"{source}\t{target}\n" for source, target in rows[::10]))
     lines.write_text("".join(f"{source}\n" for source, _ in rows[::10]))
+    small, chats = out / "small.txt", out / "chats.jsonl"
+    small.write_text(text[:100_000])
+    questions = [[{"role": "user", "content": source}] for source, _ in rows[::200]]
+    chats.write_text("".join(json.dumps({"messages": each}) + "\n" for each in questions))
     tokens, words, layers = 200 * scale, text[: 20 * scale], 8 * scale
     yield (
         f"`train`, {scale * 100} kB, 1 step",
@@ -70,8 +75,48 @@ def jobs(folder, text, pairs, scale):
         ["cost", "llama-3.1-8b", "--set", f"n_layers={layers}", "--html", out / "c.html"],
         lambda: gf.cost("llama-3.1-8b", changes={"n_layers": layers}).save_html(out / "d.html"),
     )
+    yield (
+        f"`cost --serve`, {layers} layers",
+        ["cost", "llama-3.1-8b", "--set", f"n_layers={layers}", "--serve", "--gpu", "4090"],
+        lambda: gf.cost("llama-3.1-8b", changes={"n_layers": layers}, serve=True, gpu="4090"),
+    )
+    yield (
+        f"`train --preview`, {len(rows):,} pairs",
+        ["train", "--pairs", table_file, "--preview"],
+        lambda: gf.preview(pairs=table_file),
+    )
+    seeds = list(range(2 * scale))
+    yield (
+        f"`train --vary`, {len(seeds)} runs of 1 step",
+        [
+            "train",
+            small,
+            "--out",
+            out / "e",
+            "--steps",
+            1,
+            "--vary",
+            f"seed={','.join(map(str, seeds))}",
+        ],
+        lambda: gf.vary({"seed": seeds}, small, out=out / "f", steps=1, progress=False),
+    )
+    yield (
+        f"`compare --html`, {len(seeds)} runs",
+        ["compare", out / "e", "--html", out / "e.html"],
+        lambda: gf.compare(out / "f").save_html(out / "f.html"),
+    )
+    yield (
+        f"`heads`, {len(words)} characters",
+        ["heads", m, "--text", words],
+        lambda: gf.heads(m, words),
+    )
+    yield (
+        f"`chat --file`, {10 * scale} conversations",
+        ["chat", m, "--file", chats, "--max-tokens", 50],
+        lambda: gf.chat(m, questions, max_tokens=50, note=lambda _: None),
+    )
     if scale == 1:  # load_and_export.py exports larger models
-        for kind in ("hf", "gguf"):
+        for kind in ("hf", "gguf", "python"):
             yield (
                 f"`export --to {kind}`",
                 ["export", m, "--to", kind, "--out", out / f"a.{kind}"],

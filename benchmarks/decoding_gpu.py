@@ -66,6 +66,8 @@ def compare(name, config):
     row(
         name,
         speed(lambda: theirs.generate(prompts, **options)),
+        # With a static cache transformers compiles its step, in the first call, which is not timed.
+        speed(lambda: theirs.generate(prompts, cache_implementation="static", **options)),
         speed(decode, EagerEngine(ours), prompts),
         speed(lambda: decode(GraphedEngine(ours), prompts)),
         speed(decode, graphed, prompts),
@@ -76,6 +78,8 @@ if __name__ == "__main__":
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     print(f"{torch.cuda.get_device_name()}: tokens a second, {NEW} after a prompt of {PROMPT}\n")
-    table("Shape", "transformers", "ours, eager", "ours", "ours, graph already captured")
+    table(
+        "Shape", "transformers", "compiled", "ours, eager", "ours", "ours, graph already captured"
+    )
     for name, config in SHAPES.items():
         compare(name, config)

@@ -1,7 +1,8 @@
-"""One full fine-tuning step with AdamW and no recomputation, ours beside transformers'.
+"""One fine-tuning step with AdamW and no recomputation, ours beside transformers'.
 
-    python benchmarks/finetune_step.py [MODEL] [--batch 2] [--seq 1024] [--steps 2]
+    python benchmarks/finetune_step.py [MODEL] [--batch 2] [--seq 1024] [--steps 2] [--lora 16]
 
+MODEL may be a name in decoding.py's SHAPES. With `--lora`, their side is PEFT over a bf16 base.
 Each side runs in a process of its own, on the same weights and tokens. The first step makes the
 optimizer's state and is not measured. Of the later ones, the quickest is reported, with the most
 tensor bytes that were alive during it.
@@ -11,19 +12,28 @@ import argparse
 import json
 import subprocess
 import sys
+import tempfile
 import time
+from pathlib import Path
 
 import torch
+from harness import row, table
 from torch.profiler import ProfilerActivity, profile
 
 SIDES = ("transformers fp32", "glassformer fp32", "glassformer bf16-mixed", "glassformer bf16")
+LORA_SIDES = ("transformers bf16", "glassformer bf16")
 RATE = 1e-5
 
 
 def their_step(arguments, ids, precision):
     from transformers import AutoModelForCausalLM
 
-    model = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.float32)
+    dtype = torch.bfloat16 if precision == "bf16" else torch.float32
+    model = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=dtype)
+    if arguments.lora:
+        from peft import LoraConfig, get_peft_model
+
+        model = get_peft_model(model, LoraConfig(r=arguments.lora, target_modules="all-linear"))
     model.to(ids.device).train()
     optimizer = torch.optim.AdamW(model.parameters(), lr=RATE)
 
@@ -48,13 +58,15 @@ def our_step(arguments, ids, precision):
     from glassformer.step.learner import Learner
 
     model = load(arguments.model, ids.device, torch.float32).model
-    workload = Workload(*ids.shape, precision=precision, device=ids.device.type)
+    workload = Workload(
+        *ids.shape, precision=precision, lora_rank=arguments.lora, device=ids.device.type
+    )
     learner = Learner(model, workload, OptimizerConfig(rate=RATE, weight_decay=0.01))
     batch = Batch(ids, torch.nn.functional.pad(ids[:, 1:], (0, 1), value=IGNORE))
 
     def state():
         slots = learner.optimizer.slots
-        return [x for slot in slots for x in (slot.parameter, slot.master, *slot.moments)]
+        return [*model.parameters(), *(x for slot in slots for x in (slot.master, *slot.moments))]
 
     return lambda: learner.step([batch]).item(), state
 
@@ -95,21 +107,33 @@ def main():
     parser.add_argument("--batch", type=int, default=2)
     parser.add_argument("--seq", type=int, default=1024)
     parser.add_argument("--steps", type=int, default=2)
+    parser.add_argument("--lora", type=int, metavar="RANK")
     parser.add_argument("--device", default="cpu")
-    parser.add_argument("--side", choices=SIDES, help="measure this one alone, as JSON")
+    parser.add_argument(
+        "--side", choices={*SIDES, *LORA_SIDES}, help="measure this one alone, as JSON"
+    )
     arguments = parser.parse_args()
     if arguments.side:
         return measure(arguments)
 
+    with tempfile.TemporaryDirectory() as folder:
+        return compare(arguments, Path(folder))
+
+
+def compare(arguments, folder):
+    from decoding import SHAPES, with_random_weights
+
     from glassformer.model.devices import has_fast_bf16
 
-    print("| Step | Seconds | Peak GB | First loss |\n| --- | --- | --- | --- |")
-    for side in SIDES if has_fast_bf16(torch.device(arguments.device)) else SIDES[:2]:
-        command = [sys.executable, *sys.argv, "--side", side]
-        row = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
-        figures = f"{row['seconds']:.2f} | {row['peak'] / 1e9:.2f} | {row['loss']:.4f}"
-        print(f"| {side} | {figures} |", flush=True)
-    return None
+    line, model = sys.argv, arguments.model
+    if model in SHAPES:
+        line = [with_random_weights(model, folder / "hf") if x == model else x for x in line]
+    sides = SIDES if has_fast_bf16(torch.device(arguments.device)) else SIDES[:2]
+    table("Step", "Seconds", "Peak GB", "First loss")
+    for side in LORA_SIDES if arguments.lora else sides:
+        command = [sys.executable, *line, "--side", side]
+        found = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
+        row(side, f"{found['seconds']:.3f}", f"{found['peak'] / 1e9:.2f}", f"{found['loss']:.4f}")
 
 
 if __name__ == "__main__":

@@ -4,7 +4,7 @@ import ctypes
 import threading
 from array import array
 from collections import defaultdict
-from functools import cache
+from functools import cache, partial
 from itertools import accumulate
 from typing import get_args
 
@@ -22,7 +22,8 @@ MOST_COPIED = 2**23  # weights
 
 _PRODUCTS = (OpKind.LINEAR, OpKind.LIKELIEST)  # whose work is about width × depth
 _ACROSS_TOKENS = (OpKind.LINEAR, OpKind.ATTEND, OpKind.DISPATCH, OpKind.COLLECT)
-_zeros = cache(torch.zeros)  # the bias of a layer that has none
+# The bias of a layer that has none, whatever the default device is.
+_zeros = cache(partial(torch.zeros, dtype=torch.float32, device="cpu"))
 
 
 def make_programs(steps: list[RecordedStep]) -> dict[Phase, "Program"]:
@@ -57,7 +58,7 @@ class Program:
         self.stages = array("q", accumulate(map(len, stages), initial=0))
         self.tables = [(op, s.table) for op, s in zip(self.ops, ordered, strict=True) if s.table]
         self.n_positions, self._growing = 0, threading.Lock()
-        self.deepest = max(op.depth for op in self.ops)
+        self.deepest = max(op.depth * (op.kind != OpKind.LIKELIEST) for op in self.ops)
         self.products = sum(op.width * op.depth for op in self.ops if op.kind in _PRODUCTS)
         self.products_per_stage = self.products // len(stages)  # both for one token
 

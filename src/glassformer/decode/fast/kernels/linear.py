@@ -1,4 +1,4 @@
-"""x Wᵀ + bias, for one token or many, from the model's own matrix or from its codes."""
+"""x Wᵀ + bias, for one token or many, by the kernel that suits how W is held."""
 
 from typing import Any
 
@@ -18,13 +18,7 @@ from glassformer.decode.fast.kernels.language import (
 from glassformer.decode.fast.kernels.packed import packed_products
 from glassformer.decode.fast.kernels.panels import panel_products
 from glassformer.decode.fast.kernels.quantized import quantized_products
-from glassformer.decode.fast.kernels.tiles import (
-    AHEAD,
-    COLUMNS,
-    ROWS,
-    dot_tile,
-    tile_rows,
-)
+from glassformer.decode.fast.kernels.tiles import AHEAD, COLUMNS, ROWS, dot_tile, tile_rows
 from glassformer.decode.fast.kernels.vectors import READS_FP16
 from glassformer.decode.fast.layout import BLOCK_TOKENS, PANEL, Format
 
@@ -56,7 +50,9 @@ def _multiply(
         token_parts -= 1
     start, end = share(n_tokens, part % token_parts, token_parts, ROWS)
     outputs = share(op.width, part // token_parts, n_parts // token_parts, PANEL)
-    for t in range(start, end if outputs[0] < outputs[1] else 0, BLOCK_TOKENS):
+    if outputs[0] == outputs[1]:
+        return
+    for t in range(start, end, BLOCK_TOKENS):
         block = (op, out + t * op.width, x + t * op.depth, min(BLOCK_TOKENS, end - t))
         if address(op.codes):
             quantized_products(*block, outputs, scratch)

@@ -18,9 +18,10 @@ from glassformer.decode.fast.kernels.language import (
     kernel,
     round_up,
 )
-from glassformer.decode.fast.kernels.vectors import FLOATS, I8, I64, LANES, MOST_ROWS, Vectors
+from glassformer.decode.fast.kernels.outputs import MOST_ROWS, expect_outputs, write_outputs
+from glassformer.decode.fast.kernels.vectors import FLOATS, I8, I64, LANES, Vectors
 
-_TOKENS, ACROSS = min(MOST_ROWS, LANES), 2 * LANES  # a tile's tokens, and its outputs
+_TOKENS, _ACROSS = min(MOST_ROWS, LANES), 2 * LANES  # a tile's tokens, and its outputs
 
 
 @kernel
@@ -28,24 +29,20 @@ def packed_products(
     op: Op, out: Pointer, x: Pointer, n_tokens: int, w: Pointer, outputs: Any, room: Pointer
 ) -> None:
     padded = round_up(op.depth, LANES) | LANES  # odd, or all lanes would share a set of the cache
-    tokens, (start, end) = room + ACROSS * padded, outputs
+    tokens, (start, end) = room + _ACROSS * padded, outputs
     for t in range(0, n_tokens, LANES):
         _pack(tokens + t * padded, x + t * op.depth, n_tokens - t, op.depth, padded)
-    for j in range(start, end, ACROSS):
-        for i in range(j, min(end, j + ACROSS), LANES):
+    for j in range(start, end, _ACROSS):
+        for i in range(j, min(end, j + _ACROSS), LANES):
             _pack(room + (i - j) * padded, w + i * op.depth, end - i, op.depth, padded)
         # Each tile asks for its own share of the next rows.
-        following = address(w + (j + ACROSS) * op.depth)
-        pace = (address(w + ACROSS) - address(w)) * _TOKENS // round_up(n_tokens, _TOKENS)
+        following = address(w + (j + _ACROSS) * op.depth)
+        pace = (address(w + _ACROSS) - address(w)) * _TOKENS // round_up(n_tokens, _TOKENS)
         for t in range(0, n_tokens, _TOKENS):
             own = tokens + (t - t % LANES) * padded + t % LANES
             corner = (out + t * op.width, op.width, n_tokens - t, j, end, op.bias)
-            _tile(
-                corner,
-                own,
-                room,
-                (op.depth, padded, following + t // _TOKENS * op.depth * pace, pace),
-            )
+            ahead = (following + t // _TOKENS * op.depth * pace, pace)
+            _tile(corner, own, room, (op.depth, padded, *ahead))
 
 
 @kernel
@@ -73,7 +70,7 @@ def _tile(_: Any, corner: Any, x: Any, w: Any, sizes: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         (corner, x, w, sizes), v = arguments, Vectors(builder)
         depth, padded, coming, pace = cgutils.unpack_tuple(builder, sizes)
-        halves = v.rows(w, builder.mul(padded, I64(LANES)), ACROSS // LANES)
+        halves = v.rows(w, builder.mul(padded, I64(LANES)), _ACROSS // LANES)
         ahead = v.variable(builder.inttoptr(coming, I8.as_pointer()))
 
         sums = [v.variable(FLOATS(0)) for _ in range(_TOKENS * len(halves))]
@@ -81,11 +78,10 @@ def _tile(_: Any, corner: Any, x: Any, w: Any, sizes: Any) -> Any:
         waiting = cgutils.alloca_once(builder, FLOATS, len(sums) * LANES.bit_length())
 
         def places(level: Any) -> list[Any]:
-            return v.rows(
-                builder.gep(waiting, [builder.mul(level, I64(len(sums)))]), I64(1), len(sums)
-            )
+            first = builder.gep(waiting, [builder.mul(level, I64(len(sums)))])
+            return v.rows(first, I64(1), len(sums))
 
-        v.expect_outputs(corner, range(0, ACROSS, LANES), _TOKENS)
+        expect_outputs(v, corner, range(0, _ACROSS, LANES), _TOKENS)
         with v.loop(I64(0), I64(LANES), 1) as lane:
             for total in sums:
                 builder.store(FLOATS(None), total)
@@ -103,6 +99,6 @@ def _tile(_: Any, corner: Any, x: Any, w: Any, sizes: Any) -> Any:
                     builder.store(builder.fadd(builder.load(place), builder.load(total)), total)
             for total, place in zip(sums, places(n_carries), strict=True):
                 builder.store(builder.load(total), place)
-        v.write_outputs(corner, range(0, ACROSS, LANES), list(map(builder.load, sums)))
+        write_outputs(v, corner, range(0, _ACROSS, LANES), list(map(builder.load, sums)))
 
     return types.void(corner, x, w, sizes), emit

@@ -7,7 +7,8 @@ from numba import types
 from numba.core import cgutils
 
 from glassformer.decode.fast.kernels.language import Op, Pointer, intrinsic, kernel
-from glassformer.decode.fast.kernels.vectors import FLOATS, I64, LANES, MOST_ROWS, Vectors, sweeps
+from glassformer.decode.fast.kernels.outputs import MOST_ROWS, expect_outputs, sweeps, write_outputs
+from glassformer.decode.fast.kernels.vectors import FLOATS, I64, LANES, Vectors
 from glassformer.decode.fast.layout import PANEL
 
 _HALF = MOST_ROWS // 2
@@ -19,6 +20,7 @@ def panel_products(op: Op, out: Pointer, x: Pointer, n_tokens: int, outputs: Any
     for j in range(start, end, PANEL):
         for t in range(0, n_tokens, MOST_ROWS):
             corner = (out + t * op.width, op.width, n_tokens - t, j, end, op.bias)
+            # Each tile asks for its own share of the next panel.
             ahead, pace = PANEL * op.depth + PANEL * op.depth * t // n_tokens, PANEL // n_tiles
             work = (x + t * op.depth, op.weight + j * op.depth, op.depth, ahead, pace)
             if n_tokens - t == 1:
@@ -39,7 +41,7 @@ def _tile(_: Any, rows: Any, corner: Any, work: Any) -> Any:
         tokens = v.rows(x, depth, n_rows, builder.extract_value(corner, 2))
         for lanes in sweeps(n_rows):
             sums = [v.variable(FLOATS(0)) for _ in product(tokens, lanes)]
-            v.expect_outputs(corner, lanes, n_rows)
+            expect_outputs(v, corner, lanes, n_rows)
             with v.loop(I64(0), depth, 1) as k:
                 v.prefetch(w, builder.add(ahead, builder.mul(k, pace)), is_soon=False)
                 line = builder.gep(w, [builder.mul(k, I64(PANEL))])
@@ -47,6 +49,6 @@ def _tile(_: Any, rows: Any, corner: Any, work: Any) -> Any:
                 values = [builder.gep(token, [k]) for token in tokens]
                 for total, (value, weight) in zip(sums, product(values, weights), strict=True):
                     v.add_product(total, v.spread(builder.load(value)), weight)
-            v.write_outputs(corner, lanes, list(map(builder.load, sums)))
+            write_outputs(v, corner, lanes, list(map(builder.load, sums)))
 
     return types.void(rows, corner, work), emit

@@ -19,16 +19,9 @@ from glassformer.decode.fast.kernels.language import (
     kernel,
     round_up,
 )
+from glassformer.decode.fast.kernels.outputs import MOST_ROWS, expect_outputs, sweeps, write_outputs
 from glassformer.decode.fast.kernels.tiles import ROWS, hadamard
-from glassformer.decode.fast.kernels.vectors import (
-    FLOATS,
-    I32,
-    I64,
-    LANES,
-    MOST_ROWS,
-    Vectors,
-    sweeps,
-)
+from glassformer.decode.fast.kernels.vectors import FLOATS, I32, I64, LANES, Vectors
 from glassformer.decode.fast.layout import LINE, PANEL, RUN, Format
 
 _STEP, _OFFSET = RUN_WORDS, RUN_WORDS + 1  # where they lie, after a run's rounded inputs
@@ -140,7 +133,7 @@ def _tile(_: Any, bits: Any, rows: Any, work: Any) -> Any:
         def input_of(run: Any, index: int, kind: Any = I32) -> Any:
             return v.spread(builder.bitcast(builder.load(builder.gep(run, [I64(index)])), kind))
 
-        v.expect_outputs(corner, lanes, n_rows)
+        expect_outputs(v, corner, lanes, n_rows)
         with cgutils.for_range(builder, n_runs) as loop:
 
             def nth(start: Any, size: int) -> Any:
@@ -172,6 +165,6 @@ def _tile(_: Any, bits: Any, rows: Any, work: Any) -> Any:
                         step = builder.fmul(step, factors)
                     v.add_product(totals[i], builder.sitofp(own[i].total(), FLOATS), step)
         totals = [builder.load(total) for own in sums for total in own]
-        v.write_outputs(corner, lanes, totals, row_scales)
+        write_outputs(v, corner, lanes, totals, row_scales)
 
     return types.void(bits, rows, work), emit

@@ -9,23 +9,15 @@ from llvmlite import ir
 from numba.core import cgutils
 
 from glassformer.decode.fast.kernels.language import BF16, FP16
-from glassformer.decode.fast.layout import LINE, PANEL
 from glassformer.decode.fast.native import IS_X86, has_feature, reads_fp16
 
 LANES = 16 if has_feature("avx512bw") else 8 if has_feature("avx2") else 4  # floats a register
 HAS_32_REGISTERS = has_feature("avx512bw") or not IS_X86
-MOST_ROWS = 8 if HAS_32_REGISTERS else 4  # whose sums fill half of them, two to a row
 READS_FP16 = reads_fp16()
 
 I8, I16, I32, I64 = map(ir.IntType, (8, 16, 32, 64))
 FLOAT = ir.FloatType()
 FLOATS, INTS = ir.VectorType(FLOAT, LANES), ir.VectorType(I32, LANES)
-
-
-def sweeps(n_tokens: int) -> list[range]:
-    """The first rows of a panel's registers, in groups whose sums for the tokens do not spill."""
-    at_once = min(PANEL, 2 * MOST_ROWS // n_tokens * LANES)
-    return [range(first, first + at_once, LANES) for first in range(0, PANEL, at_once)]
 
 
 class Vectors:
@@ -83,41 +75,6 @@ class Vectors:
             self.builder.store(vector, pointer, align=1)
         else:
             self.call(f"masked.store.v{LANES}f32.p0", ir.VoidType(), vector, pointer, I32(1), mask)
-
-    def expect_outputs(self, corner: Any, lanes: range, n_rows: int) -> None:
-        """Ask for their lines now, or writing them would hold up all later stores."""
-        out, stride, n_tokens, first, *_ = cgutils.unpack_tuple(self.builder, corner)
-        for row in self.rows(self.builder.gep(out, [first]), stride, n_rows, n_tokens):
-            for lane in range(lanes.start, lanes.stop, LINE // 4):
-                self.prefetch(row, I64(lane))
-
-    def write_outputs(
-        self, corner: Any, lanes: range, sums: list[Any], factors: Any = None
-    ) -> None:
-        """sum · factor + bias, for a tile's sums, token after token.
-
-        `corner` holds the first token's row, the rows' stride, the number of real tokens, the first
-        output and the end of the real ones, and the bias.
-        """
-        builder = self.builder
-        out, stride, n_tokens, first, end, bias = cgutils.unpack_tuple(builder, corner)
-        rows = self.rows(out, stride, len(sums) // len(lanes), n_tokens)
-
-        def write(is_edge: bool) -> None:
-            for i, index in enumerate(builder.add(first, I64(lane)) for lane in lanes):
-                mask = self.first_lanes(builder.sub(end, index)) if is_edge else None
-                shift = self.load(bias, index, LANES, mask)
-                factor = self.load(factors, index, LANES, mask) if factors else FLOATS(1)
-                for row, total in zip(rows, sums[i :: len(lanes)], strict=True):
-                    result = self.multiply_add(total, factor, shift)
-                    self.store(row, index, result, mask)
-
-        is_edge = builder.icmp_signed(">", builder.add(first, I64(lanes.stop)), end)
-        with builder.if_else(is_edge, likely=False) as (edge, inside):
-            with edge:
-                write(True)
-            with inside:  # a masked store is slow on some processors
-                write(False)
 
     def prefetch(self, row: Any, index: Any, is_soon: bool = True) -> None:
         """Into the nearest cache, or else the next."""
