@@ -16,10 +16,10 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
-from typing import Any
 
 import llvmlite
-from llvmlite import binding as llvm
+
+from glassformer.jit import address_of, processor
 
 ENTRY = "glassformer_work"
 IS_X86 = platform.machine().lower() in ("x86_64", "amd64")
@@ -106,15 +106,6 @@ def object_path() -> Path:
     return folder / name
 
 
-def processor() -> tuple[str, str]:
-    """This CPU's name and features. Numba's variables may name a lesser one."""
-    if name := os.environ.get("NUMBA_CPU_NAME"):
-        return name, os.environ.get("NUMBA_CPU_FEATURES", "")
-    with suppress(RuntimeError):  # some systems list no features
-        return llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()
-    return llvm.get_host_cpu_name(), ""
-
-
 def has_feature(name: str) -> bool:
     return f"+{name}" in processor()[1].split(",")
 
@@ -125,19 +116,5 @@ def reads_fp16() -> bool:
     return has_feature("f16c") or not IS_X86
 
 
-def target_machine() -> Any:
-    llvm.initialize_native_target()
-    llvm.initialize_native_asmprinter()
-    target = llvm.Target.from_triple(llvm.get_process_triple())
-    name, features = processor()
-    relocation = "static" if target.name.startswith("x86") else "default"  # as LLVM's JIT needs
-    return target.create_target_machine(name, features, opt=3, reloc=relocation, jit=True)
-
-
 def link(code: bytes) -> Work:
-    linker = llvm.create_mcjit_compiler(llvm.parse_assembly(""), target_machine())
-    linker.add_object_file(llvm.ObjectFileRef.from_data(code))
-    linker.finalize_object()
-    entry = linker.get_function_address(ENTRY)
-    linker.detach()  # never freed: a helper thread may still be in this code as Python exits
-    return ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)(entry)
+    return ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)(address_of(ENTRY, code))

@@ -113,17 +113,9 @@ def _strides(layout: Layout, shape: tuple[int, ...]) -> tuple[int, ...]:
 
 @cache
 def _compiled(formula: Formula, *kinds: Any) -> Any:
-    from llvmlite import binding as llvm  # slow to load, and most commands run no kernel
+    from glassformer.jit import address_of  # LLVM is slow to load, and most commands run no kernel
 
-    llvm.initialize_native_target()
-    llvm.initialize_native_asmprinter()
-    target = llvm.Target.from_triple(llvm.get_process_triple())
-    features = llvm.get_host_cpu_features().flatten()
-    machine = target.create_target_machine(llvm.get_host_cpu_name(), features, opt=1, jit=True)
-    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(str(_write(formula, kinds))), machine)
-    engine.finalize_object()
-    address = engine.get_function_address("work")
-    engine.detach()  # the code is needed for as long as the process lives
+    address = address_of("work", str(_write(formula, kinds)))
     return ctypes.CFUNCTYPE(None, ctypes.c_void_p)(address)
 
 

@@ -15,9 +15,9 @@ from glassformer.decode.fast.native import (
     link,
     object_path,
     read_kernels,
-    target_machine,
     with_checksum,
 )
+from glassformer.jit import target_machine
 from glassformer.store.files import replacing
 
 
