@@ -13,7 +13,6 @@ from glassformer.comparison.findings import Contrast, Findings, Group, Scaling
 from glassformer.comparison.runs import Run, find_runs
 from glassformer.errors import UserError
 from glassformer.language import Language, speaking
-from glassformer.phrases import Phrase
 from glassformer.render.compare import document, page
 from glassformer.render.compare.charts import charts_of
 from glassformer.render.curve import picture
@@ -82,9 +81,7 @@ def compare(*runs: _Runs | Iterable[_Runs], lang: str | None = None) -> Comparis
     with speaking(lang) as language:
         found, missing = find_runs(_folders(runs))
         if not found:
-            raise UserError(
-                Phrase("None of these runs has a result. Name a finished one, or resume them.")
-            )
+            raise UserError("None of these runs has a result. Name a finished one, or resume them.")
         return Comparison(found, missing, language)
 
 

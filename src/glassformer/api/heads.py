@@ -93,9 +93,7 @@ def heads(
         subject = open_subject(model, {}, device, seed, edit)
         if subject.cut:
             raise UserError(
-                Phrase(
-                    "{name} is a shape with no weights, and too large to map.", name=subject.name
-                )
+                "{name} is a shape with no weights, and too large to map.", name=subject.name
             )
         survey = Survey(subject, question, ablations, lang)
         failure = Phrase("The changed model does not run")
@@ -140,14 +138,12 @@ def _names(maps: str | Iterable[str] | None, question: Question) -> list[MapName
     names = [name for name in MAP_NAMES if name in asked]
     for name in names:
         if (needed := _NEEDS.get(name, "")) and needed not in given:
-            raise UserError(Phrase("The map {name} needs --{option}.", name=name, option=needed))
+            raise UserError("The map {name} needs --{option}.", name=name, option=needed)
     for option in given & _USES.keys():
         if not set(_USES[option]) & set(names):
             raise UserError(
-                Phrase(
-                    "--{option} is for the map {name}. Ask for that map, or leave it out.",
-                    option=option,
-                    name=_USES[option][0],
-                )
+                "--{option} is for the map {name}. Ask for that map, or leave it out.",
+                option=option,
+                name=_USES[option][0],
             )
     return names

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 from glassformer.config.fields import convert
 from glassformer.costing.fit import train_step_flops
 from glassformer.errors import UserError
-from glassformer.phrases import Phrase
 from glassformer.store.files import read_bytes
 from glassformer.training.folder import RunFolder, read_settings
 from glassformer.training.recipe import Change, Recipe
@@ -71,7 +70,7 @@ def _runs_in(folder: RunFolder) -> Iterator[Run | Missing]:
     if folder.path in (parent.members_file, parent.page_file, parent.recipe_file):
         folder = parent if folder.path.is_file() else folder
     if not folder.path.is_dir():
-        raise UserError(Phrase("There is no folder {path}.", path=folder.path))
+        raise UserError("There is no folder {path}.", path=folder.path)
     if own := _run_in(folder):
         yield own
         return
@@ -85,11 +84,9 @@ def _runs_in(folder: RunFolder) -> Iterator[Run | Missing]:
             yield run
     if not n_found:
         raise UserError(
-            Phrase(
-                "{path} has no recipe.json, and nor has any folder in it. Name folders that "
-                "`train` has left, or the one that holds them. `eval` scores any other model.",
-                path=folder.path,
-            )
+            "{path} has no recipe.json, and nor has any folder in it. Name folders that "
+            "`train` has left, or the one that holds them. `eval` scores any other model.",
+            path=folder.path,
         )
 
 
@@ -113,7 +110,7 @@ def _curve(path: Path, recipe: Recipe) -> tuple[Point, ...]:
         return tuple(_point(x, steps, recipe) for x in lines if "nats_per_byte" in x)
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
         raise UserError(
-            Phrase("{path} is damaged. Restore it, or remove it to do without curves.", path=path)
+            "{path} is damaged. Restore it, or remove it to do without curves.", path=path
         ) from None
 
 

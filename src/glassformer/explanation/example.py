@@ -29,7 +29,6 @@ from glassformer.explanation.vocabulary import (
 )
 from glassformer.language import LANGUAGES, Language
 from glassformer.model import Transformer
-from glassformer.phrases import Phrase
 from glassformer.step.batch import IGNORE, Batch
 from glassformer.store.bundle import Bundle
 from glassformer.text.tokenizer import require_unicode
@@ -107,14 +106,12 @@ class ExampleMaker:
         ours, theirs = example.source or example.inputs, twin.source or twin.inputs
         if same_length and len(ours.ids) != len(theirs.ids):
             raise UserError(
-                Phrase(
-                    "Values are taken position by position, so both texts need as many tokens. "
-                    "The text has {n}: {ours}. The other has {m}: {theirs}. Reword either.",
-                    n=len(ours.ids),
-                    ours=" ".join(ours.names),
-                    m=len(theirs.ids),
-                    theirs=" ".join(theirs.names),
-                )
+                "Values are taken position by position, so both texts need as many tokens. "
+                "The text has {n}: {ours}. The other has {m}: {theirs}. Reword either.",
+                n=len(ours.ids),
+                ours=" ".join(ours.names),
+                m=len(theirs.ids),
+                theirs=" ".join(theirs.names),
             )
         return twin
 
@@ -146,7 +143,7 @@ class ExampleMaker:
     def _continued(self, text: Text | None, ids: list[int], target: Text | None) -> Example:
         """By ids, with this maker, so that a made vocabulary keeps its words."""
         if self.config.encoder_only:
-            raise UserError(Phrase("An encoder alone writes no text, so it has no next token."))
+            raise UserError("An encoder alone writes no text, so it has no next token.")
         if self.config.has_encoder:
             end = self.end_id
             ends = self.bundle.tokenizer.end_ids if self.bundle else [END]
@@ -346,15 +343,13 @@ class ExampleMaker:
         if isinstance(ids, list) and len(ids) == 1 and isinstance(ids[0], list):
             ids = ids[0]  # a batch of one
         if not (isinstance(ids, Sequence) and ids and all(isinstance(x, Integral) for x in ids)):
-            raise UserError(Phrase("{option} takes one text, or a list of ids.", option=option))
+            raise UserError("{option} takes one text, or a list of ids.", option=option)
         size = (is_source and self.config.source_vocab_size) or self.config.vocab_size
         if outside := [x for x in ids if not 0 <= x < size]:
             raise UserError(
-                Phrase(
-                    "There is no token {id}: this model's ids run from 0 to {last:,}.",
-                    id=outside[0],
-                    last=size - 1,
-                )
+                "There is no token {id}: this model's ids run from 0 to {last:,}.",
+                id=outside[0],
+                last=size - 1,
             )
         return [*map(int, ids)]
 

@@ -20,7 +20,6 @@ from glassformer.explanation.prediction import likeliest
 from glassformer.explanation.records import Array, Example, Guesses
 from glassformer.explanation.subject import LessonModel
 from glassformer.model import Transformer
-from glassformer.phrases import Phrase
 from glassformer.store.snapshots import Snapshot
 
 MAX_SNAPSHOTS = 32  # each is loaded from disk
@@ -77,7 +76,5 @@ def _run(
     with experiment.running(), attention_weights(model) as weights:
         logits = model(batch.ids, source=batch.source)[0]
     if not (logits < torch.inf).all():
-        raise UserError(
-            Phrase("{path} gives values that are not finite. Remove it.", path=snapshot.path)
-        )
+        raise UserError("{path} gives values that are not finite. Remove it.", path=snapshot.path)
     return logits, weights

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from glassformer.errors import UserError
-from glassformer.phrases import Phrase
 from glassformer.text.tokenizer import Tokenizer
 
 PAD, END, START = range(3)
@@ -24,9 +23,7 @@ class Words:
     def __init__(self, size: int) -> None:
         if size <= len(_RESERVED):
             raise UserError(
-                Phrase(
-                    "A vocabulary of {size} leaves no ids for words. Raise vocab_size.", size=size
-                )
+                "A vocabulary of {size} leaves no ids for words. Raise vocab_size.", size=size
             )
         self.size = size
         self.ids = {name: index for index, name in _RESERVED.items()}

@@ -19,7 +19,6 @@ from glassformer.explanation.interventions.outcome import Replaced
 from glassformer.explanation.interventions.replacing import Reading, Replacement, Replacer, install
 from glassformer.explanation.interventions.spots import Rewrite, Spot, Spots
 from glassformer.model import Transformer
-from glassformer.phrases import Phrase
 from glassformer.step.batch import Batch
 
 Numbers = int | Iterable[int]
@@ -43,21 +42,18 @@ class Ablation:
         positions: Numbers | None = None,
     ) -> None:
         if not names or not all(isinstance(name, str) for name in names):
-            raise UserError(Phrase('Name each head or step by a string, as in Ablation("9.10").'))
+            raise UserError('Name each head or step by a string, as in Ablation("9.10").')
         self.names, self.other = names, other
         self.heads, self.positions = _numbers("heads", heads), _numbers("positions", positions)
         self.array = None if to is None or isinstance(to, str) else _as_tensor(to)
         if isinstance(to, str) and to not in ("zeros", "mean"):
             raise UserError(
-                Phrase(
-                    'to= takes "zeros", "mean" or an array, not {to!r}. A text goes in other=.',
-                    to=to,
-                )
+                'to= takes "zeros", "mean" or an array, not {to!r}. A text goes in other=.', to=to
             )
         unsaid = "zeros" if other is None else "other"
         self.to = unsaid if to is None else to if isinstance(to, str) else "array"
         if other is not None and self.to in ("zeros", "array"):
-            raise UserError(Phrase("Give either to= or other=. Only a mean takes both."))
+            raise UserError("Give either to= or other=. Only a mean takes both.")
 
     def __repr__(self) -> str:
         given = {"to": self.to, "other": self.other}
@@ -69,10 +65,8 @@ class Ablation:
         """As an edit, it stays in the model, and holds for every text."""
         if self.to in ("mean", "other") or min(self.positions or [0]) < 0:
             raise UserError(
-                Phrase(
-                    "An edit has no text to take a mean, a value or a last position from. Give "
-                    "this ablation to explain() as ablate=, and pass that result's .as_edit()."
-                )
+                "An edit has no text to take a mean, a value or a last position from. Give "
+                "this ablation to explain() as ablate=, and pass that result's .as_edit()."
             )
         _apply([self], model)
 
@@ -83,17 +77,15 @@ class Ablation:
         """
         heads, positions = self._heads(spot, head), self.positions
         if positions is not None and not spot.token_axes:
-            raise UserError(Phrase("{name} has no positions to choose from.", name=spot.name))
+            raise UserError("{name} has no positions to choose from.", name=spot.name)
         if positions is not None and other is not None:
             length = x.shape[spot.token_axes[0]]
             if outside := [at for at in positions if not -length <= at < length]:
                 raise UserError(
-                    Phrase(
-                        "There is no position {at} in {name}: they run from 0 to {last}.",
-                        at=outside[0],
-                        name=spot.name,
-                        last=length - 1,
-                    )
+                    "There is no position {at} in {name}: they run from 0 to {last}.",
+                    at=outside[0],
+                    name=spot.name,
+                    last=length - 1,
                 )
             positions = tuple(at % length for at in positions)
         if self.array is not None:
@@ -104,28 +96,24 @@ class Ablation:
             value = _mean(spot, other) if self.to == "mean" else other
         if spot.n_experts and not {*value.flatten().tolist()} <= {*range(spot.n_experts)}:
             raise UserError(
-                Phrase(
-                    "{name} holds the numbers of experts, from 0 to {last}.",
-                    name=spot.name,
-                    last=spot.n_experts - 1,
-                )
+                "{name} holds the numbers of experts, from 0 to {last}.",
+                name=spot.name,
+                last=spot.n_experts - 1,
             )
         return Replacement(self, spot, value, heads, positions)
 
     def _heads(self, spot: Spot, head: int | None) -> tuple[int, ...] | None:
         if head is not None and self.heads is not None:
-            raise UserError(Phrase("LAYER.HEAD names its head, so leave out heads=."))
+            raise UserError("LAYER.HEAD names its head, so leave out heads=.")
         heads = self.heads if head is None else (head,)
         if heads is not None and not spot.head_axis:
-            raise UserError(Phrase("{name} has no heads to choose from.", name=spot.name))
+            raise UserError("{name} has no heads to choose from.", name=spot.name)
         if outside := [each for each in heads or () if not 0 <= each < spot.n_heads]:
             raise UserError(
-                Phrase(
-                    "There is no head {head} in {name}: they run from 0 to {last}.",
-                    head=outside[0],
-                    name=spot.name,
-                    last=spot.n_heads - 1,
-                )
+                "There is no head {head} in {name}: they run from 0 to {last}.",
+                head=outside[0],
+                name=spot.name,
+                last=spot.n_heads - 1,
             )
         return heads
 
@@ -147,7 +135,7 @@ def _apply(ablations: list[Ablation], model: Transformer) -> None:
     found = locate(model, departures(model), ablations)
     if masked := next((x.name for _, x, _ in found if x.name.endswith(".masked")), None):
         raise UserError(
-            Phrase("Cached decoding skips {name}. Replace the scores or the weights.", name=masked)
+            "Cached decoding skips {name}. Replace the scores or the weights.", name=masked
         )
     ids = torch.zeros(1, min(3, model.config.context), dtype=torch.int64)
     batch = Batch(ids, ids, ids[:, :2] if model.config.has_encoder else None)
@@ -155,7 +143,7 @@ def _apply(ablations: list[Ablation], model: Transformer) -> None:
     settled = [each.settle(spot, head, values[spot], None) for each, spot, head in found]
     if any(x.spot.node in ("head", "head.capped") and x.reads_positions for x in settled):
         raise UserError(
-            Phrase("Tools give the head only the rows they need, so an edit cannot pick its rows.")
+            "Tools give the head only the rows they need, so an edit cannot pick its rows."
         )
     install(model, settled, Reading())
 
@@ -194,13 +182,11 @@ def required_values(
     logits, values = values_at(model, spots, batch)
     if spot := next((spot for spot in spots if spot not in values), None):
         raise UserError(
-            Phrase(
-                "{name} cannot be replaced in this changed model, which does not call {module} "
-                "once with a value of the axes {axes}. Name the module around it.",
-                name=spot.name,
-                module=spot.site.module,
-                axes=" × ".join(spot.axes),
-            )
+            "{name} cannot be replaced in this changed model, which does not call {module} "
+            "once with a value of the axes {axes}. Name the module around it.",
+            name=spot.name,
+            module=spot.site.module,
+            axes=" × ".join(spot.axes),
         )
     return logits, values
 
@@ -208,14 +194,12 @@ def required_values(
 def _mean(spot: Spot, x: Tensor) -> Tensor:
     if len(spot.token_axes) > 1:
         raise UserError(
-            Phrase(
-                "Each row of {name} is over other keys, so it has no mean. To spread attention "
-                "evenly, set the scores to zeros.",
-                name=spot.name,
-            )
+            "Each row of {name} is over other keys, so it has no mean. To spread attention "
+            "evenly, set the scores to zeros.",
+            name=spot.name,
         )
     if not spot.token_axes or not x.is_floating_point():
-        raise UserError(Phrase("{name} has no mean over the positions.", name=spot.name))
+        raise UserError("{name} has no mean over the positions.", name=spot.name)
     return x.mean(dim=spot.token_axes[0], keepdim=True)
 
 
@@ -243,12 +227,10 @@ def _fitted(
     fits = all(size in (1, wanted) for size, wanted in zip(value.shape, sizes, strict=False))
     if not fits or value.ndim > x.ndim:
         raise UserError(
-            Phrase(
-                "An array of shape {given} does not fit {name}, whose shape is {shape}.",
-                given=tuple(array.shape),
-                name=spot.name,
-                shape=" × ".join(f"{a}={n}" for a, n in zip(spot.axes, sizes, strict=True)),
-            )
+            "An array of shape {given} does not fit {name}, whose shape is {shape}.",
+            given=tuple(array.shape),
+            name=spot.name,
+            shape=" × ".join(f"{a}={n}" for a, n in zip(spot.axes, sizes, strict=True)),
         )
     return value
 
@@ -258,9 +240,9 @@ def _as_tensor(array: Any) -> Tensor:
         is_tensor = isinstance(array, Tensor)
         tensor = (array.detach() if is_tensor else torch.from_numpy(np.array(array))).cpu().clone()
     except (TypeError, ValueError, RuntimeError) as error:
-        raise UserError(Phrase("to= is no array of numbers: {error}", error=error)) from None
+        raise UserError("to= is no array of numbers: {error}", error=error) from None
     if tensor.is_complex() or not (tensor < torch.inf).all():
-        raise UserError(Phrase("The array in to= must hold real numbers, with no NaN or +∞."))
+        raise UserError("The array in to= must hold real numbers, with no NaN or +∞.")
     return tensor.float() if tensor.is_floating_point() else tensor
 
 
@@ -269,5 +251,5 @@ def _numbers(option: str, given: Any) -> tuple[int, ...] | None:
         return None
     items = [*given] if isinstance(given, Iterable) else [given]
     if not items or not all(isinstance(each, Integral) for each in items):
-        raise UserError(Phrase("{option}= takes one whole number, or several.", option=option))
+        raise UserError("{option}= takes one whole number, or several.", option=option)
     return tuple(dict.fromkeys(map(int, items)))

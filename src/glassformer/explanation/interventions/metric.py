@@ -54,12 +54,10 @@ def metric_of(example: Example, logits: Tensor, rival: Example | None = None) ->
         places = list(example.masks or [example.place % len(labels)])
         labels = logits[0].argmax(dim=-1).tolist()
     elif not (places := [place for place, label in enumerate(labels) if label != IGNORE]):
-        raise UserError(Phrase("The text leaves no room for the target. Give a shorter --text."))
+        raise UserError("The text leaves no room for the target. Give a shorter --text.")
     if rival is None:
         return Metric(places, [labels[place] for place in places])
     for place, versus in zip(range(len(labels)), rival.labels.ids, strict=False):
         if place in places and versus not in (IGNORE, labels[place]):
             return Metric([place], [labels[place]], versus)
-    raise UserError(
-        Phrase("--versus has no token that differs from the answer's. Give another word.")
-    )
+    raise UserError("--versus has no token that differs from the answer's. Give another word.")

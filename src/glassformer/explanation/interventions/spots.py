@@ -19,7 +19,7 @@ from glassformer.explanation.outline import depths_of, nodes_of, parents_of
 from glassformer.graph.node import Node, Shape, Site
 from glassformer.graph.writer import length_of
 from glassformer.model import Transformer
-from glassformer.phrases import Joined, Phrase
+from glassformer.phrases import Joined
 
 _HEAD = re.compile(r"(?:(encoder|decoder|cross)\.)?(-?[0-9]{1,9})\.(-?[0-9]{1,9})")
 _HEAD_AXES = ("H", "G", "Hs", "Hk", "Hv")
@@ -104,22 +104,18 @@ class Spots:
         kinds, layer = kinds_of_attention(self.model), int(match[2])
         if (kind := match[1] or kinds[0]) not in kinds:
             raise UserError(
-                Phrase(
-                    "This model has no {kind} attention. Name the head as {layer}.{head}.",
-                    kind=kind,
-                    layer=layer,
-                    head=match[3],
-                )
+                "This model has no {kind} attention. Name the head as {layer}.{head}.",
+                kind=kind,
+                layer=layer,
+                head=match[3],
             )
         depth = depths_of(self.model)[stack_of(kind)]
         if not 0 <= layer < depth:
             raise UserError(
-                Phrase(
-                    "{name} names layer {layer}, but the layers run from 0 to {last}.",
-                    name=name,
-                    layer=layer,
-                    last=depth - 1,
-                )
+                "{name} names layer {layer}, but the layers run from 0 to {last}.",
+                name=name,
+                layer=layer,
+                last=depth - 1,
             )
         return self.named(core_path(kind, layer)), int(match[3])
 
@@ -142,20 +138,18 @@ class Spots:
             length = length_of(self.model.config, name.partition(".")[0])
             return Spot(name, Site(name), ("B", length, "C"))
         raise UserError(
-            Phrase(
-                "{name!r} names no head and no step. A head is LAYER.HEAD, as in 0.1, with "
-                "encoder. or cross. before it for those. The nearest steps are {nearest}.",
-                name=name,
-                nearest=Joined(", ", get_close_matches(name, self.nodes, cutoff=0)),
-            )
+            "{name!r} names no head and no step. A head is LAYER.HEAD, as in 0.1, with "
+            "encoder. or cross. before it for those. The nearest steps are {nearest}.",
+            name=name,
+            nearest=Joined(", ", get_close_matches(name, self.nodes, cutoff=0)),
         )
 
     def _of_node(self, node: Node) -> Spot:
         if node.operation == "ids":
-            raise UserError(Phrase("To change {name}, give another text, or ids.", name=node.name))
+            raise UserError("To change {name}, give another text, or ids.", name=node.name)
         if node.site is None:
             raise UserError(
-                Phrase("The model stops at the logits. Replace head, not {name}.", name=node.name)
+                "The model stops at the logits. Replace head, not {name}.", name=node.name
             )
         site, norm = node.site, node.name.removesuffix("_heads") + "_norm"
         if node.operation == "split" and norm in self.modules and norm not in self.nodes:

@@ -115,7 +115,7 @@ class Survey:
         assert other
         ours, theirs = (x.source or x.inputs for x in (example, other))
         if ours.ids == theirs.ids:
-            raise UserError(Phrase("Both texts have the same tokens. Change a word of --other."))
+            raise UserError("Both texts have the same tokens. Change a word of --other.")
         start = [a == b for a, b in zip(ours.ids, theirs.ids, strict=True)].index(False)
         (logits, _), (their_logits, outputs) = self._readings
         metric = metric_of(example, logits, self.rival)
@@ -147,9 +147,7 @@ class Survey:
             query = next((at for at, label in enumerate(example.labels.ids) if label >= 0), -1)
         keys = self._find(question.key, read := example.source or inputs, "--key")
         if kind == "decoder" and not (keys := [at for at in keys if at <= query]):
-            raise UserError(
-                Phrase("A token sees no later one. Give a --key at or before the --query.")
-            )
+            raise UserError("A token sees no later one. Give a --key at or before the --query.")
         rows = {
             layer: x[0, :, query][:, keys].sum(axis=1) for layer, x in self._weights[kind].items()
         }
@@ -269,12 +267,10 @@ class Survey:
                 found |= {at + step for at in starts for step in range(len(run))}
         if not found:
             raise UserError(
-                Phrase(
-                    "{option} {token!r} is not in the text. Give a token or a position: {tokens}",
-                    option=option,
-                    token=token,
-                    tokens=" ".join(f"{name}@{at}" for at, name in enumerate(tokens.names)),
-                )
+                "{option} {token!r} is not in the text. Give a token or a position: {tokens}",
+                option=option,
+                token=token,
+                tokens=" ".join(f"{name}@{at}" for at, name in enumerate(tokens.names)),
             )
         return sorted(found)
 
@@ -282,9 +278,7 @@ class Survey:
 def _measure(metric: Metric, logits: Tensor) -> float:
     if not (found := metric.of_logits(logits[:, metric.places])).isfinite():
         raise UserError(
-            Phrase(
-                "The answer's logit is not a finite number, so no change in it can be measured. "
-                "Give another --target."
-            )
+            "The answer's logit is not a finite number, so no change in it can be measured. "
+            "Give another --target."
         )
     return float(found)

@@ -9,7 +9,6 @@ from glassformer.explanation.records import Guesses, LessonNote, Step, Trace, Tr
 from glassformer.explanation.story.narration import Story, narrate
 from glassformer.explanation.story.sentences import figure, percent
 from glassformer.language import Language
-from glassformer.phrases import Phrase
 from glassformer.render.explain import screen
 from glassformer.render.explain.backward import show_backward, show_backward_steps
 from glassformer.render.explain.choosing import show_choosing
@@ -86,12 +85,10 @@ def show_layer(trace: Trace, language: Language, layer: int, head: int | None) -
 def _require_within(name: str, chosen: int, limit: int) -> None:
     if not 0 <= chosen < limit:
         raise UserError(
-            Phrase(
-                "--{name} runs from 0 to {last}, so it cannot be {n}.",
-                name=name,
-                last=limit - 1,
-                n=chosen,
-            )
+            "--{name} runs from 0 to {last}, so it cannot be {n}.",
+            name=name,
+            last=limit - 1,
+            n=chosen,
         )
 
 
