@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from glassformer.cli.options import Changes, Edit, Json, Lang, Model, parse_changes, print_json
+from glassformer.cli import options
 from glassformer.phrases import Phrase
 
 _STEP, _SERVE, _PLAN, _REPORT = "The training step", "Serving", "The plan", "The report"
@@ -16,9 +16,9 @@ def _option(text: str, panel: str, *names: str, metavar: str | None = None) -> o
 
 
 def command(
-    model: Model,
-    changes: Changes = None,
-    edit: Edit = None,
+    model: options.Model,
+    changes: options.Changes = None,
+    edit: options.Edit = None,
     batch: Annotated[int, _option("Sequences in one pass, on each device.", _STEP)] = 1,
     seq: Annotated[
         int | None,
@@ -74,49 +74,21 @@ def command(
     ] = False,
     working: Annotated[bool, _option("Show every formula.", _REPORT, "--working")] = False,
     html: Annotated[Path | None, _option("Also write a page.", _REPORT, metavar="FILE")] = None,
-    lang: Lang = "en",
-    json: Json = False,
+    lang: options.Lang = "en",
+    json: options.Json = False,
 ) -> None:
     """Count parameters, FLOPs and memory, and say where training or serving fits."""
+    given = options.all_but(locals(), "details", "html", "json")
+
     from glassformer.api.cost import cost
 
-    report = cost(
-        model,
-        batch=batch,
-        seq=seq,
-        source_seq=source_seq,
-        accumulation=accumulation,
-        precision=precision,
-        optimizer=optimizer,
-        adam_kernel=adam_kernel,
-        attention=attention,
-        recompute=recompute,
-        lora=lora,
-        lora_alpha=lora_alpha,
-        lora_targets=lora_targets,
-        quantize=quantize,
-        serve=serve,
-        users=users,
-        cache_bits=cache_bits,
-        efficiency=efficiency,
-        stack=stack,
-        device=device,
-        gpu=gpu,
-        gpus=gpus,
-        sharding=sharding,
-        tokens=tokens,
-        utilization=utilization,
-        verify=verify,
-        changes=parse_changes(changes),
-        edit=edit,
-        lang=lang,
-    )
+    report = cost(**given | {"changes": options.parse_changes(changes)})
     if html:
         from glassformer.render.terminal import show_note
 
         show_note(Phrase("Wrote {path}", path=report.save_html(html)))
     if json:
-        return print_json(report.to_dict())
+        return options.print_json(report.to_dict())
     from glassformer.render.cost.terminal import show
 
     return show(report, report.lang, working, details)

@@ -46,27 +46,11 @@ def command(
     json: options.Json = False,
 ) -> None:
     """Score a model: nats a byte on text and answers, or BLEU and chrF on pairs."""
+    given = options.all_but(locals(), "json")
+
     from glassformer.api.evaluate import evaluate
 
-    scores = evaluate(
-        model,
-        files or (),
-        pairs=pairs,
-        source=source,
-        target=target,
-        generate=generate,
-        answers=answers,
-        batch=batch,
-        beam=beam,
-        max_tokens=max_tokens,
-        split=split,  # type: ignore[arg-type]
-        prefix=prefix,
-        columns=columns,
-        field=field,
-        encoding=encoding,
-        device=device,
-        edit=edit,
-    )
+    scores = evaluate(**given | {"files": files or ()})
     if json:
         options.print_json(scores.to_dict())
     else:

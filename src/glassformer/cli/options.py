@@ -66,6 +66,11 @@ Lang = Annotated[
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object and nothing else.")]
 
 
+def all_but(options: Mapping[str, Any], *own: str) -> dict[str, Any]:
+    """What a command passes on to its function: its first `locals()`, less those that it keeps."""
+    return {name: value for name, value in options.items() if name not in own}
+
+
 def parse_changes(pairs: list[str] | None) -> dict[str, Any]:
     """["n_layers=4", "norm=LayerNorm"] -> {"n_layers": 4, "norm": "LayerNorm"}."""
     changes = {}

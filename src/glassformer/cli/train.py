@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable
 from functools import partial
+from inspect import signature
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -113,30 +114,15 @@ def command(
     json: options.Json = False,
 ) -> None:
     """Train a model on your text, pairs or conversations, in the time that you give it."""
+    given = options.all_but(locals(), "context", "vary", "resume", "preview", "json")
+
     from glassformer.api import train as api
     from glassformer.render.preview import show_preview
     from glassformer.render.terminal import printable, show_note
     from glassformer.training.interrupts import Interrupted
 
-    reading: dict[str, Any] = {
-        "pairs": pairs,
-        "source": source,
-        "target": target,
-        "validation": validation or (),
-        "minutes": minutes,
-        "steps": steps,
-        "epochs": epochs,
-        "model": model,
-        "base": base,
-        "edit": edit,
-        "recipe": recipe,
-        "seq": seq,
-        "changes": options.parse_changes(changes),
-        "columns": columns,
-        "field": field,
-        "encoding": encoding,
-        "device": device,
-    }
+    given |= {"files": files or (), "validation": validation or ()}
+    given["changes"] = options.parse_changes(changes)
     values = _parse_values(vary or [])
     try:
         if resume:
@@ -150,7 +136,8 @@ def command(
         elif preview and vary:
             raise UserError("--preview shows the data of one run. Leave out --vary.")
         elif preview:
-            shown = glassformer.preview(files or (), **reading)
+            taken = given.keys() & signature(glassformer.preview).parameters
+            shown = glassformer.preview(**{name: given[name] for name in taken})
             if json:
                 options.print_json(shown.to_dict())
             else:
@@ -160,22 +147,7 @@ def command(
             raise UserError("Say where the model should go, with --out DIR.")
         else:
             begin: Callable[..., Any] = partial(glassformer.vary, values) if values else api.train
-            result = begin(
-                files or (),
-                out=out,
-                **reading,
-                lora=lora,
-                lora_alpha=lora_alpha,
-                lora_targets=lora_targets,
-                quantize=quantize,
-                batch=batch,
-                recompute=recompute,
-                seed=seed,
-                overwrite=overwrite,
-                checkpoint_seconds=checkpoint_seconds,
-                snapshots=snapshots,
-                tensorboard=tensorboard,
-            )
+            result = begin(**given)
     except Interrupted as stop:
         show_note(str(stop))
         raise typer.Exit(stop.exit_status) from None
