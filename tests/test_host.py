@@ -17,9 +17,9 @@ from glassformer.cli import main
 from glassformer.config.presets import PRESETS
 from glassformer.decode.eager import EagerEngine
 from glassformer.decode.fast.threads import pool_size
-from glassformer.explanation.subject import free_bytes
 from glassformer.explanation.update import mean_loss, train_once
 from glassformer.model import Transformer, devices
+from glassformer.model.devices import free_bytes
 from glassformer.step.batch import Batch
 from glassformer.training.machine import measure_machine
 

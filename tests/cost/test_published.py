@@ -4,7 +4,6 @@ import pytest
 
 from glassformer.api.cost import cost
 from glassformer.config.presets import PRESETS
-from glassformer.costing import conventions
 from glassformer.costing.states import states_of
 
 GPT3 = PRESETS["gpt2-small"].replace(
@@ -14,9 +13,10 @@ LLAMA_405B = PRESETS["llama-3.1-8b"].replace(d_model=16_384, n_layers=126, n_hea
 
 
 def test_gpt3():
-    parameters = cost(GPT3).parameters
-    assert parameters == pytest.approx(174.6e9, rel=1e-3)
-    assert conventions.six_nd(parameters, 300e9) == pytest.approx(3.14e23, rel=2e-3)
+    report = cost(GPT3)
+    assert report.parameters == pytest.approx(174.6e9, rel=1e-3)
+    per_token = report.other_flops()["six_nd"] / report.job.workload.step_tokens
+    assert per_token * 300e9 == pytest.approx(3.14e23, rel=2e-3)
 
 
 def test_llama_3_405b():

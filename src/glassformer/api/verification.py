@@ -13,8 +13,7 @@ from glassformer.costing.job import Job
 from glassformer.costing.report import Comparison, Figures
 from glassformer.errors import UserError
 from glassformer.families.describe import text_model
-from glassformer.host import free_memory
-from glassformer.model.devices import is_emulated, pick_device
+from glassformer.model.devices import free_bytes, is_emulated, pick_device
 from glassformer.verify.harnesses import Harness, OwnHarness, TransformersHarness
 from glassformer.verify.measure import count_parameters, measure, measure_inference
 
@@ -67,11 +66,9 @@ def can_run(figures: Figures, job: Job, device: torch.device) -> bool:
     workload = job.workload
     logits = 4 * workload.batch * workload.seq * job.config.vocab_size
     needed = max(figures["memory.peak_bytes"], 16 * figures["parameters"] // 3 + 2 * logits)
-    on_cuda = device.type == "cuda"
-    free = torch.cuda.mem_get_info(device)[0] if on_cuda else free_memory()
     slowdown = _EMULATED if is_emulated(workload.precision, device) else 1
     is_quick = figures["flops.train_step"] * slowdown <= _MOST_FLOPS[device.type]
-    return is_quick and 1.2 * needed <= free
+    return is_quick and 1.2 * needed <= free_bytes(device)
 
 
 def ever_smaller(

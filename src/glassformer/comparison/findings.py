@@ -82,7 +82,7 @@ class Findings:
     def differences(self) -> list[dict[str, Any]]:
         """For each run, its values of the settings in which the runs differ."""
         settings = [run.settings() for run in self.runs]
-        keys = _differing(settings)
+        keys = differing(settings)
         if any(each["data"] is None for each in settings):  # an earlier release did not say
             keys = [key for key in keys if key != "data"]
         # These follow from other settings, so they are listed only where those are the same.
@@ -126,7 +126,7 @@ class Findings:
     def confounded(self) -> list[str]:
         """The settings that never change alone, so that no difference can be put down to one."""
         pairs = combinations((group.settings for group in self.groups), 2)
-        alone = {keys[0] for keys in map(_differing, pairs) if len(keys) == 1}
+        alone = {keys[0] for keys in map(differing, pairs) if len(keys) == 1}
         return [key for key in self.groups[0].settings if key not in alone]
 
     @cached_property
@@ -151,7 +151,7 @@ def _contrast(best: Group, other: Group, confidence: float) -> Contrast:
 
 
 def _scaling(groups: Sequence[Group]) -> Scaling | None:
-    keys = _differing(group.settings for group in groups)
+    keys = differing(group.settings for group in groups)
     groups = sorted(groups, key=lambda group: group.parameters)
     sizes = [group.parameters for group in groups]
     is_series = len(set(sizes)) == len(sizes) >= _LEAST_SIZES and not _SIZES.isdisjoint(keys)
@@ -163,7 +163,7 @@ def _scaling(groups: Sequence[Group]) -> Scaling | None:
     return Scaling(groups, power_law(points, CONFIDENCE), foretold, others)
 
 
-def _differing(settings: Iterable[Mapping[str, Any]]) -> list[str]:
+def differing(settings: Iterable[Mapping[str, Any]]) -> list[str]:
     first, *others = settings
     keys = dict.fromkeys(key for each in (first, *others) for key in each)
     return [key for key in keys if any(each.get(key) != first.get(key) for each in others)]

@@ -251,8 +251,7 @@ class ModelConfig:
             values["n_encoder_layers"] = n_encoder_layers
         for path in LAYER_LISTS:
             if layers := self.value_of(path):
-                record, _, name = path.rpartition(".")
-                (values[record] if record else values)[name] = [i for i in layers if i < n_layers]
+                values = with_value(values, path, [i for i in layers if i < n_layers])
         return build(ModelConfig, values)
 
     def unbuilt(self) -> tuple[str, ...]:

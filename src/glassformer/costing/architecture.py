@@ -114,8 +114,12 @@ class Architecture(NamedTuple):
         """With a context of at least `length`, which no weight depends on."""
         config = self.config
         if config.positions == "learned" or (self.values and config.positions != "rotary"):
-            raise UserError(
-                f"--seq is {length:,}, but this model has positions for {config.context:,} tokens. "
-                f"Shorten it, or cost a longer model with --set context={length}."
-            )
+            raise too_few_positions(length, config.context)
         return self._replace(config=config.replace(context=length))
+
+
+def too_few_positions(length: int, context: int) -> UserError:
+    return UserError(
+        f"--seq is {length:,}, but this model has positions for {context:,} tokens. "
+        f"Shorten it, or cost a longer model with --set context={length}."
+    )

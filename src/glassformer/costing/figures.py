@@ -1,7 +1,6 @@
 """The headline figures of a job: those that a real run can be held against."""
 
 from collections import Counter
-from typing import NamedTuple
 
 from glassformer.costing.formula import sizes_of
 from glassformer.costing.inference import kv_cache
@@ -10,11 +9,6 @@ from glassformer.costing.parts import Component, Part, entry_parts, exit_parts, 
 from glassformer.costing.states import states_of
 from glassformer.costing.timeline import timeline_of
 from glassformer.graph.wiring import layers_of
-
-
-class Counted(NamedTuple):
-    part: Part
-    n_blocks: int  # that have it
 
 
 class Totals:
@@ -34,7 +28,7 @@ class Totals:
                 held[layer] = sum(sizes[p.parameters] for p in parts if p.component != "adapters")
             self.by_layer |= {f"{stack}.blocks.{i}": held[layer] for i, layer in enumerate(layers)}
             counts.update(exit_parts(config, stack))
-        self.parts = [Counted(*item) for item in counts.items()]
+        self.parts = list(counts.items())  # each with the number of blocks that have it
         self.head = next(part for part in counts if part.path == "head")
         self.parameters: Counter[Component] = Counter()
         self.flops: Counter[Component] = Counter()

@@ -6,7 +6,7 @@ from typing import Any, Literal
 from glassformer.config.fields import Size, convert
 from glassformer.config.model import ModelConfig
 from glassformer.config.workload import Workload
-from glassformer.costing.walk.idioms import Idiom, idiom_of
+from glassformer.costing.walk.idioms import IDIOMS, Idiom
 from glassformer.errors import UserError
 
 SoftwareStack = Literal["glassformer", "transformers"]
@@ -55,7 +55,7 @@ class Job:
 
     @property
     def idiom(self) -> Idiom:
-        return idiom_of(self.family if self.stack == "transformers" else None)
+        return IDIOMS.get(self.family if self.stack == "transformers" else None, Idiom())
 
     @property
     def adam(self) -> AdamKernel:

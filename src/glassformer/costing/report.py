@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 from glassformer.costing.advice import Advice
 from glassformer.costing.architecture import Architecture
 from glassformer.costing.commands import ModelArguments, cost_command, train_command
-from glassformer.costing.conventions import n_attentions, palm_flops_per_token, six_nd
 from glassformer.costing.figures import Totals, predict
 from glassformer.costing.formula import Sizes
 from glassformer.costing.hardware import GPU
@@ -167,7 +166,9 @@ class Report(BaseReport):
         forward, again = totals.flops.total(), timeline.repeated_flops // passes
         update = timeline.spans[-1].stage.flops
         backward = (timeline.flops - update) // passes - forward - again
-        sizes = Sizes(totals.sizes, L=n_attentions(self.job.config), A=passes)
+        config = self.job.config
+        n_attentions = config.n_layers * (1 + config.has_encoder) + config.n_encoder_layers
+        sizes = Sizes(totals.sizes, L=n_attentions, A=passes)
         sizes.update(N=totals.active, Nt=totals.total, Wf=forward, Wb=backward, Wr=again, Wo=update)
         return sizes
 
@@ -194,15 +195,15 @@ class Report(BaseReport):
 
     def other_flops(self) -> dict[str, int]:
         job, totals, workload = self.job, self.totals, self.job.workload
-        per_token = palm_flops_per_token(totals.active, job.config, workload.seq)
         head = totals.sizes[totals.head.flops]
         return {
             "recomputed": self.timeline.repeated_flops,
             # Reading a prompt needs logits at its last position alone.
             "prompt": totals.served_flops - head // workload.seq * (workload.seq - 1),
             "decode_token": totals.sizes[decode_formula(job)],
-            "six_nd": int(six_nd(totals.active, workload.step_tokens)),
-            "palm": int(per_token * workload.step_tokens),
+            # Rules of thumb: Kaplan et al. (2020), and with attention, Chowdhery et al. (2022).
+            "six_nd": self.sizes["6·N"] * workload.step_tokens,
+            "palm": self.sizes["6·N + 12·L·H·E·T"] * workload.step_tokens,
         }
 
     def to_dict(self) -> dict[str, Any]:

@@ -55,9 +55,8 @@ class _Walk:
         self.outline, self.ids = outline, ids
         self.steps: dict[str, Captured] = {}
         self.current: dict[str, str] = {}  # a node -> the step that its readers get just now
-        self.read_at: dict[str, list[Node]] = defaultdict(
-            list
-        )  # nodes found at a module not their own
+        # The nodes that are found at a module not their own.
+        self.read_at: dict[str, list[Node]] = defaultdict(list)
         for node in outline.inside[""]:
             if node.site and node.site.module != node.name and not outline.is_covered(node.name):
                 self.read_at[node.site.module].append(node)

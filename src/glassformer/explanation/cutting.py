@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from glassformer.config.conflicts import LAYER_LISTS
+from glassformer.config.fields import with_value
 from glassformer.config.model import ModelConfig
 from glassformer.config.workload import Workload
 from glassformer.costing.figures import Totals
@@ -76,9 +77,7 @@ def _shallow(whole: ModelConfig, depth: int) -> Cut:
     values: dict[str, Any] = whole.to_dict()
     for path in LAYER_LISTS:
         if named := whole.value_of(path):
-            record, _, name = path.rpartition(".")
-            renumbered = [new for new, old in enumerate(kept) if old in named]
-            (values[record] if record else values)[name] = renumbered
+            values = with_value(values, path, [new for new, old in enumerate(kept) if old in named])
     values |= {"n_layers": len(kept), "n_encoder_layers": min(depth, whole.n_encoder_layers)}
     for name in "vocab_size", "source_vocab_size":
         values[name] = values[name] and min(values[name], CUT_VOCABULARY)

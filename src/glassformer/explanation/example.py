@@ -267,9 +267,8 @@ class ExampleMaker:
             answer = []
         ids = self._cut("cut_text", prompt + answer, n_prompt + n_answer)
         # A lone token has nothing after it to learn from, so it is taken to end its text.
-        following = [*prompt, *answer, self.end_id if len(prompt + answer) == 1 else IGNORE][
-            len(ids)
-        ]
+        end = self.end_id if len(prompt + answer) == 1 else IGNORE
+        following = [*prompt, *answer, end][len(ids)]
         labels = [*ids[1:], following]
         if answer and len(prompt) <= len(ids):
             labels[: len(prompt) - 1] = [IGNORE] * (len(prompt) - 1)

@@ -30,7 +30,7 @@ from glassformer.explanation.recording import recording
 from glassformer.explanation.records import MAX_DRAWN, Array, Example, LessonNote, Step, Trace
 from glassformer.explanation.revisiting import revisit
 from glassformer.explanation.steps import costs_as_measured, costs_by_formula, steps_of
-from glassformer.explanation.subject import LessonModel, free_bytes
+from glassformer.explanation.subject import LessonModel
 from glassformer.explanation.sums import written_out
 from glassformer.explanation.tokens.chapter import tokenize_slowly
 from glassformer.explanation.vocabulary import name_of_model
@@ -39,7 +39,7 @@ from glassformer.graph.node import Node
 from glassformer.language import Language
 from glassformer.model import Transformer
 from glassformer.model.attention import CORES
-from glassformer.model.devices import own_random_state, quick_fp32
+from glassformer.model.devices import free_bytes, own_random_state, quick_fp32
 from glassformer.model.lora import LoRALinear
 from glassformer.step.batch import Batch
 

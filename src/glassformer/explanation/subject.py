@@ -19,9 +19,8 @@ from glassformer.errors import UserError
 from glassformer.explanation.cutting import Cut, count_parameters, cut_down, total_depth
 from glassformer.explanation.records import LessonNote
 from glassformer.families.behaviour import behaviour
-from glassformer.host import free_memory
 from glassformer.model import Transformer
-from glassformer.model.devices import pick_device
+from glassformer.model.devices import free_bytes, pick_device
 from glassformer.phrases import Phrase
 from glassformer.store.bundle import Bundle
 from glassformer.store.load import load
@@ -167,12 +166,6 @@ def _edited(subject: LessonModel, edit: Edit | None, seed: int) -> LessonModel:
             f"with {total_depth(subject.model.config)} layers."
         ) from error
     return subject
-
-
-def free_bytes(device: torch.device) -> int:
-    if device.type == "cuda":
-        return torch.cuda.mem_get_info(device)[0]
-    return free_memory()
 
 
 def _admit_weights(

@@ -41,7 +41,7 @@ def variant_of(node: Node) -> str:
 
 def asides_of(node: Node, config: ModelConfig) -> Mapping[str, Mapping[str, Any]]:
     """The node's own, and those that take the whole model's `config` to know."""
-    asides = {key: facts for key, facts in node.asides.items() if key != "own_scale"}
+    asides = dict(node.asides)
     if config.relative_bias:  # that is its position signal
         asides.pop("no_positions", None)
     is_causal = node.operation == "mask" and node.stack == "decoder"

@@ -107,11 +107,6 @@ class Scores(Attending):
         return "R = Q Kᵀ" if scale == 1 else f"R = Q Kᵀ · {scale:.6g}"
 
     @property
-    def asides(self) -> Mapping[str, Mapping[str, Any]]:
-        scale = self.config.attention_scale
-        return {"own_scale": {"scale": scale}} if scale else {}
-
-    @property
     def flops(self) -> str:
         return f"2·{self.heads.query_rows}·{self.heads.keys}·{self.heads.width}"
 
@@ -233,9 +228,8 @@ class FusedCore(Attending):
 
     def walk(self, walk: Walk, Q: Sized, K: Sized, V: Sized, P: Sized | None = None) -> Sized:
         mask = walk.mask(self)
-        if walk.cuda and (
-            mask or V.spec.width == 4 or not walk.has_bf16
-        ):  # that kernel has no grouped heads
+        # That kernel has no grouped heads.
+        if walk.cuda and (mask or V.spec.width == 4 or not walk.has_bf16):
             K, V = walk.share(K, self.heads), walk.share(V, self.heads)
         return walk.fused_attention(Q, K, V, self.heads, mask, self.config.attention_dropout)
 

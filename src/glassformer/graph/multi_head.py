@@ -107,9 +107,7 @@ def _heads(w: Writer, path: str, letter: str, axes: str, norms: bool, rotates: b
         split.site = Site(f"{name}_norm" if norms_each else f"{name}_rotate", 0)
     else:
         split.site = Site(f"{path}.core", "qkv".index(letter))
-    x = (
-        w.norm(f"{name}_norm", "head_norm", split.name, split.axes[-1])
-        if norms_each
-        else split.name
-    )
+    x = split.name
+    if norms_each:
+        x = w.norm(f"{name}_norm", "head_norm", x, split.axes[-1])
     return w.add(Rotate, f"{name}_rotate", "rotate", {"X": x}).name if rotates else x

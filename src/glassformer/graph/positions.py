@@ -225,11 +225,8 @@ class Rotate(Node):
 
 
 def _of_scaling(config: ModelConfig, scaling: RopeScaling) -> dict[str, Constant]:
-    original, low, high = (
-        scaling.original_context,
-        scaling.low_freq_factor,
-        scaling.high_freq_factor,
-    )
+    original = scaling.original_context
+    low, high = scaling.low_freq_factor, scaling.high_freq_factor
     constants: dict[str, Constant] = {"factor": scaling.factor, "original": original}
     if scaling.kind == "longrope":
         by_pair = {"short_factors": scaling.short_factors, "long_factors": scaling.long_factors}

@@ -9,7 +9,7 @@ import torch
 from glassformer.config.fields import convert
 from glassformer.config.workload import DeviceType, Precision, Workload
 from glassformer.errors import UserError, unknown_name
-from glassformer.host import allowed_threads
+from glassformer.host import allowed_threads, free_memory
 from glassformer.phrases import Phrase
 
 
@@ -32,6 +32,10 @@ def pick_device(name: str | torch.device | None = None) -> torch.device:
 
 def device_type(device: torch.device) -> DeviceType:
     return convert("device", device.type, DeviceType)
+
+
+def free_bytes(device: torch.device) -> int:
+    return torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else free_memory()
 
 
 def has_fast_bf16(device: torch.device) -> bool:

@@ -17,7 +17,7 @@ from glassformer.families.weights import Rule, link, within
 from glassformer.model.positions import RotaryAngles
 from glassformer.model.transformer import Transformer
 from glassformer.store.files import replacing
-from glassformer.store.gguf_shapes import add_shape, gguf_architecture
+from glassformer.store.gguf_shapes import add_shape, gguf_architecture, scaling_of
 from glassformer.store.gguf_vocabulary import add_vocabulary, model_name
 from glassformer.store.layout import join, named_tensors
 from glassformer.text.tokenizer import Tokenizer
@@ -119,7 +119,7 @@ def _tensors(model: Transformer, architecture: str) -> Iterator[tuple[str, Tenso
         if architecture == "gemma3" and module == "attn_q_norm":
             tensor = tensor * _sharpening(config)
         yield place.theirs, tensor
-    scaling = config.rope_scaling if config.positions == "rotary" else None
+    scaling = scaling_of(config)
     if scaling and scaling.kind == "llama3":
         yield "rope_freqs.weight", _slowdowns(config)
     if scaling and scaling.kind == "longrope":

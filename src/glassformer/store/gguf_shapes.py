@@ -63,7 +63,7 @@ def gguf_architecture(config: ModelConfig, own_family: str | None = None) -> str
 
 def _limits(config: ModelConfig, architecture: _Architecture) -> Iterator[tuple[str, bool, str]]:
     """What llama.cpp's code takes for granted: a field, whether it is so, and that in words."""
-    name, scaling = architecture.name, _scaling(config)
+    name, scaling = architecture.name, scaling_of(config)
     if scaling:
         kinds = architecture.scalings.split()
         yield "rope_scaling.kind", scaling.kind in kinds, f"scaled by {' or '.join(kinds)}"
@@ -87,7 +87,7 @@ def _limits(config: ModelConfig, architecture: _Architecture) -> Iterator[tuple[
         yield field, not config.value_of(field), "with no scaled RoPE in the windows"
 
 
-def _scaling(config: ModelConfig) -> RopeScaling | None:
+def scaling_of(config: ModelConfig) -> RopeScaling | None:
     return config.rope_scaling if config.positions == "rotary" else None
 
 

@@ -12,7 +12,7 @@ from glassformer.errors import UserError
 from glassformer.phrases import Phrase
 from glassformer.store.files import read_bytes, read_json, to_json
 from glassformer.store.locate import Location
-from glassformer.text.bpe import WORD_PATTERN
+from glassformer.text.bpe import word_splitter
 from glassformer.text.sentence_pieces import UNKNOWN, SentencePieces, Splitter
 from glassformer.text.tokenizer import Tokenizer
 
@@ -98,12 +98,7 @@ def _from_merges(
     _mark_specials(backend)
     if kind.startswith("qwen"):
         backend.normalizer = normalizers.NFC()
-        backend.pre_tokenizer = pre_tokenizers.Sequence(
-            [
-                pre_tokenizers.Split(tokenizers.Regex(WORD_PATTERN), behavior="isolated"),
-                pre_tokenizers.ByteLevel(add_prefix_space=space_first, use_regex=False),
-            ]
-        )
+        backend.pre_tokenizer = word_splitter(space_first)
     elif kind.startswith(("bart", "roberta")):
         ids = backend.get_vocab()
         end, start = ((name, ids[name]) for name in ("</s>", "<s>"))

@@ -21,15 +21,16 @@ WORD_PATTERN = (
 _LONG_RUN = re.compile(r"(\S{256}|\s{256})")
 
 
+def word_splitter(space_first: bool = False) -> pre_tokenizers.PreTokenizer:
+    words = pre_tokenizers.Split(tokenizers.Regex(WORD_PATTERN), behavior="isolated")
+    as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=space_first, use_regex=False)
+    return pre_tokenizers.Sequence([words, as_bytes])
+
+
 def train_tokenizer(texts: Iterable[str], vocab_size: int, end_sources: bool = False) -> Tokenizer:
     """At most `vocab_size` tokens. With `end_sources`, a framed input closes with END."""
     backend = tokenizers.Tokenizer(models.BPE())
-    backend.pre_tokenizer = pre_tokenizers.Sequence(
-        [
-            pre_tokenizers.Split(tokenizers.Regex(WORD_PATTERN), behavior="isolated"),
-            pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
-        ]
-    )
+    backend.pre_tokenizer = word_splitter()
     backend.decoder = decoders.ByteLevel()
     trainer = trainers.BpeTrainer(
         vocab_size=vocab_size,

@@ -55,9 +55,7 @@ class Part:
         self._open_file = open_file
         self._content: Content | None = None
         self._error: UserError | None = None
-        self.convert: Callable[[Iterator[Any]], Iterator[Any]] = (
-            iter  # applied to records in `read`
-        )
+        self.convert: Callable[[Iterator[Any]], Iterator[Any]] = iter  # of the records in `read`
 
     def is_text(self, field: str | None = None) -> bool:
         """Whether it is running text. A table is known by its suffix, or as it names `field`."""

@@ -19,6 +19,7 @@ from glassformer.api.tracing.their_trace import TheirTrace
 from glassformer.config.fields import MAX_SIZE
 from glassformer.config.model import ModelConfig
 from glassformer.config.workload import Workload
+from glassformer.costing.architecture import too_few_positions
 from glassformer.costing.job import Job, SoftwareStack
 from glassformer.costing.serving.record import ServedModel
 from glassformer.costing.states import for_states
@@ -92,10 +93,7 @@ class TracedFamily:
             x for x in self._model.modules() if isinstance(x, nn.Embedding) and x is not tokens
         )
         if any(0 <= len(table.weight) - self.config.context <= 2 for table in tables):  # learned
-            raise UserError(
-                f"--seq is {length:,}, but this model has positions for {self.config.context:,} "
-                f"tokens. Shorten it, or cost a longer model with --set context={length}."
-            )
+            raise too_few_positions(length, self.config.context)
         longer = copy(self)
         longer.config = self.config.replace(context=length)
         return longer

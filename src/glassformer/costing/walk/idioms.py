@@ -41,7 +41,3 @@ IDIOMS: dict[str | None, Idiom] = {
     "phi3": Idiom(fused_qkv=True, fused_gate=True, rotary_code="sliced"),
     "t5": Idiom(norm_narrows="to_gain", fp32_softmax=False),
 }
-
-
-def idiom_of(family: str | None) -> Idiom:
-    return IDIOMS.get(family, Idiom())

@@ -15,10 +15,8 @@ def lean_linear(ops: Ops, x: Tensor, weight: Tensor, bias: Tensor | None = None)
     gradients, saves = [each.spec for each in inputs], (inputs[1], *x.recipe)
     y = ops.run(inputs, result, gradients, saves, flops=flops, by_hand=True)
     assert y.node
-    y.node.flops, y.node.remade = (
-        flops * (1 + bool(x.node)),
-        [*dict.fromkeys((x.spec, gradients[0]))],
-    )
+    y.node.flops = flops * (1 + bool(x.node))
+    y.node.remade = [*dict.fromkeys((x.spec, gradients[0]))]
     return y
 
 

@@ -8,7 +8,7 @@ from statistics import fmean
 from string import ascii_uppercase
 from typing import Any
 
-from glassformer.comparison.findings import Contrast, Findings, Group, Scaling
+from glassformer.comparison.findings import Contrast, Findings, Group, Scaling, differing
 from glassformer.comparison.statistics import Estimate
 from glassformer.phrases import Joined, Phrase, say
 from glassformer.render.document.blocks import Block, Line, Row, Table
@@ -87,7 +87,8 @@ def conclusions(findings: Findings) -> Iterator[Line | str]:
             "comparisons widen. If it includes zero, the difference counts as within the spread, "
             "though it may still be real."
         )
-    explained = {key for x in findings.scalings if not x.also_differs for key in _keys(x)}
+    series = (x.groups for x in findings.scalings if not x.also_differs)
+    explained = {key for groups in series for key in differing(x.settings for x in groups)}
     if confounded := [key for key in findings.confounded if key not in explained]:
         yield say(
             "These never change alone, so a difference cannot be put down to any one of them: "
@@ -192,11 +193,6 @@ def _behind(other: str, gap: Estimate, paired: Estimate | None) -> Iterator[str]
             low=paired.value - paired.margin,
             high=paired.value + paired.margin,
         )
-
-
-def _keys(scaling: Scaling) -> list[str]:
-    first, *others = (group.settings for group in scaling.groups)
-    return [key for key in first if any(each[key] != first[key] for each in others)]
 
 
 def _scaling(scaling: Scaling, names: dict[Group, str]) -> Iterator[str]:

@@ -26,7 +26,7 @@ def show_backward(trace: Trace, story: Story, full: bool) -> None:
     screen.paragraph(story.passages["backward"])
     for step in _told_once(trace, backward, full):
         if full or _is_notable(backward, step):
-            _show_in_full(trace, backward, story, step, with_code=full)
+            _show_in_full(backward, story, step, with_code=full)
         else:
             _show_gist(backward, story, step)
         if step.topic == "probabilities" and backward.check.verdict_on(step.name) == "passed":
@@ -51,7 +51,7 @@ def show_backward_steps(
     screen.paragraph(story.passages["backward"])
     for step in reversed(steps):
         if (gradient := backward.gradients.get(step.name)) is not None:
-            _show_in_full(trace, backward, story, step, with_code=True)
+            _show_in_full(backward, story, step, with_code=True)
             unit = _unit_of(gradient)
             captions = [story.labels["back_arrives"], story.labels["back_unit"].format(unit=unit)]
             show_values(trace, story, step, head or 0, max(step.shape), captions, gradient / unit)
@@ -103,9 +103,7 @@ def _show_label_gradient(trace: Trace, dZ: Array) -> None:
     screen.paragraph(f"dZ[{place}] = {working} = {result}", "dim", indent=2)
 
 
-def _show_in_full(
-    trace: Trace, backward: Backward, story: Story, step: Step, with_code: bool
-) -> None:
+def _show_in_full(backward: Backward, story: Story, step: Step, with_code: bool) -> None:
     back, labels = backward.steps[step.name], story.labels
     screen.line()
     screen.paragraph(step.name, "cyan")
