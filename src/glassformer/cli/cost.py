@@ -82,7 +82,8 @@ def command(
 
     from glassformer.api.cost import cost
 
-    report = cost(**given | {"changes": options.parse_changes(changes)})
+    given["changes"] = options.parse_changes(changes)
+    report = cost(**given)
     if html:
         from glassformer.render.terminal import show_note
 

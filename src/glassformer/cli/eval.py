@@ -50,7 +50,8 @@ def command(
 
     from glassformer.api.evaluate import evaluate
 
-    scores = evaluate(**given | {"files": files or ()})
+    given["files"] = files or ()
+    scores = evaluate(**given)
     if json:
         options.print_json(scores.to_dict())
     else:
