@@ -123,6 +123,21 @@ def test_a_users_table_gets_adamw_without_decay_and_an_idle_layer_stays(batch):
     assert torch.equal(block.idle.weight, idle)
 
 
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.parametrize("kept", [slice(10), slice(0, 20, 2)])
+def test_a_pruned_matrix_learns_as_a_copy_of_it_does(precision, kept, batch):
+    def trained(take):
+        model = random_model(CONFIG)
+        ffn = first(model).ffn
+        for layer in (ffn.gate, ffn.up):
+            layer.weight = nn.Parameter(take(layer.weight.detach()[kept]))
+        ffn.down.weight = nn.Parameter(take(ffn.down.weight.detach()[:, kept]))
+        Learner(model, Workload(precision=precision), OptimizerConfig(rate=0.1)).step([batch])
+        return list(ffn.parameters())
+
+    assert_close(trained(lambda x: x), trained(torch.clone))
+
+
 def test_lora_keeps_what_changed_layers_do_and_trains_what_is_new(batch):
     def edit(model):
         attention, ffn = first(model).attention, first(model).ffn

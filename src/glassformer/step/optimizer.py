@@ -77,6 +77,8 @@ class Optimizer:
             model.to(torch.bfloat16)
 
     def _enrol(self, name: str, parameter: nn.Parameter, role: Role, workload: Workload) -> None:
+        if _has_gaps(parameter):
+            parameter.data = parameter.data.clone()
         tuning, master = self.tuning, parameter.detach()
         if master.dtype == torch.bfloat16:
             master = master.float()
@@ -210,6 +212,11 @@ class Optimizer:
 
     def _runs_kernels(self, slot: Slot) -> bool:
         return self._kernels and suits_kernels(slot.parameter)
+
+
+def _has_gaps(x: Tensor) -> bool:
+    """As a matrix cut to its first columns has. Fused AdamW would move the wrong numbers."""
+    return not x.is_contiguous() and torch.empty_like(x, device="meta").stride() != x.stride()
 
 
 def _used(slots: list[Slot]) -> list[Slot]:
