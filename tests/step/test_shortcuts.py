@@ -16,6 +16,7 @@ from glassformer.config.optimizer import OptimizerConfig
 from glassformer.config.presets import PRESETS
 from glassformer.edits.departures import departures
 from glassformer.faster.packing import packing_of
+from glassformer.faster.stand_in import faster_twin
 from glassformer.model.lora import add_lora
 from glassformer.step.batch import IGNORE, Batch
 from glassformer.step.learner import Learner
@@ -82,6 +83,12 @@ def test_the_loss_and_its_gradients_are_the_textbooks(config, rows, lean, lora, 
     pull = torch.randn(len(rows), dtype=torch.float64)
     found = gradients(model, learner.objective.log_probabilities(batch) @ pull)
     assert_close(found, gradients(plain, -by_row() @ pull))
+
+
+def test_a_wide_head_of_which_half_turns_keeps_the_textbooks_rotation():
+    config = PRESETS["tiny-llama"].replace(n_layers=1, head_dim=512, rotary_share=0.5)
+    model, ids = random_model(config), torch.tensor([[1, 2, 3]])
+    assert_close(faster_twin(model)(ids), model(ids), atol=1e-4, rtol=1e-3)
 
 
 def test_a_shared_opening_and_unscored_places_cost_no_work():

@@ -33,6 +33,7 @@ from glassformer.faster.lean import (
     LeanQLoRALinear,
     LeanRMSNorm,
 )
+from glassformer.graph.positions import has_faster_equal
 from glassformer.model.attention import ExplicitAttention
 from glassformer.model.fused import FusedAttention
 from glassformer.model.layers import Dropout, FeedForward, RMSNorm
@@ -55,7 +56,7 @@ def proven_equals(config: ModelConfig) -> dict[type, type[nn.Module]]:
         partial(_rotation, config, FastRotaryAngles, FastRotate),
         partial(_rotation, config, RotaryAngles, Rotate),
     )
-    turns_halves = config.positions == "rotary" and not config.rope_interleaved
+    turns_halves = config.positions == "rotary" and has_faster_equal(config)
     if turns_halves and _are_equal(config, *rotations):
         proven += [FastRotaryAngles, FastRotate]
     if _drops_values_at_random():
