@@ -29,10 +29,12 @@ from glassformer.faster.kernels.layers import (
 from glassformer.faster.layers import FastRotaryAngles
 from glassformer.model import layers
 from glassformer.model.attention import ExplicitAttention
+from glassformer.model.block import Residual
 from glassformer.model.positions import RotaryAngles, Rotate
 from glassformer.step.batch import IGNORE, Batch
 from glassformer.step.learner import Learner
-from glassformer.step.loss import score_in_place
+from glassformer.step.loss import score_in_place, score_logits
+from glassformer.step.objective import CrossEntropy
 
 STEP = Workload(precision="bf16", attention="explicit", optimizer="muon")
 CONFIG = PRESETS["tiny-llama"].replace(vocab_size=30, d_model=16, d_ff=24, dropout=0)
@@ -207,6 +209,13 @@ class Wrapper(nn.Module):
         return self.inner(x)
 
 
+class InPlace(Residual):
+    def forward(self, x, sublayer):
+        x = x.clone()
+        x += sublayer(self.norm(x))
+        return x
+
+
 EDITS = {
     "a tap": lambda block: block.attention.core.weights.register_forward_hook(negated),
     "an activation": lambda block: block.ffn.activation.register_forward_hook(negated),
@@ -238,3 +247,23 @@ def test_a_gradient_that_a_user_has_cut_stays_cut(monkeypatch, share):
     monkeypatch.setattr(F, "silu", silu)
     learner = Learner(random_model(CONFIG), STEP, OptimizerConfig())
     assert type(learner.model.decoder.blocks[0].ffn) is layers.FeedForward
+
+
+def test_a_users_block_may_add_to_its_norms_input_in_place():
+    model, (ids, _) = random_model(CONFIG), random_inputs(CONFIG)
+    expected = gradients(Learner(copy.deepcopy(model), STEP, OptimizerConfig()), Batch(ids, ids))
+    model.decoder.blocks[0].ffn_residual.__class__ = InPlace
+    found = gradients(Learner(model, STEP, OptimizerConfig()), Batch(ids, ids))
+    assert distance(found, expected.double()) < 0.04
+
+
+def test_an_edited_loss_is_the_one_that_runs(monkeypatch):
+    def score(logits, labels, smoothing):
+        seen.append(logits.dtype)
+        loss, error = score_logits(logits, labels, smoothing)
+        return loss, 1.001 * error
+
+    seen, (ids, _) = [], random_inputs(CONFIG)
+    monkeypatch.setattr(CrossEntropy, "score", staticmethod(score))
+    Learner(random_model(CONFIG), STEP, OptimizerConfig()).step([Batch(ids, ids)])
+    assert torch.bfloat16 in seen

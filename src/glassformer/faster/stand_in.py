@@ -63,9 +63,11 @@ def use_kernels(model: Transformer, changed: Departures) -> bool:
         config.needs_explicit_attention or config.relative_bias or config.attention_dropout
     )
     for path, module in model.named_modules():
-        if type(module) in equals:
+        is_touched = _is_touched(path, changed)
+        # A kernel's norm keeps its input, which a user's code around it may then change in place.
+        if type(module) in equals and not (is_touched and isinstance(module, RMSNorm)):
             module.__class__ = equals[type(module)]
-        if _is_touched(path, changed):
+        if is_touched:
             continue
         if config.activation == "swiglu" and type(module) in (FeedForward, LeanFeedForward):
             module.__class__ = KernelSwiGLU

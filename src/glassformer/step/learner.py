@@ -57,7 +57,8 @@ class Learner:
         kernels = kernels and workload.runs_kernels and use_kernels(model, self.departures)
         model.use_recompute(workload.recompute)
         self.objective = objective(model, self.departures, tuning.label_smoothing).train()
-        self.objective.runs_kernels = kernels
+        if kernels:
+            self.objective.use_kernels()
         self._wrapped: nn.Module = self.objective
         if parallelism == "fsdp":
             narrow = narrow_dtype(workload.precision) if workload.is_mixed else None

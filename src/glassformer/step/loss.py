@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from glassformer.config.workload import loss_chunk_rows
+from glassformer.edits.probe import agree, apart
 from glassformer.faster.kernels import formulas
 from glassformer.model.devices import compute_dtype
 from glassformer.model.ends import CappedHead
@@ -109,3 +110,17 @@ def score_in_place(logits: Tensor, labels: Tensor, smoothing: float) -> tuple[Te
     totals, gaps = logits.new_empty(2, len(logits), 1, dtype=torch.float32)
     formulas.cross_entropy(logits, totals, gaps, labels[:, None], smoothing)
     return totals.log_().add_(gaps).sum(), logits
+
+
+def is_cross_entropy(score: Scorer) -> bool:
+    """Only then may the kernel stand in for it: a user may have edited the loss."""
+    with apart(), torch.enable_grad():
+        logits, labels = 3 * torch.randn(5, 7, dtype=torch.float64), torch.arange(5)
+        try:
+            loss, error = score(logits.clone(), labels, smoothing=0.1)
+        except Exception:  # as an edit that was written for one vocabulary may
+            return False
+        wanted = F.cross_entropy(
+            logits.requires_grad_(), labels, reduction="sum", label_smoothing=0.1
+        )
+        return agree(wanted.detach(), loss) and agree(torch.autograd.grad(wanted, logits)[0], error)

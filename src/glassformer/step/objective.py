@@ -18,6 +18,7 @@ from glassformer.step.batch import IGNORE, Batch
 from glassformer.step.loss import (
     Scorer,
     head_loss,
+    is_cross_entropy,
     label_log_probabilities,
     score_in_place,
     score_logits,
@@ -26,8 +27,6 @@ from glassformer.step.loss import (
 
 class Objective(nn.Module):
     """Batch -> summed loss. It is a module so that DDP, FSDP and the compiler can wrap it."""
-
-    runs_kernels = False
 
     def __init__(
         self, model: Transformer, changed: Departures, label_smoothing: float = 0.0
@@ -50,6 +49,9 @@ class Objective(nn.Module):
 
     def compile_loss(self) -> None:
         """Fuse the loss's own element-wise work, if it has enough of that."""
+
+    def use_kernels(self) -> None:
+        """The same for a bf16 step on a CPU."""
 
     def logits(self, batch: Batch) -> Tensor:
         """From the model's own forward pass, (B, T, V), in 32 bits at least."""
@@ -108,12 +110,16 @@ class CrossEntropy(Objective):
     """The negative log-likelihood of each scored token."""
 
     score: Scorer = staticmethod(score_logits)
+    runs_kernels = False
 
     def count(self, batch: Batch) -> int:
         return batch.n_scored
 
     def compile_loss(self) -> None:
         self.score = torch.compile(self.score, dynamic=False)
+
+    def use_kernels(self) -> None:
+        self.runs_kernels = is_cross_entropy(self.score)
 
     def forward(self, batch: Batch) -> Tensor:
         smoothing = self.label_smoothing if self.training else 0.0
