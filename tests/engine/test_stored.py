@@ -7,7 +7,7 @@ import pytest
 import torch
 from strategies import random_model
 
-from glassformer import ModelConfig, UserError, generate, load
+from glassformer import ModelConfig, UserError, chat, generate, load
 from glassformer.decode.engines import WithoutKernels, load_to_decode, open_engine
 from glassformer.decode.fast import native, quantize, weight_cache
 from glassformer.store.bundle import Bundle
@@ -101,14 +101,57 @@ def test_the_least_recently_used_go_when_the_cache_is_full(cache, tmp_path, monk
     assert len(made) == 3 and len(list(folder.iterdir())) == 3
     monkeypatch.setenv(weight_cache.LIMIT_VARIABLE, "lots")
     with pytest.raises(UserError, match="GLASSFORMER_CACHE_GB must be a number"):
-        load_to_decode(a, quantize="int4")
+        load_to_decode(b, quantize="int4")
 
 
-def test_a_cache_that_cannot_be_written_costs_only_time(cache, tmp_path):
+def test_a_limit_of_zero_keeps_nothing_new_and_uses_what_is_there(cache, tmp_path, monkeypatch):
+    (folder, made), model = cache, saved(tmp_path / "model")
+    load_to_decode(model, quantize="int4")
+    monkeypatch.setenv(weight_cache.LIMIT_VARIABLE, "0")
+    for name in ("int8", "int4"):
+        load_to_decode(model, quantize=name)
+    assert len(made) == 2 and len(list(folder.iterdir())) == 1
+
+
+def test_a_file_that_has_vanished_does_not_keep_others_out(cache, tmp_path):
+    (folder, made), model = cache, saved(tmp_path / "model")
+    (folder / "weights-0.bin").symlink_to(tmp_path / "gone")
+    for _ in range(2):
+        load_to_decode(model, quantize="int4")
+    assert len(made) == 1
+
+
+def test_a_cache_that_cannot_be_written_costs_only_time(cache, tmp_path, monkeypatch):
     cache[0].rmdir()
+    monkeypatch.setattr(quantize, "_NOTED_BYTES", 0)
+    monkeypatch.setattr(quantize, "note_once", pytest.fail)  # it would say that the result is kept
     assert generate(saved(tmp_path / "model"), "a", max_tokens=2, quantize="INT4").token_ids
 
 
 def test_a_bundle_that_has_only_int4_weights_is_not_run_as_int8(tmp_path):
     with pytest.raises(UserError, match="opened in int4"):
         open_engine(load_to_decode(saved(tmp_path), quantize="int4"), "int8")
+
+
+@pytest.mark.parametrize("name", ["int8", "int4"])
+def test_a_callers_autocast_and_default_dtype_do_not_reach_the_codes(name, tmp_path):
+    model = saved(tmp_path, SMALL.replace(positions="learned", tie_embeddings=False))
+    expected = logits(load_to_decode(model, quantize=name))
+    with torch.autocast("cpu"):
+        assert np.array_equal(logits(load_to_decode(model, quantize=name)), expected)
+    torch.set_default_dtype(torch.float64)
+    try:
+        assert np.array_equal(logits(load_to_decode(model, quantize=name)), expected)
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+@pytest.mark.parametrize("name", [None, "int8"])
+def test_a_chat_follows_weights_that_are_changed_through_data(name, tmp_path):
+    bundle = load(saved(tmp_path, SMALL.replace(context=64)), "cpu", torch.bfloat16)
+    settings = {"max_tokens": 2, "temperature": 0, "logprobs": 0, "note": str, "quantize": name}
+    earlier = chat(bundle, **settings)
+    bundle.model.decoder.norm.weight.data *= 5
+    later = chat(bundle, **settings)
+    assert earlier.say("a") == later.say("a")
+    assert earlier.last_answer.logprobs == later.last_answer.logprobs

@@ -73,7 +73,7 @@ def chat(
     note = localizing(note, lang)
     if messages is None:
         bundle = load_to_decode(model, device, quantize, edit)
-        return open_chat(bundle, sampling, system, variables, quantize, note)
+        return open_chat(bundle, sampling, system, variables, quantize, note, bundle is model)
     account = Account()
     questions = [
         with_defaults(x, system, variables) for x in questions_of(messages, encoding, account)
@@ -90,8 +90,9 @@ def open_chat(
     variables: Mapping[str, Any],
     quantize: str | None,
     note: Notify,
+    may_change: bool = False,
 ) -> Chat:
-    keeper = EngineKeeper(bundle, quantize, note, sampling.seed)
+    keeper = EngineKeeper(bundle, quantize, note, sampling.seed, may_change)
     opened = Chat(bundle, keeper.current, sampling, system, note, variables)
     opened.lang = LANGUAGE.get()
     return opened

@@ -1,5 +1,6 @@
 """One engine for a job that comes in parts, between which the user may change the model."""
 
+from glassformer.decode.checksums import checksums_of
 from glassformer.decode.engines import WithoutKernels, choose_engine
 from glassformer.decode.fast import native
 from glassformer.decode.state import Engine
@@ -13,8 +14,9 @@ class EngineKeeper:
     engine: Engine
 
     def __init__(
-        self, bundle: Bundle, quantize: str | None, note: Notify, seed: int | None
+        self, bundle: Bundle, quantize: str | None, note: Notify, seed: int | None, may_change: bool
     ) -> None:
+        self.may_change = may_change  # since the caller holds the model too
         self.bundle, self.quantize, self.note, self.seed = bundle, quantize, note, seed
         self.fingerprint: object = None
         self.current()  # a refusal or a note comes before the first part
@@ -22,7 +24,7 @@ class EngineKeeper:
     def current(self) -> Engine:
         """The same as last time, unless the model has changed or the kernels have become ready."""
         model, changed = self.bundle.model, departures(self.bundle.model)
-        fingerprint = _fingerprint(model, changed)
+        fingerprint = _fingerprint(model, changed), self.may_change and checksums_of(model)
         is_same = fingerprint == self.fingerprint
         if not is_same or (isinstance(self.engine, WithoutKernels) and native.is_compiled()):
             self.engine = choose_engine(model, changed, self.quantize, self.note, seed=self.seed)

@@ -4,8 +4,8 @@ from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
-from torch import Tensor
 
+from glassformer.decode.checksums import checksums_of
 from glassformer.decode.fast import native
 from glassformer.decode.fast.engine import FastEngine
 from glassformer.decode.fast.layout import Format
@@ -64,7 +64,7 @@ def quantized_engine(model: Transformer, changed: Departures, name: str) -> Fast
         raise _refusal(name, Phrase("it was opened in {name}", name=only))
     if not only:
         require_cpu(name, model.head.weight.device)
-        checksums = [_checksum(tensor) for tensor in model.state_dict().values()]
+        checksums = checksums_of(model)
         if model not in _made or _made[model][1:] != (name, checksums):
             _made[model] = _Made(_quantize(model, name), name, checksums)
     return _made[model].engine
@@ -81,13 +81,6 @@ def _refusal(name: str, reason: object) -> UserError:
     )
 
 
-def _checksum(tensor: Tensor) -> int:
-    """As quick as a sum, which would not notice rows or columns that change places."""
-    if tensor.ndim == 2:
-        tensor = tensor @ torch.arange(1, tensor.shape[1] + 1).cos().to(tensor.dtype)
-    return hash(tensor.float().numpy().tobytes())
-
-
 def _quantize(model: Transformer, name: str, identity: object = None) -> FastEngine:
     from glassformer.decode.fast.quantize import quantize
 
@@ -96,5 +89,6 @@ def _quantize(model: Transformer, name: str, identity: object = None) -> FastEng
         native.load()
     except (Unrecordable, native.CompileError) as error:
         raise _refusal(name, error) from None
-    quantize(shallow_copy(model).eval(), steps, FORMATS[name], identity)
+    with torch.autocast("cpu", enabled=False):  # a caller's would spoil codes that may be kept
+        quantize(shallow_copy(model).eval(), steps, FORMATS[name], identity)
     return FastEngine(model.config, steps)

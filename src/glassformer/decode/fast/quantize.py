@@ -68,6 +68,8 @@ def _encoded(
     place = weight_cache.place_for((identity, model.config, format), size) if identity else None
     if place and (kept := weight_cache.read(place, size)) is not None:
         return _divided(kept, shapes)
+    if place and not weight_cache.make_room(place, size):
+        place = None
     if place and size > _NOTED_BYTES:
         note_once(Phrase("Quantizing, once. The result is kept in {folder}.", folder=place.parent))
     memory = np.zeros(size + LINE, np.uint8)  # NumPy asks for large pages

@@ -38,7 +38,7 @@ def shapes_of(n_rows: int, depth: int, format: Format) -> Shapes:
 def encode(weight: Tensor, inputs: Inputs | None, fields: Mapping[str, Tensor]) -> None:
     """Fill in tensors of the shapes above."""
     n_rows, depth = weight.shape
-    loudness, typical = inputs or (torch.ones(depth), torch.zeros(depth))
+    loudness, typical = inputs or (torch.ones(depth).float(), torch.zeros(depth).float())
     block = max(1, 2**17 // depth // PANEL) * PANEL  # rows that stay in the CPU's cache
     sizes = sum(rows.float().square().sum(dim=0) for rows in weight.split(block)) ** 0.5
     # A stretched column coarsens the others. The square root makes the summed error least. The
@@ -126,4 +126,5 @@ def _mix(rows: Tensor) -> Tensor:
 
 @cache
 def _hadamard() -> Tensor:
-    return torch.tensor([[(-1.0) ** (i & j).bit_count() for j in range(RUN)] for i in range(RUN)])
+    signs = [[(-1) ** (i & j).bit_count() for j in range(RUN)] for i in range(RUN)]
+    return torch.tensor(signs, dtype=torch.float32)

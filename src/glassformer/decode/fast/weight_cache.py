@@ -30,7 +30,7 @@ _WORDS = 512  # that are summed together for the checksum
 
 def place_for(identity: object, size: int) -> Path | None:
     """Named after all that the block depends on, so that a stale one is never read."""
-    if not SMALLEST <= size <= _limit():
+    if size < SMALLEST:
         return None
     digest = hashlib.sha256(repr(identity).encode())
     for name in _SOURCES:
@@ -51,14 +51,25 @@ def read(path: Path, size: int) -> Block | None:
     return content[:size]
 
 
-def write(path: Path, block: Block) -> None:
-    """A cache that cannot be written costs only time. It never takes half of a disk's last room."""
+def make_room(path: Path, size: int) -> bool:
+    """Whether a block may be written there. It never takes half of a disk's last room."""
+    if not (size <= _limit() and os.access(path.parent, os.W_OK)):
+        return False
     with suppress(OSError):
-        _evict(path.parent, _limit() - len(block))
-        if 2 * len(block) < shutil.disk_usage(path.parent).free:
-            with replacing(path, writer=f".{os.getpid()}") as draft, draft.open("wb") as file:
-                file.write(block.data)
-                file.write(_checksum(block))
+        _evict(path.parent, _limit() - size)
+        return 2 * size < shutil.disk_usage(path.parent).free
+    return False
+
+
+def write(path: Path, block: Block) -> None:
+    """A cache that cannot be written costs only time."""
+    with (
+        suppress(OSError),
+        replacing(path, writer=f".{os.getpid()}") as draft,
+        draft.open("wb") as file,
+    ):
+        file.write(block.data)
+        file.write(_checksum(block))
 
 
 def _checksum(block: Block) -> bytes:
@@ -70,12 +81,20 @@ def _checksum(block: Block) -> bytes:
 
 
 def _evict(folder: Path, room: float) -> None:
-    for draft in folder.glob(".weights-*.partial"):
-        if time.time() - draft.stat().st_mtime > _ABANDONED_SECONDS:
-            draft.unlink()
-    for path in sorted(folder.glob("weights-*.bin"), key=os.path.getmtime, reverse=True):
-        if (room := room - path.stat().st_size) < 0:
-            path.unlink()
+    for draft, facts in _newest_first(folder, ".weights-*.partial"):
+        if time.time() - facts.st_mtime > _ABANDONED_SECONDS:
+            draft.unlink(missing_ok=True)
+    for path, facts in _newest_first(folder, "weights-*.bin"):
+        if (room := room - facts.st_size) < 0:
+            path.unlink(missing_ok=True)
+
+
+def _newest_first(folder: Path, pattern: str) -> list[tuple[Path, os.stat_result]]:
+    found = []
+    for path in folder.glob(pattern):
+        with suppress(FileNotFoundError):  # another process may be clearing them too
+            found.append((path, path.stat()))
+    return sorted(found, key=lambda each: -each[1].st_mtime)
 
 
 def _limit() -> float:
