@@ -195,6 +195,17 @@ def test_the_weights_move_as_without_kernels(optimizer, within):
     assert max(map(distance, moves(True), moves(False))) < within
 
 
+def test_adamw_without_a_memory_follows_the_sign_of_a_shrinking_gradient():
+    tuning = OptimizerConfig(rate=0.01, beta1=0, beta2=0, eps=1e-12, weight_decay=0)
+    optimizer = Learner(random_model(CONFIG), replace(STEP, optimizer="adamw"), tuning).optimizer
+    slot = optimizer.adamw[0]
+    for spread in (1, 1e-4):
+        before = slot.master.clone()
+        slot.parameter.grad = gradient = noise(*before.shape, spread=spread)
+        optimizer.step()
+        assert_close(before - slot.master, 0.01 * gradient.sign().float(), atol=1e-5, rtol=0)
+
+
 def negated(module, arguments, output):
     return -output
 

@@ -114,7 +114,7 @@ def adamw(
 ) -> None:
     """The corrections for the moments' start at zero are within `rate` and `eps`."""
     forget_mean, forget_square, eps, kept, rate = settings
-    new_mean = mean + (gradient - mean) * forget_mean
-    new_square = square + (gradient * gradient - square) * forget_square
+    new_mean = mean * (1 - forget_mean) + gradient * forget_mean
+    new_square = square * (1 - forget_square) + gradient * gradient * forget_square
     moved = master * kept - new_mean * rate * (new_square.sqrt() + eps).reciprocal()
     store({mean: new_mean, square: new_square, master: moved, weight: moved})
