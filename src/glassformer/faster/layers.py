@@ -1,13 +1,16 @@
 """Each class computes what its textbook parent does, from the same tensors, in less time."""
 
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from glassformer.model.devices import compute_dtype
+from glassformer.model.devices import compute_dtype, fp32_products
+from glassformer.model.fused import FusedAttention
 from glassformer.model.layers import Dropout, LayerNorm, RMSNorm, TanhGELU, gain_of
+from glassformer.model.masks import Mask
 from glassformer.model.positions import RotaryAngles, Rotate, Rotation
 
 
@@ -17,6 +20,18 @@ class FastLayerNorm(LayerNorm):
     def forward(self, x: Tensor) -> Tensor:
         weight, bias = gain_of(self).to(x.dtype), self.bias.to(x.dtype)
         return F.layer_norm(x, weight.shape, weight, bias, self.eps)
+
+
+class FastFusedAttention(FusedAttention):
+    """For use within `quick_fp32`. On a short text's small tiles, oneDNN is the slower by far."""
+
+    stands_for = FusedAttention
+
+    def forward(
+        self, q: Tensor, k: Tensor, v: Tensor, mask: Mask = None, scale: float | None = None
+    ) -> tuple[Tensor, None]:
+        with fp32_products("ieee") if k.shape[-2] < 512 else nullcontext():
+            return super().forward(q, k, v, mask, scale)
 
 
 class FastRMSNorm(RMSNorm):

@@ -7,11 +7,12 @@ from torch import nn
 
 from glassformer.edits.departures import Departures, departures, is_within
 from glassformer.faster.kernels.layers import KernelAttention, KernelRotate, KernelSwiGLU
-from glassformer.faster.layers import FastRotate
+from glassformer.faster.layers import FastFusedAttention, FastRotate
 from glassformer.faster.lean import LeanFeedForward
 from glassformer.faster.packing import PackedAttention, PackedLatentAttention, PackedStack, can_pack
 from glassformer.faster.proofs import proven_equals, proven_kernels, proven_lean
 from glassformer.model.attention import ExplicitAttention, MultiHeadAttention
+from glassformer.model.fused import FusedAttention
 from glassformer.model.latent import LatentAttention
 from glassformer.model.layers import FeedForward, RMSNorm
 from glassformer.model.positions import RotaryAngles, Rotate
@@ -84,9 +85,14 @@ def _is_touched(path: str, changed: Departures) -> bool:
     return any(is_within(each.path, path) or is_within(path, each.path) for each in changed)
 
 
-def with_faster_equals(model: Transformer) -> Transformer:
+def for_scoring(model: Transformer) -> Transformer:
     """A quicker model on the same tensors, for one that a user holds. A changed one is itself."""
-    return model if departures(model) else faster_twin(model)
+    if departures(model):
+        return model
+    for module in (twin := faster_twin(model)).modules():
+        if type(module) is FusedAttention:
+            module.__class__ = FastFusedAttention
+    return twin
 
 
 def faster_twin(stock: Transformer) -> Transformer:

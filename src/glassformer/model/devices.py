@@ -92,13 +92,15 @@ def quick_fp32(device: torch.device) -> AbstractContextManager[None]:
     oneDNN instead, which may take up that offer or keep to fp32. Only where it keeps to fp32 is
     the offer made.
     """
-    return _allowing_bf16() if device.type == "cpu" and onednn_stays_exact() else nullcontext()
+    is_exact = device.type == "cpu" and onednn_stays_exact()
+    return fp32_products("bf16") if is_exact else nullcontext()
 
 
 @contextmanager
-def _allowing_bf16() -> Iterator[None]:
+def fp32_products(allowed: str) -> Iterator[None]:
+    """Within this, a CPU's fp32 products may be as narrow as "bf16", or must be "ieee"."""
     setting = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
-    before, setting.fp32_precision = setting.fp32_precision, "bf16"
+    before, setting.fp32_precision = setting.fp32_precision, allowed
     try:
         yield
     finally:
@@ -111,7 +113,7 @@ def onednn_stays_exact() -> bool:
     if not has_fast_bf16(torch.device("cpu")) or torch.cpu.get_capabilities().get("amx_bf16"):
         return False
     value = 1 + 2**-12  # bf16, fp16 and TF32 all round it to 1, and fp32 adds it up exactly
-    with _allowing_bf16(), torch.autocast("cpu", enabled=False):
+    with fp32_products("bf16"), torch.autocast("cpu", enabled=False):
         for shape in ((256, 256), (4, 64, 64)):  # a layer's product, and attention's batch of them
             matrix = torch.full(shape, value, dtype=torch.float32, device="cpu")
             ones = torch.ones_like(matrix)

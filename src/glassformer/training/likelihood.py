@@ -12,7 +12,7 @@ import torch
 from glassformer.edits.apply import blaming, evaluating
 from glassformer.edits.departures import departures
 from glassformer.edits.mistakes import notes_on_mistakes
-from glassformer.faster.stand_in import with_faster_equals
+from glassformer.faster.stand_in import for_scoring
 from glassformer.model.devices import quick_fp32
 from glassformer.model.transformer import Transformer
 from glassformer.phrases import Phrase
@@ -131,7 +131,7 @@ def _scoring(model: Transformer, listen: Listener) -> Iterator[Callable[[Batch],
         with evaluating(model):
             for text in notes_on_mistakes(model, changed):
                 listen(Note(text))
-    loss = CrossEntropy(with_faster_equals(model), changed)
+    loss = CrossEntropy(for_scoring(model), changed)
 
     def nats_of(batch: Batch) -> float:
         with blaming(Phrase("The changed model does not run")) if changed else nullcontext():
