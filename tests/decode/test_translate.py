@@ -16,7 +16,7 @@ from glassformer.cli import decoding
 from glassformer.config.fields import MAX_SIZE
 from glassformer.config.presets import PRESETS
 from glassformer.decode import translate as translating
-from glassformer.decode.translate import Choices, Translator, translate_lines
+from glassformer.decode.translate import Choices, Translator
 from glassformer.errors import UserError
 from glassformer.store.folder import save_folder
 from glassformer.text.chat import for_chat
@@ -30,6 +30,10 @@ LINES = [
     "7 🦜",
     "on a mat",
 ]
+
+
+def translate_lines(bundle, lines, note=len, **options):
+    return translate(bundle, lines, note=note, **options).texts
 
 
 def test_a_beam_of_one_is_greedy(translator):

@@ -129,7 +129,7 @@ def test_the_maps_equal_the_same_hooks_on_their_model(gpt2, monkeypatch):
     layer, head = np.unravel_index(int(weights[..., -1, 2].argmax()), weights.shape[:2])
     assert found.ranking("attention")[0].head == f"{layer}.{head}"
     previous = sum(weights[..., at, at - 1] for at in range(1, len(IDS))) / (len(IDS) - 1)
-    assert_close(heads(ours, IDS, maps="previous-token")["previous_token"], previous)
+    assert_close(heads(ours, IDS, maps="previous-token")["previous-token"], previous)
 
 
 def test_a_head_that_was_built_for_induction_is_found():

@@ -8,8 +8,8 @@ import torch
 from strategies import random_model
 
 from glassformer.api.explain import explain
+from glassformer.api.translate import translate
 from glassformer.config.presets import PRESETS
-from glassformer.decode.translate import translate_lines
 from glassformer.explanation.story.sentences import wording
 from glassformer.explanation.vocabulary import name_of_model
 from glassformer.language import LANGUAGES
@@ -25,7 +25,7 @@ def notes(trace):
 
 def test_a_translator_is_shown_its_own_translation_and_what_it_attended_to(reverser):
     trace = explain(reverser, "hcaf")
-    assert trace.example.target == "fach" == translate_lines(reverser, ["hcaf"], beam=1)[0]
+    assert trace.example.target == "fach" == translate(reverser, ["hcaf"], beam=1).texts[0]
     assert "own greedy translation" in notes(trace)
     assert trace.example.labels.ids == trace["head"][0].argmax(axis=-1).tolist()
     assert trace.alignment()[:4].argmax(axis=1).tolist() == [3, 2, 1, 0]

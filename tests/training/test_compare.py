@@ -118,5 +118,7 @@ def test_a_name_stays_text_and_only_a_comparison_is_replaced(run, tmp_path):
     )
     with pytest.raises(UserError, match="not written by this command"):
         found.save_html(tmp_path / "x.svg")
+    with pytest.raises(UserError, match="A float is no run"):
+        compare(1.5)
     with pytest.raises(UserError, match=r"no recipe\.json"):
         compare(RELEASED.parent / "stopped-pairs" / "checkpoint")

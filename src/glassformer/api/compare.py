@@ -90,6 +90,11 @@ def _folders(given: _Runs | Iterable[Any]) -> list[Path]:
         return [given.folder] if hasattr(given, "folder") else [run.folder for run in given.runs]
     if isinstance(given, File):
         return [Path(given).expanduser()]
+    if not isinstance(given, Iterable):
+        raise UserError(
+            "A {kind} is no run. Give a run's folder, or what `train` or `vary` returned.",
+            kind=type(given).__name__,
+        )
     return [folder for each in given for folder in _folders(each)]
 
 

@@ -13,7 +13,13 @@ from glassformer.edits.apply import Edit, blaming
 from glassformer.errors import UserError, unknown_name
 from glassformer.explanation.example import Text
 from glassformer.explanation.interventions.ablation import Ablations, as_ablations
-from glassformer.explanation.interventions.head_maps import MAP_NAMES, TITLES, HeadMaps, MapName
+from glassformer.explanation.interventions.head_maps import (
+    MAP_NAMES,
+    TITLES,
+    HeadMaps,
+    MapName,
+    map_name,
+)
 from glassformer.explanation.interventions.survey import Question, Survey
 from glassformer.explanation.story.sentences import fill, wording
 from glassformer.explanation.subject import AnyModel, open_subject
@@ -96,8 +102,7 @@ def heads(
                 "{name} is a shape with no weights, and too large to map.", name=subject.name
             )
         survey = Survey(subject, question, ablations, lang)
-        failure = Phrase("The changed model does not run")
-        with nullcontext() if survey.is_stock else blaming(failure), quick_fp32(subject.device):
+        with nullcontext() if survey.is_stock else blaming(), quick_fp32(subject.device):
             made = {name: survey.make(name) for name in names}
     empty = [TITLES[name] for name, each in made.items() if not each.values]
     if empty:
@@ -131,7 +136,7 @@ def _names(maps: str | Iterable[str] | None, question: Question) -> list[MapName
         if maps and ("mean" in given or ("versus" in given and "patching" not in maps)):
             maps.append("ablation")
         maps = maps or [name for name in MAP_NAMES if name not in _NEEDS]
-    asked = [str(x).lower().replace("-", "_") for x in ([maps] if isinstance(maps, str) else maps)]
+    asked = list(map(map_name, [maps] if isinstance(maps, str) else maps))
     for name in asked or [""]:
         if name not in MAP_NAMES:
             raise unknown_name("map", name, MAP_NAMES)

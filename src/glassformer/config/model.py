@@ -45,6 +45,8 @@ StackName = Literal["encoder", "decoder"]
 
 LEAN_FROM_WIDTH = 512  # from here, element-wise work is a small share of a step
 MAX_LAYERS = 4_096
+# The fields that only rotary positions read.
+OF_ROPE = "rope_theta rope_scaling rotary_share rope_interleaved window_rope unrotated_layers"
 Depth = Annotated[int, Range(1, MAX_LAYERS)]
 
 # Kinds of dropout that transformers has and our blocks do not. They count in its cost alone.

@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from glassformer.decode.candidates import Scores, largest, likeliest, log_totals
+from glassformer.decode.defaults import BEAM
 from glassformer.decode.rules import Ids, Rules
 from glassformer.decode.sample import no_finite_scores
 from glassformer.decode.state import Logits, Rows, State
@@ -27,7 +28,7 @@ class Hypothesis(NamedTuple):
 @dataclass(frozen=True)
 class Search:
     rules: Rules
-    beam: int = 4
+    beam: int = BEAM
     length_penalty: float = 1.0
     # With `beam` hypotheses finished, a sentence stops: at once (True), when none alive scores
     # better as it stands (False), or when none could at any length ("never").

@@ -23,7 +23,7 @@ from glassformer.decode.direct import (
 from glassformer.decode.eager import EagerState
 from glassformer.decode.memory import is_out_of_memory
 from glassformer.decode.state import Logits, Rows, State, check_rows, round_up
-from glassformer.edits.apply import blaming, evaluating
+from glassformer.edits.apply import DOES_NOT_RUN, blaming, evaluating
 from glassformer.edits.departures import Departures
 from glassformer.edits.probe import ONE_AT_A_TIME
 from glassformer.errors import UserError
@@ -160,9 +160,7 @@ class CheckedState:
 
 
 @contextmanager
-def running(
-    model: Transformer, seed: int, what: str = Phrase("The changed model does not run")
-) -> Iterator[None]:
+def running(model: Transformer, seed: int, what: str = DOES_NOT_RUN) -> Iterator[None]:
     """In eval mode. Afterwards the model's modes and the caller's random state are as they were."""
     device = next(model.parameters()).device
     with ONE_AT_A_TIME, limited_threads(), torch.no_grad(), own_random_state(device):

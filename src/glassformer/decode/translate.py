@@ -1,6 +1,6 @@
 """Lines in, as many lines out."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain, islice
@@ -47,20 +47,6 @@ class Choices:
     quantize: str | None = None
     split: str | None = None
     prefix: str | None = None  # goes before each source, such as the name of a task
-
-
-def translate_lines(
-    bundle: Bundle,
-    lines: Sequence[str],
-    beam: int | None = None,
-    batch: int | None = None,
-    note: Notify | None = None,
-) -> list[str]:
-    """The best translation of each line."""
-    translator = Translator(bundle, Choices(beam, batch=batch), note or (lambda message: None))
-    texts = [best.text for best, *_ in translator.translate(lines)]
-    translator.report_totals()
-    return texts
 
 
 class Translator:

@@ -21,6 +21,7 @@ from glassformer.phrases import Phrase
 
 Edit = Callable[[Transformer], object]
 
+DOES_NOT_RUN = Phrase("The changed model does not run")
 _LIBRARIES = (
     str(Path(__file__).parents[1]),
     str(Path(torch.__file__).parent),
@@ -108,7 +109,7 @@ def require_runs(model: Transformer) -> None:
     """A changed model that cannot read a few tokens is refused before any work is done."""
     config, device = model.config, next(model.parameters()).device
     ids = torch.zeros(3, min(5, config.context), dtype=torch.int64, device=device)
-    with evaluating(model), blaming(Phrase("The changed model does not run")):
+    with evaluating(model), blaming():
         logits = model(ids, source=ids[:, :2] if config.has_encoder else None)
     wanted = (*ids.shape, config.vocab_size)
     if not torch.is_tensor(logits) or logits.shape != wanted:
@@ -121,7 +122,7 @@ def require_runs(model: Transformer) -> None:
 
 
 @contextmanager
-def blaming(what: str) -> Iterator[None]:
+def blaming(what: str = DOES_NOT_RUN) -> Iterator[None]:
     """An error in a user's code becomes a `UserError`, which names their line if there is one."""
     try:
         yield

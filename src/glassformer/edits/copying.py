@@ -81,7 +81,7 @@ def _rebound_cell(cell: CellType, copies: Copies) -> CellType:
 def _require_independent(twin: Transformer, model: Transformer) -> None:
     trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
     ids = torch.zeros(1, 1, dtype=torch.int64, device=next(twin.parameters()).device)
-    with evaluating(twin), blaming("The changed model does not run"), torch.enable_grad():
+    with evaluating(twin), blaming(), torch.enable_grad():
         total = twin(ids, source=ids if model.config.has_encoder else None).sum()
     if trained and total.requires_grad:
         gradients = torch.autograd.grad(total, list(trained.values()), allow_unused=True)

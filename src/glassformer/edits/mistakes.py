@@ -41,7 +41,7 @@ def notes_on_mistakes(model: Transformer, changed: Departures) -> list[str]:
         with own_random_state(device):  # each pass draws the same noise
             return model(tokens, source=ids if config.has_encoder else None)[:, :half].cpu()
 
-    with ExitStack() as hooks, blaming(Phrase("The changed model does not run")):
+    with ExitStack() as hooks, blaming():
         for parts in _added(model, changed).values():
             for part in parts:
                 hooks.enter_context(part.register_forward_pre_hook(lambda m, _: called.add(m)))

@@ -6,11 +6,10 @@ from typing import Any
 
 from glassformer.config.fields import kind_of
 from glassformer.config.mechanisms import WindowRope
-from glassformer.config.model import DEFAULTS, ModelConfig
+from glassformer.config.model import DEFAULTS, OF_ROPE, ModelConfig
 from glassformer.families.settings import Values
 
 _RECORDS = ("experts", "latent", "linear_attention", "relative_bias", "gate_clamp")
-_OF_ROPE = "rope_theta rope_scaling rotary_share rope_interleaved window_rope unrotated_layers"
 
 
 def behaviour(values: Mapping[str, Any]) -> Values:
@@ -60,7 +59,7 @@ def _settle_idle(kept: Values) -> None:
     if experts and not experts["dense_layers"] and not kept["n_encoder_layers"]:
         kept["d_ff"] = experts["d_ff"]
     idle = {
-        _OF_ROPE: kept["positions"] != "rotary",
+        OF_ROPE: kept["positions"] != "rotary",
         "window_rope": not kept["window"] or kept["window_rope"] == usual_rope,
         "position_offset": kept["positions"] != "learned",
         "qk_norm_over": not kept["qk_norm"],

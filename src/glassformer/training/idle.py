@@ -2,10 +2,9 @@
 
 from typing import Any
 
+from glassformer.config.model import OF_ROPE
 from glassformer.training.recipe import Recipe
 from glassformer.training.tasks import task_of
-
-_OF_ROPE = "rope_theta rope_scaling rotary_share rope_interleaved window_rope unrotated_layers"
 
 
 def settings_in_effect(recipe: Recipe) -> dict[str, Any]:
@@ -22,7 +21,7 @@ def settings_in_effect(recipe: Recipe) -> dict[str, Any]:
         "dpo_beta": task.has_reference,
         "label_smoothing": not task.has_reference,
         "token_splitting": task.has_even_batches or task.has_encoder,
-        _OF_ROPE: config.positions == "rotary",
+        OF_ROPE: config.positions == "rotary",
         "position_offset": config.positions == "learned",
         "context": config.positions == "learned",  # otherwise only `seq` is
         "window window_layers window_rope": has_window,

@@ -134,7 +134,7 @@ def _scoring(model: Transformer, listen: Listener) -> Iterator[Callable[[Batch],
     loss = CrossEntropy(for_scoring(model), changed)
 
     def nats_of(batch: Batch) -> float:
-        with blaming(Phrase("The changed model does not run")) if changed else nullcontext():
+        with blaming() if changed else nullcontext():
             return loss(batch.to(device)).item()
 
     with evaluating(loss), torch.no_grad(), quick_fp32(device):

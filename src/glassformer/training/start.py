@@ -14,6 +14,7 @@ from glassformer.edits.copying import copy_of
 from glassformer.edits.cores import use_edited_core
 from glassformer.edits.departures import departures
 from glassformer.errors import UserError
+from glassformer.model.blank import blank_model
 from glassformer.model.initialize import start_quietly
 from glassformer.model.lora import merge
 from glassformer.model.transformer import Transformer
@@ -124,8 +125,7 @@ def ready_to_write(saved: Transformer, recipe: Recipe, spill_in: Path | None) ->
 
 
 def _holding(weights: dict[str, Tensor], config: ModelConfig) -> Transformer:
-    with torch.device("meta"):
-        model = Transformer(config)
+    model = blank_model(config)
     names = names_of_each(model).items()
     state = {alias: weights[name] for name, aliases in names for alias in aliases}
     model.load_state_dict(state, assign=True)

@@ -44,7 +44,7 @@ def peak_bytes(
     The model is left as it is. None if its code reads values, as routing to experts does.
     """
     try:
-        with undisturbed(), blaming("The changed model does not run"):
+        with undisturbed(), blaming():
             mode, new = WithoutData(), added_parameters(model)
             harness = harness_for(copy_without_data(model, mode), workload, new)
             with mode:

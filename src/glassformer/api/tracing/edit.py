@@ -24,8 +24,6 @@ from glassformer.verify.harnesses import OwnHarness
 from glassformer.verify.measure import parameter_sizes
 from glassformer.verify.trace import harness_for, trace_prompt, trace_step, undisturbed
 
-_FAILS = "The changed model does not run"
-
 
 class TracedEdit:
     def __init__(self, model: ChangedModel) -> None:
@@ -57,7 +55,7 @@ class TracedEdit:
             return Traced(counted | step.figures | figures, levels, _by_component(flops))
 
         try:
-            with blaming(_FAILS):
+            with blaming():
                 blank, mode = model.without_data()
                 return run(harness_for(blank, workload, model.new), mode)
         except UserError as error:
@@ -69,7 +67,7 @@ class TracedEdit:
             if place:
                 obstacle = Phrase("line {line} of {code}", line=place[1], code=place[2])
         if is_runnable:
-            with suppress(MemoryError), blaming(_FAILS):
+            with suppress(MemoryError), blaming():
                 room = free_memory() * 2 // 3
                 harness = harness_for(model.with_data(), workload, model.new)
                 return run(harness, nullcontext(), room)._replace(obstacle=obstacle, varies=True)

@@ -93,9 +93,13 @@ class HeadMaps:
         return {"model": self.model, "text": self.text, "notes": self.all_notes, "maps": maps}
 
     def _map(self, name: str) -> HeadMap:
-        if name not in self.maps:
+        if (name := map_name(name)) not in self.maps:
             raise unknown_name("map", name, self.maps)
         return self.maps[name]
+
+
+def map_name(typed: object) -> str:
+    return str(typed).lower().replace("-", "_")
 
 
 def stack_of(kind: str) -> str:
