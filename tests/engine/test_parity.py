@@ -324,6 +324,14 @@ def test_a_long_prompt_gives_the_bits_of_its_tokens_read_one_by_one(make, window
     assert np.array_equal(engine.start(1).feed([row]), logits)
 
 
+@pytest.mark.parametrize("scaling", [None, LONG_ROPE])
+def test_a_text_is_scored_with_the_bits_of_its_tokens_read_one_by_one(scaling):
+    engine, row = int8(random_model(ODD.replace(context=77, rope_scaling=scaling))), range(77)
+    state = engine.start(1)
+    for token, logits in zip(row, engine.logits_along(row), strict=True):
+        assert np.array_equal(state.feed([[token]])[0], logits)
+
+
 @pytest.mark.parametrize("activation", ["gelu", "gelu_tanh", "silu"])
 def test_huge_activations_and_scores(activation):
     model = random_model(ODD.replace(activation=activation, n_layers=1))

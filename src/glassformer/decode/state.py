@@ -32,7 +32,8 @@ class State(Protocol):
 class Engine(Protocol):
     """A way to run one model.
 
-    An engine may also offer `map(work, tasks)`, a faster `map` over tasks that each start a state.
+    An engine may also offer `map(work, tasks)`, a faster `map` over tasks that each start a state,
+    and `logits_along(ids)`, a faster way to the logits after each token of one text.
     """
 
     config: "ModelConfig"

@@ -122,9 +122,11 @@ def _echo(served: ServedModel, engine: Engine, alike: list[Choice]) -> Iterator[
 
 
 def _logits_after(served: ServedModel, engine: Engine, ids: list[int]) -> Iterator[Vector]:
-    """An engine gives one token's at a time. One pass is far quicker, if it has room."""
+    """One pass through the model is the quickest, if it has room."""
     if not served.quantize and 0 < len(ids) * engine.config.vocab_size <= MAX_LOGITS:
         with suppress(UserError), running(model := served.subject.model, seed=0):
             return iter(logits_along(model, ids, None).float().cpu().numpy())
+    if along := getattr(engine, "logits_along", None):
+        return along(ids)
     state = engine.start(1)
     return (state.feed([[token]])[0] for token in ids)

@@ -1,7 +1,7 @@
 """Tokens in, logits out: keeps track of rows, and hands their tokens to the programs."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import chain
 from operator import add, sub
 
@@ -20,6 +20,7 @@ from glassformer.decode.state import Logits, Rows, check_rows
 from glassformer.errors import UserError
 
 CHUNK = 256  # tokens in one pass, which bounds the buffers and keeps them in the CPU's caches
+SCORED_TOGETHER = 32  # tokens, each of which has a whole vocabulary of logits
 FEWEST_PRODUCTS_TO_GUESS = 2**22  # for a token. With fewer, looking for guesses costs too much
 NO_GUESSING = "GLASSFORMER_NO_GUESSING"  # it changes only the speed, so this is for timings
 
@@ -45,6 +46,14 @@ class FastEngine:
         return GuessingState(
             state, sources[0] if sources and not self.config.source_vocab_size else ()
         )
+
+    def logits_along(self, ids: Sequence[int]) -> Iterator[Logits]:
+        """What follows each token, (V,), as if they were fed one by one."""
+        state = FastState(self, 1, None)
+        while (start := state.lengths[0]) < len(ids):
+            tokens = ids[start : start + max(1, min(state.room(), SCORED_TOGETHER))]
+            yield (state.feed_ahead(tokens) if len(tokens) > 1 else state.feed([tokens]))[0]
+            yield from (state.next_logits()[0] for _ in tokens[1:])
 
 
 class FastState:
