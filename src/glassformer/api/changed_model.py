@@ -16,6 +16,7 @@ from glassformer.edits.probe import tiny
 from glassformer.errors import UserError
 from glassformer.host import free_memory
 from glassformer.model.blank import blank_model
+from glassformer.model.devices import default_fp32
 from glassformer.model.transformer import Transformer
 from glassformer.store.bundle import Bundle
 from glassformer.store.edited import require_same_edit
@@ -113,6 +114,7 @@ class ChangedModel:
         is_here = self._location is not None and self._location.folder is not None
         return self._build(self._location if is_here else None)
 
+    @default_fp32()
     def _build(self, location: Location | None) -> Transformer:
         cpu = torch.device("cpu")
         if isinstance(self._start, Transformer):

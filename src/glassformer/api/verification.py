@@ -13,7 +13,7 @@ from glassformer.costing.job import Job
 from glassformer.costing.report import Comparison, Figures
 from glassformer.errors import UserError
 from glassformer.families.describe import text_model
-from glassformer.model.devices import free_bytes, is_emulated, pick_device
+from glassformer.model.devices import default_fp32, free_bytes, is_emulated, pick_device
 from glassformer.verify.harnesses import Harness, OwnHarness, TransformersHarness
 from glassformer.verify.measure import count_parameters, measure, measure_inference
 
@@ -42,7 +42,7 @@ class Reduction(NamedTuple):
 def compare(architecture: Architecture, job: Job, device_name: str) -> tuple[Comparison, ...]:
     """The job as it is. If that cannot be run here: its shapes alone, and then a job that can."""
     device = present(device_name)
-    with torch.random.fork_rng(devices=[]):
+    with torch.random.fork_rng(devices=[]), default_fp32():
         if device and job.gpus == 1 and can_run(predict(job), job, device):
             return (Comparison(job, _measure(architecture, job, device)),)
         shapes = Comparison(job, _measure_shapes(architecture, job), on_meta=True)

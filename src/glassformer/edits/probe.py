@@ -22,7 +22,7 @@ from glassformer.edits.formulas import chain, compute, largest_gap, size_of
 from glassformer.edits.watching import value_at, watching
 from glassformer.graph.wiring import forward_pass
 from glassformer.model.blank import with_repeated_blocks
-from glassformer.model.devices import limited_threads
+from glassformer.model.devices import default_fp32, limited_threads
 from glassformer.model.transformer import Transformer
 
 MAX_DEPTH, LENGTH, LONG_LENGTH = 48, 17, 272
@@ -84,6 +84,7 @@ def apart() -> Iterator[None]:
     with (
         ONE_AT_A_TIME,
         limited_threads(),
+        default_fp32(),
         # A default device slows each of PyTorch's calls, so it is set only to undo another.
         nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu"),
         torch.inference_mode(False),

@@ -20,7 +20,7 @@ from glassformer.explanation.cutting import Cut, count_parameters, cut_down, tot
 from glassformer.explanation.records import LessonNote
 from glassformer.families.behaviour import behaviour
 from glassformer.model import Transformer
-from glassformer.model.devices import free_bytes, pick_device
+from glassformer.model.devices import default_fp32, free_bytes, pick_device
 from glassformer.phrases import Phrase
 from glassformer.store.bundle import Bundle
 from glassformer.store.load import load
@@ -190,6 +190,7 @@ def _admit_weights(
         )
 
 
+@default_fp32()
 def _with_random_weights(name: str, config: ModelConfig, device: torch.device) -> LessonModel:
     room = min(MAX_RANDOM_PARAMETERS, free_bytes(device) // (FORWARD_BYTES + TRAINING_BYTES))
     is_too_large = count_parameters(config) > room or total_depth(config) > MAX_LAYERS

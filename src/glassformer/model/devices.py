@@ -68,6 +68,17 @@ def limited_threads() -> Iterator[None]:
         torch.set_num_threads(before)
 
 
+@contextmanager
+def default_fp32() -> Iterator[None]:
+    """Within this, new tensors are in fp32, though the caller's script has set another default."""
+    before = torch.get_default_dtype()
+    torch.set_default_dtype(torch.float32)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(before)
+
+
 def own_random_state(device: torch.device) -> AbstractContextManager[None]:
     """After this, the CPU and the device go on with the random numbers that they had before."""
     if device.type == "cpu":

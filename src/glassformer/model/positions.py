@@ -11,7 +11,7 @@ from glassformer.model.rope_scaling import scaled_speeds
 
 def frequencies(width: int, base: float, device: torch.device) -> Tensor:
     """One speed for each pair of channels, falling from 1 toward 1/base radians a position."""
-    return 1.0 / base ** (torch.arange(0, width, 2, device=device) / width)
+    return 1.0 / base ** (torch.arange(0, width, 2, device=device).float() / width)
 
 
 class SinusoidalPositions(nn.Module):

@@ -11,7 +11,7 @@ from glassformer.config.mechanisms import RopeScaling
 def scaled_speeds(speeds: Tensor, scaling: RopeScaling, theta: float, positions: Tensor) -> Tensor:
     """(R/2,) -> the same, or (B, 1, 1, R/2) where they depend on the length of each row."""
     slowed, original = speeds / scaling.factor, scaling.original_context
-    pairs = torch.arange(len(speeds), device=speeds.device)
+    pairs = torch.arange(len(speeds), device=speeds.device, dtype=speeds.dtype)
     if scaling.kind == "linear":
         return slowed
     if scaling.kind == "llama3":
@@ -26,7 +26,7 @@ def scaled_speeds(speeds: Tensor, scaling: RopeScaling, theta: float, positions:
         short, long = map(speeds.new_tensor, (scaling.short_factors, scaling.long_factors))
         return speeds / torch.where(lengths > original, long, short)
     # "dynamic" raises θ, so that the slowest pair is slowed by `growth` and the fastest not at all.
-    growth = 1 + scaling.factor * (lengths / original - 1).clamp(min=0)
+    growth = 1 + scaling.factor * (lengths.to(speeds) / original - 1).clamp(min=0)
     return speeds / growth ** (pairs / max(1, len(speeds) - 1))
 
 

@@ -11,7 +11,13 @@ from glassformer.config.workload import Workload
 from glassformer.costing.fit import train_step_flops
 from glassformer.costing.hardware import peak_flops
 from glassformer.errors import UserError
-from glassformer.model.devices import device_type, is_emulated, limited_threads, own_random_state
+from glassformer.model.devices import (
+    default_fp32,
+    device_type,
+    is_emulated,
+    limited_threads,
+    own_random_state,
+)
 from glassformer.model.lora import count_weights
 from glassformer.model.nf4 import nf4_tensors
 from glassformer.phrases import Phrase
@@ -61,6 +67,7 @@ class Outcome:
         return replace(self.bundle, model=without_adapters(self.bundle.model.cpu()))
 
 
+@default_fp32()
 def run(
     origin: Origin,
     folder: RunFolder,

@@ -17,7 +17,7 @@ from glassformer.costing.fit import train_step_flops
 from glassformer.edits.departures import Departures, departures
 from glassformer.errors import UserError
 from glassformer.model.blank import blank_model
-from glassformer.model.devices import limited_threads, own_random_state, pick_device
+from glassformer.model.devices import default_fp32, limited_threads, own_random_state, pick_device
 from glassformer.phrases import Phrase
 from glassformer.text.tokenizer import Tokenizer
 from glassformer.training import trials
@@ -68,7 +68,7 @@ def plan_sweep(
 ) -> None:
     """Whatever can be refused is refused before anything in the folder is replaced."""
     device = pick_device(request.device)
-    with own_random_state(device), limited_threads():
+    with own_random_state(device), limited_threads(), default_fp32():
         members, plan = _members(request, held, grid, folder, clock, device, listen)
         pace = Pace()
         if clock.seconds:

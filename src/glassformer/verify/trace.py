@@ -15,7 +15,7 @@ from glassformer.edits.apply import blaming
 from glassformer.edits.copying import copy_of
 from glassformer.edits.probe import ONE_AT_A_TIME
 from glassformer.errors import UserError
-from glassformer.model.devices import onednn_stays_exact
+from glassformer.model.devices import default_fp32, onednn_stays_exact
 from glassformer.model.transformer import Transformer
 from glassformer.verify.cuda import CudaKernels, cuda_workspace
 from glassformer.verify.dataless import LARGEST_REAL, WithoutData, allowing_fakes, needs_values
@@ -63,6 +63,7 @@ def undisturbed() -> Iterator[None]:
     with (
         ONE_AT_A_TIME,
         allowing_fakes(),
+        default_fp32(),
         torch.inference_mode(False),
         torch.enable_grad(),
         torch.random.fork_rng(devices=[]),

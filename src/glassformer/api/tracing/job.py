@@ -15,6 +15,7 @@ from glassformer.costing.report import Comparison, Figures
 from glassformer.costing.traced import Level
 from glassformer.edits.apply import blaming
 from glassformer.errors import UserError
+from glassformer.model.devices import default_fp32
 from glassformer.verify.harnesses import Harness
 from glassformer.verify.measure import count_parameters, measure, measure_training
 from glassformer.verify.trace import undisturbed
@@ -97,7 +98,7 @@ def _compare(subject: Subject, job: Job, traced: Traced, device_name: str) -> It
 def _beside_real_step(
     subject: Subject, job: Job, traced: Traced, device: torch.device
 ) -> Comparison:
-    with blaming("The real step failed"):
+    with blaming("The real step failed"), default_fp32():
         harness = subject.harness(job, device)
         if "memory.kv_cache_bytes" in traced.figures:
             measured = measure(harness, job.workload, device)
