@@ -48,7 +48,7 @@ def cache(tmp_path, monkeypatch):
     native.load()
     folder, made, listen = tmp_path / "cache", [], quantize.usual_inputs
     folder.mkdir()
-    monkeypatch.setattr(weight_cache, "object_path", lambda: folder / "kernels.o")
+    monkeypatch.setattr(weight_cache, "cache_folder", lambda: folder)
     monkeypatch.setattr(weight_cache, "SMALLEST", 0)
     monkeypatch.setattr(quantize, "usual_inputs", lambda *x: made.append(1) or listen(*x))
     return folder, made
@@ -126,6 +126,12 @@ def test_a_cache_that_cannot_be_written_costs_only_time(cache, tmp_path, monkeyp
     monkeypatch.setattr(quantize, "_NOTED_BYTES", 0)
     monkeypatch.setattr(quantize, "note_once", pytest.fail)  # it would say that the result is kept
     assert generate(saved(tmp_path / "model"), "a", max_tokens=2, quantize="INT4").token_ids
+
+
+def test_with_no_cache_folder_no_weights_are_kept(tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "file"))
+    assert weight_cache.place_for("model", weight_cache.SMALLEST) is None
 
 
 def test_a_bundle_that_has_only_int4_weights_is_not_run_as_int8(tmp_path):

@@ -88,6 +88,15 @@ def _start_compiler(errors: int, *flags: str) -> subprocess.Popen[bytes]:
     )
 
 
+def cache_folder() -> Path | None:
+    """The user's, unless it cannot be made."""
+    with suppress(OSError, RuntimeError):
+        folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "glassformer"
+        folder.mkdir(parents=True, exist_ok=True)
+        return folder
+    return None
+
+
 @cache
 def object_path() -> Path:
     """Named after all that the code depends on, so that a stale file is never loaded."""
@@ -96,11 +105,9 @@ def object_path() -> Path:
     for source in (here / "layout.py", *sorted(here.glob("kernels/*.py"))):
         digest.update(source.read_bytes())
     name = f"kernels-{digest.hexdigest()[:16]}.o"
-    with suppress(OSError, RuntimeError):
-        folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "glassformer"
-        folder.mkdir(parents=True, exist_ok=True)
-        if os.access(folder, os.W_OK) or read_kernels(folder / name):
-            return folder / name
+    folder = cache_folder()
+    if folder and (os.access(folder, os.W_OK) or read_kernels(folder / name)):
+        return folder / name
     folder = Path(tempfile.mkdtemp(prefix="glassformer-"))  # nowhere to keep it: this run only
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
     return folder / name

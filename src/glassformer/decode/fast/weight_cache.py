@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from glassformer.decode.fast.native import object_path
+from glassformer.decode.fast.native import cache_folder
 from glassformer.errors import UserError
 from glassformer.phrases import Phrase
 from glassformer.store.files import replacing
@@ -30,12 +30,12 @@ _WORDS = 512  # that are summed together for the checksum
 
 def place_for(identity: object, size: int) -> Path | None:
     """Named after all that the block depends on, so that a stale one is never read."""
-    if size < SMALLEST:
+    if size < SMALLEST or not (folder := cache_folder()):
         return None
     digest = hashlib.sha256(repr(identity).encode())
     for name in _SOURCES:
         digest.update(Path(__file__).with_name(f"{name}.py").read_bytes())
-    return object_path().with_name(f"weights-{digest.hexdigest()[:32]}.bin")
+    return folder / f"weights-{digest.hexdigest()[:32]}.bin"
 
 
 def read(path: Path, size: int) -> Block | None:
