@@ -12,9 +12,11 @@ import json
 import os
 import statistics
 import subprocess
+import sys
 import tempfile
 import time
 from contextlib import suppress
+from itertools import product
 from pathlib import Path
 
 import psutil
@@ -24,6 +26,7 @@ from harness import GLASSFORMER, row, table, timed
 import glassformer
 
 N_READ, N_WRITTEN = 512, 64
+RIVALS = {"int8": ["Q8_0"], "int4": ["Q4_0", "Q4_K_M"]}
 
 
 def ours(model, prompt, source, *flags):
@@ -52,28 +55,13 @@ def ours(model, prompt, source, *flags):
     return measure, run("Hello", 1)[1]
 
 
-def theirs(programs, whole, kind, flags):
-    file = whole.with_name(f"{kind}.gguf")
-    if not file.exists():
-        timed([programs / "llama-quantize", whole, file, kind])
-
+def theirs(programs, file, flags):
     def measure():
-        line = [
-            programs / "llama-bench",
-            "-m",
-            file,
-            "-p",
-            N_READ,
-            "-n",
-            N_WRITTEN,
-            "-r",
-            1,
-            *flags,
-        ]
-        read, written = json.loads(timed([*line, "-t", os.cpu_count(), "-o", "json"])[1])
+        line = [programs / "llama-bench", "-m", file, "-p", N_READ, "-n", N_WRITTEN, "-r", 1]
+        read, written = json.loads(timed([*line, *flags, "-t", os.cpu_count(), "-o", "json"])[1])
         return written["avg_ts"], read["avg_ts"]
 
-    return measure, None
+    return measure
 
 
 def main(options, folder):
@@ -84,14 +72,19 @@ def main(options, folder):
     programs = {"glassformer": ours(model, prompt, here)}
     if options.other:
         programs["the other checkout"] = ours(model, prompt, options.other)
-    for format, kind in (("int8", "Q8_0"), ("int4", "Q4_0")):  # rivals run one after the other
+    for format, kinds in RIVALS.items():  # rivals run one after the other
         programs[f"glassformer {format}"] = ours(model, prompt, here, "--quantize", format)
-        for name, _, place in (peer.partition("=") for peer in options.peer):
+        for (name, place), kind in product((peer.split("=") for peer in options.peer), kinds):
             if not (whole := folder / "f16.gguf").exists():
                 glassformer.export(model, "gguf", whole, "f16")
             flags = ["-rtr", 1] if name.startswith("ik") else []  # it then repacks the weights
-            programs[f"{name} {kind}"] = theirs(Path(place), whole, kind, flags)
+            file = folder / f"{name}-{kind}.gguf"
+            if not file.exists():
+                timed([Path(place) / "llama-quantize", whole, file, kind])
+            programs[f"{name} {kind}"] = theirs(Path(place), file, flags), None
     turns = [[measure() for measure, _ in programs.values()] for _ in range(options.rounds)]
+    bare = statistics.median(timed([sys.executable, "-c", "import torch"])[0] for _ in range(5))
+    print(f"`import torch` alone takes {bare:.2f} s.\n")
     table("Program", "Decode", "Prompt", "First token, s", "Resident GB", "On a first start, s")
     for (name, (_, first)), *runs in zip(programs.items(), *turns, strict=True):
         figures = [*map(statistics.median, zip(*runs, strict=True)), *([first] if first else [])]
