@@ -13,18 +13,21 @@ from glassformer.decode.fast.kernels.language import (
     item,
     kernel,
     ops_at,
+    round_up,
     share,
 )
 from glassformer.decode.fast.kernels.packed import packed_products
 from glassformer.decode.fast.kernels.panels import panel_products
 from glassformer.decode.fast.kernels.quantized import quantized_products
-from glassformer.decode.fast.kernels.tiles import AHEAD, COLUMNS, ROWS, dot_tile, tile_rows
+from glassformer.decode.fast.kernels.tiles import COLUMNS, ROWS, dot_tile, tile_rows
 from glassformer.decode.fast.kernels.vectors import READS_FP16
 from glassformer.decode.fast.layout import BLOCK_TOKENS, PANEL, Format
 
 _FEWEST_TOKENS = 32  # that repay a thread for reading the weights on its own
 _FEWEST_TO_PACK = 21  # tokens, that repay the packing of the weights
 _OUTPUTS = 96  # of fewer tokens, that are summed before any is written out
+_TILES = _OUTPUTS // COLUMNS
+_AHEAD = 512  # weights between those being read and those being asked for
 
 
 @kernel
@@ -73,18 +76,24 @@ def _float_products(
     if n_tokens >= _FEWEST_TO_PACK:
         packed_products(op, out, x, n_tokens, w, outputs, sums)
         return
-    depth, bias, ahead = op.depth, op.bias, COLUMNS * op.depth + AHEAD
-    for first in range(outputs[0], outputs[1], _OUTPUTS):
-        n = min(_OUTPUTS, outputs[1] - first)
+    (start, end), depth, bias = outputs, op.depth, op.bias
+    # A tile's rows lie far apart, since a core reads faster at several places than at one.
+    gap = round_up(end - start, COLUMNS) // COLUMNS
+    for first in range(start, start + gap, _TILES):
+        n = min(_TILES, start + gap - first)
         # A few rows of weights meet every token while they are in the nearest cache.
-        for j in range(0, n, COLUMNS):
-            rows = tile_rows(w + first * depth, depth, j, n, None)
+        for j in range(n):
+            n_rows = (end - first - j + gap - 1) // gap
+            rows = tile_rows(w + (first + j) * depth, gap * depth, 0, n_rows, None)
             for t in range(0, n_tokens, ROWS):
-                corner = sums + t * _OUTPUTS + j
+                corner = sums + t * _OUTPUTS + j * COLUMNS
                 if n_tokens - t == 1:
-                    dot_tile(1, corner, _OUTPUTS, x + t * depth, rows, depth, ahead)
+                    dot_tile(1, corner, _OUTPUTS, x + t * depth, rows, depth, _AHEAD)
                 else:
-                    dot_tile(ROWS, corner, _OUTPUTS, x + t * depth, rows, depth, ahead)
+                    dot_tile(ROWS, corner, _OUTPUTS, x + t * depth, rows, depth, _AHEAD)
         for t in range(n_tokens):
-            for j in range(n):
-                out[t * op.width + first + j] = sums[t * _OUTPUTS + j] + bias[first + j]
+            for column in range(COLUMNS):
+                output = first + column * gap
+                for j in range(min(n, end - output)):
+                    total = sums[t * _OUTPUTS + j * COLUMNS + column]
+                    out[t * op.width + output + j] = total + bias[output + j]

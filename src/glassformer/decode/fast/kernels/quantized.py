@@ -1,9 +1,11 @@
 """Products of quantized weights and 8-bit inputs, which have a scale for every run of channels.
 
 A register holds four channels of many rows, and meets the same four inputs in every lane. So the
-weights are read in one straight stream, and no sum has to be gathered across lanes.
+weights are read in straight streams, and no sum has to be gathered across lanes.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from llvmlite import ir
@@ -26,7 +28,8 @@ from glassformer.decode.fast.layout import LINE, PANEL, RUN, Format
 
 _STEP, _OFFSET = RUN_WORDS, RUN_WORDS + 1  # where they lie, after a run's rounded inputs
 _RUN_FLOATS = RUN_WORDS + 2
-_AHEAD = 2048  # bytes between those being read and those being asked for
+_AHEAD = 1024  # bytes between those being read and those being asked for
+_STREAMS = 4  # a core reads memory faster at several places, far apart, than at one
 
 
 @kernel
@@ -56,20 +59,22 @@ def quantized_products(
     for t in range(n_tokens):
         _round_inputs(op, block + t * n_runs * _RUN_FLOATS, x + t * op.depth, room)
     size = n_runs * PANEL * RUN // (2 if is_int4 else 1)  # of a panel's codes
-    for j in range(start, end, PANEL):
+    n_streams = _STREAMS if n_tokens == 1 else 1
+    gap = round_up(end - start, n_streams * PANEL) // n_streams  # in outputs
+    for j in range(start, start + gap, PANEL):
         weights = (op.codes + j // PANEL * size, op.run_scales + j * n_runs, op.row_scales, n_runs)
         for t in range(0, n_tokens, MOST_ROWS):
             ahead = (_AHEAD, size // n_runs)
             if n_tokens > MOST_ROWS:  # each tile asks for its own share of the next panel
                 ahead = (size + size * t // n_tokens, size // n_runs * MOST_ROWS // n_tokens)
             corner = (out + t * op.width, op.width, n_tokens - t, j, end, op.bias)
-            work = (corner, block + t * n_runs * _RUN_FLOATS, weights, ahead)
+            work = (corner, block + t * n_runs * _RUN_FLOATS, weights, ahead, gap)
             if n_tokens - t == 1:
-                _tile(4, 1, work) if is_int4 else _tile(8, 1, work)
+                _tile(4, 1, _STREAMS, work) if is_int4 else _tile(8, 1, _STREAMS, work)
             elif min(MOST_ROWS, n_tokens - t) <= ROWS:
-                _tile(4, ROWS, work) if is_int4 else _tile(8, ROWS, work)
+                _tile(4, ROWS, 1, work) if is_int4 else _tile(8, ROWS, 1, work)
             else:
-                _tile(4, MOST_ROWS, work) if is_int4 else _tile(8, MOST_ROWS, work)
+                _tile(4, MOST_ROWS, 1, work) if is_int4 else _tile(8, MOST_ROWS, 1, work)
 
 
 @kernel
@@ -113,58 +118,81 @@ def _round_run(_: Any, bits: Any, out: Any, x: Any) -> Any:
 
 
 @intrinsic(prefer_literal=True)
-def _tile(_: Any, bits: Any, rows: Any, work: Any) -> Any:
-    """The sums of one panel for `rows` consecutive tokens. None depends on the other tokens."""
-    n_bits, n_rows = bits.literal_value, rows.literal_value
-    dot, run_bytes = dot_for(n_bits), PANEL * RUN * n_bits // 8
+def _tile(_: Any, bits: Any, rows: Any, streams: Any, work: Any) -> Any:
+    """The sums of a panel for `rows` consecutive tokens. None depends on the other tokens.
+
+    With more than one of `streams`, the panels that follow at each `gap` outputs are summed too.
+    """
+    n_bits, n_rows, most = bits.literal_value, rows.literal_value, streams.literal_value
+    run_bytes = PANEL * RUN * n_bits // 8
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         for lanes in sweeps(n_rows):
-            sweep(Vectors(builder), lanes, *cgutils.unpack_tuple(builder, arguments[2]))
+            sweep(Vectors(builder), lanes, *cgutils.unpack_tuple(builder, arguments[3]))
 
-    def sweep(v: Vectors, lanes: range, corner: Any, x: Any, weights: Any, reach: Any) -> None:
-        builder = v.builder
+    def sweep(
+        v: Vectors, lanes: range, corner: Any, x: Any, weights: Any, reach: Any, gap: Any
+    ) -> None:
+        builder, n_sums = v.builder, n_rows * len(lanes)
         codes, scales, row_scales, n_runs = cgutils.unpack_tuple(builder, weights)
         ahead, pace = cgutils.unpack_tuple(builder, reach)
-        stride, n_real = builder.mul(n_runs, I64(_RUN_FLOATS)), builder.extract_value(corner, 2)
-        tokens = v.rows(x, stride, n_rows, n_real)
-        sums = [[v.variable(FLOATS(0)) for _ in lanes] for _ in tokens]
+        n_real, first, end = (builder.extract_value(corner, i) for i in (2, 3, 4))
+        tokens = v.rows(x, builder.mul(n_runs, I64(_RUN_FLOATS)), n_rows, n_real)
+        memory = v.variable(ir.ArrayType(ir.ArrayType(FLOATS, n_sums), most)(None))
 
-        def input_of(run: Any, index: int, kind: Any = I32) -> Any:
-            return v.spread(builder.bitcast(builder.load(builder.gep(run, [I64(index)])), kind))
+        @contextmanager
+        def each_panel() -> Iterator[tuple[Any, list[Any]]]:
+            """How many outputs it lies past the first panel, and its sums."""
+            n = builder.add(builder.udiv(builder.sub(end, builder.add(first, I64(1))), gap), I64(1))
+            with v.loop(I64(0), n if most > 1 else I64(1), 1) as stream:
+                sums = [builder.gep(memory, [I64(0), stream, I64(i)]) for i in range(n_sums)]
+                yield builder.mul(stream, gap), sums
+
+        def nth(start: Any, index: Any, size: int) -> Any:
+            return builder.gep(start, [builder.mul(index, I64(size))])
 
         expect_outputs(v, corner, lanes, n_rows)
-        with cgutils.for_range(builder, n_runs) as loop:
-
-            def nth(start: Any, size: int) -> Any:
-                return builder.gep(start, [builder.mul(loop.index, I64(size))])
-
-            run, scale = nth(codes, run_bytes), nth(scales, PANEL)
-            runs = [nth(token, _RUN_FLOATS) for token in tokens]
+        with v.loop(I64(0), n_runs, 1) as run, each_panel() as (past, sums):
+            skipped = builder.mul(past, n_runs)
+            panel = nth(codes, skipped, run_bytes // PANEL)
+            scale = nth(nth(scales, skipped, 1), run, PANEL)
             if not lanes[0]:
-                coming = builder.gep(codes, [builder.add(ahead, builder.mul(loop.index, pace))])
+                coming = builder.gep(panel, [builder.add(ahead, builder.mul(run, pace))])
                 with v.loop(I64(0), pace, LINE) as k:
                     v.prefetch(coming, k)
                 if n_bits == 4:
-                    v.prefetch(scale, I64(_AHEAD // 8))
-            dots = [[dot(v, input_of(token, _OFFSET)) for _ in lanes] for token in runs]
-            word = 0
-            for line in range(0, run_bytes, 4 * PANEL):
-                packed = (v.load(run, I64(line + 4 * lane), 4 * LANES) for lane in lanes)
-                for pieces in zip(*(dot.unpack(v, each) for each in packed), strict=True):
-                    for token, own in zip(runs, dots, strict=True):
-                        inputs = input_of(token, word)
-                        for each, piece in zip(own, pieces, strict=True):
-                            each.add(piece, inputs)
-                    word += 1
-            for i, lane in enumerate(lanes):
-                for token, own, totals in zip(runs, dots, sums, strict=True):
-                    step = input_of(token, _STEP, FLOATS.element)
-                    if n_bits == 4:
-                        factors = builder.sitofp(v.load(scale, I64(lane), LANES), FLOATS)
-                        step = builder.fmul(step, factors)
-                    v.add_product(totals[i], builder.sitofp(own[i].total(), FLOATS), step)
-        totals = [builder.load(total) for own in sums for total in own]
-        write_outputs(v, corner, lanes, totals, row_scales)
+                    v.prefetch(scale, I64(_AHEAD // 4))
+            inputs = [nth(token, run, _RUN_FLOATS) for token in tokens]
+            _add_run(v, n_bits, lanes, sums, inputs, nth(panel, run, run_bytes), scale)
+        with each_panel() as (past, sums):
+            own = builder.insert_value(corner, builder.add(first, past), 3)
+            write_outputs(v, own, lanes, list(map(builder.load, sums)), row_scales)
 
-    return types.void(bits, rows, work), emit
+    return types.void(bits, rows, streams, work), emit
+
+
+def _add_run(
+    v: Vectors, bits: int, lanes: range, sums: list[Any], tokens: list[Any], codes: Any, scales: Any
+) -> None:
+    """One run of a panel times the same run of each token, into their sums."""
+    builder, dot = v.builder, dot_for(bits)
+
+    def input_of(token: Any, index: int, kind: Any = I32) -> Any:
+        return v.spread(builder.bitcast(builder.load(builder.gep(token, [I64(index)])), kind))
+
+    dots = [[dot(v, input_of(token, _OFFSET)) for _ in lanes] for token in tokens]
+    word = 0
+    for line in range(0, PANEL * RUN * bits // 8, 4 * PANEL):
+        packed = (v.load(codes, I64(line + 4 * lane), 4 * LANES) for lane in lanes)
+        for pieces in zip(*(dot.unpack(v, each) for each in packed), strict=True):
+            for token, own in zip(tokens, dots, strict=True):
+                inputs = input_of(token, word)
+                for each, piece in zip(own, pieces, strict=True):
+                    each.add(piece, inputs)
+            word += 1
+    for i, lane in enumerate(lanes):
+        for token, own, total in zip(tokens, dots, sums[i :: len(lanes)], strict=True):
+            step = input_of(token, _STEP, FLOATS.element)
+            if bits == 4:
+                step = builder.fmul(step, builder.sitofp(v.load(scales, I64(lane), LANES), FLOATS))
+            v.add_product(total, builder.sitofp(own[i].total(), FLOATS), step)

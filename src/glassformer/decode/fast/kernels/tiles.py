@@ -17,7 +17,7 @@ from glassformer.decode.fast.kernels.vectors import (
     LANES,
     Vectors,
 )
-from glassformer.decode.fast.layout import LINE, RUN, SPARE_ROWS
+from glassformer.decode.fast.layout import RUN, SPARE_ROWS
 
 ROWS = SPARE_ROWS + 1  # a tile has this many rows, or one
 COLUMNS = 4 if HAS_32_REGISTERS else 3  # of a tile of dot products
@@ -33,12 +33,11 @@ def dot_tile(
 ) -> Any:
     """out[i · stride + j] = x[i] · w[j], for `rows` consecutive rows of x and a tuple of rows w.
 
-    x is float32, and w any kind of float. Any memory `ahead` elements past w is asked for early.
+    x is float32, and w any kind of float. Memory `ahead` elements past each row is asked for.
     A sum does not depend on its place in the tile, on the tile's size, or on the kind of w.
     """
     stored = w[0].dtype
-    n_bytes, is_streaming = stored.bitwidth // 8, ahead != types.none
-    page = _PAGE // n_bytes
+    page, is_streaming = _PAGE * 8 // stored.bitwidth, ahead != types.none
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         _, out, stride, x, w, depth, distance = arguments
@@ -47,13 +46,12 @@ def dot_tile(
         sums = [[v.variable(FLOATS(0)) for _ in ws] for _ in xs]
 
         if is_streaming:  # looking up a page stalls a core, so those well ahead are touched first
-            with v.loop(I64(0), builder.mul(depth, I64(len(ws))), page) as k:
-                v.prefetch(ws[0], builder.add(k, I64(8 * page)))
+            with v.loop(I64(0), depth, page) as k:
+                for row in ws:
+                    v.prefetch(row, builder.add(k, I64(4 * page)))
         for k, mask in v.along(depth):
-            if is_streaming:
-                coming = builder.gep(ws[0], [builder.add(distance, builder.mul(k, I64(len(ws))))])
-                for offset in range(0, len(ws) * LANES, LINE // n_bytes):
-                    v.prefetch(coming, I64(offset))
+            for row in ws if is_streaming else ():
+                v.prefetch(row, builder.add(k, distance))
             weights = [v.widened(v.load(row, k, LANES, mask), stored) for row in ws]
             for row, totals in zip(xs, sums, strict=True):
                 inputs = v.load(row, k, LANES, mask)
