@@ -15,8 +15,8 @@ from glassformer.decode.state import Logits, Rows
 if TYPE_CHECKING:
     from glassformer.decode.fast.engine import FastState, Ints
 
-# Numbers of guesses that fill the kernels' tiles, and their cost in plain steps until measured.
-_COSTS = {3: 1.4, 7: 2.2}
+# Numbers of guesses that fill the kernels' tiles, and what they typically add, in plain steps.
+_EXTRA_STEPS = {3: 0.4, 7: 1.2}
 _KEY_LENGTHS = (4, 2, 1)  # of the endings that are looked up, in this order
 _LONGEST_MATCH = 8  # longer ones are counted with it
 _MARGIN = 1.1  # by which guessing must promise to win
@@ -83,7 +83,7 @@ class GuessingState:
     def __init__(self, state: "FastState", source: Sequence[int] = ()) -> None:
         self.state, self.echo = state, Echo(source)
         self.guessed: list[int] = []  # read by the state, and not yet chosen by the caller
-        self.costs, self.step_seconds = dict(_COSTS), inf
+        self.step_seconds, self.price = inf, 1.0  # of guesses here, against the typical one
         self.is_guessing = True
 
     def feed(self, tokens: Rows) -> Logits:
@@ -121,9 +121,10 @@ class GuessingState:
             self.guessed = []
 
     def _note_time(self, count: int, seconds: float) -> None:
-        """An estimate rises only slowly, since other programs can add to any one time."""
+        """An estimate rises only by steps, since other programs can add to any one time."""
         if count:
-            self.costs[count] = max(1.0, min(seconds / self.step_seconds, 1.15 * self.costs[count]))
+            price = (seconds / self.step_seconds - 1) / _EXTRA_STEPS[count]
+            self.price = max(0.25, min(price, 1.7 * self.price))
         else:
             self.step_seconds = min(seconds, 1.15 * self.step_seconds)
 
@@ -132,8 +133,8 @@ class GuessingState:
         if not self.echo.n_matched or self.step_seconds == inf:
             return 0
         best, best_speed = 0, _MARGIN
-        for count, cost in self.costs.items():
-            speed = (1 + self.echo.expected_hits(count)) / cost
+        for count, extra in _EXTRA_STEPS.items():
+            speed = (1 + self.echo.expected_hits(count)) / (1 + self.price * extra)
             if speed > best_speed and count < self.state.room():
                 best, best_speed = count, speed
         return best

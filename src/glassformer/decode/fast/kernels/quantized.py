@@ -138,6 +138,7 @@ def _tile(_: Any, bits: Any, rows: Any, streams: Any, work: Any) -> Any:
         ahead, pace = cgutils.unpack_tuple(builder, reach)
         n_real, first, end = (builder.extract_value(corner, i) for i in (2, 3, 4))
         tokens = v.rows(x, builder.mul(n_runs, I64(_RUN_FLOATS)), n_rows, n_real)
+        # This also aligns the stack, without which spilled registers straddle lines of the cache.
         memory = v.variable(ir.ArrayType(ir.ArrayType(FLOATS, n_sums), most)(None))
 
         @contextmanager
