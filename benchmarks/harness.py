@@ -1,11 +1,15 @@
 """What the training benchmarks share: whole processes, timed, and a table of the results."""
 
 import json
+import os
 import subprocess
 import sys
 import time
 
 GLASSFORMER = [sys.executable, "-m", "glassformer"]
+
+# Greedy text and random weights repeat themselves, which would flatter guessing ahead.
+os.environ["GLASSFORMER_NO_GUESSING"] = "1"
 
 
 def timed(command, **options):

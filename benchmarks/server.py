@@ -8,7 +8,6 @@ python benchmarks/server.py speed [MODEL]    beside `generate`, and llama-server
 import argparse
 import re
 import shutil
-import signal
 import socket
 import statistics
 import subprocess
@@ -45,7 +44,7 @@ def running(command):
         try:
             yield process
         finally:
-            process.send_signal(signal.SIGINT)
+            process.terminate()
 
 
 @contextmanager
