@@ -265,6 +265,8 @@ def test_this_machine_is_measured(cli, monkeypatch):
     assert record["fits"] and record["serving"]["context_bytes"] == 0
     assert record["serving"]["weight_bytes"] == 4 * record["parameters"]  # as our engine has them
     assert record["gpu"]["bandwidth"] > 0 and record["serving"]["tokens_per_second"] > 0
+    asked = json.loads(cli(*line, "--utilization", "0.4").out)
+    assert record["serving"]["utilization"] > asked["serving"]["utilization"] == 0.4
 
 
 def test_changes_are_served_and_an_edit_of_the_blocks_is_refused():

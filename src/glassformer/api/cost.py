@@ -68,7 +68,7 @@ def cost(
     gpus: int = 1,
     sharding: str = "ddp",
     tokens: float | str | None = None,
-    utilization: float = 0.4,
+    utilization: float | None = None,
     verify: bool = False,
     changes: Mapping[str, Any] | None = None,
     edit: "Edit | str | Path | None" = None,
@@ -87,15 +87,11 @@ def cost(
     """
     refuse_idle_options(serve, locals(), unwrap(cost).__kwdefaults__)
     shown: dict[str, Any] = {"lang": as_language(lang), "working": working}
-    if not 0.001 <= utilization <= 1:
-        raise UserError(
-            "utilization is a share of the peak, as in 0.4, not {utilization}.",
-            utilization=utilization,
-        )
     _refuse_options_among(changes or {})
     costed = CostedModel.of(model, changes or {}, edit)
     chosen = convert("stack", stack, SoftwareStack | None)
     card = _card(gpu, device)
+    share = _utilization(utilization, serve and card is not None and card.device == "cpu")
     if card and card.device == "mps" and gpus != 1:
         raise UserError("A Mac has one GPU. Leave out --gpus, or name a Mac with more memory.")
     if serve and device and not (card and card.device == device.partition(":")[0]):
@@ -104,7 +100,7 @@ def cost(
     if serve:
         served = served_model_of(costed, given)
         way = deployment_of(served, card, users, seq, source_seq, quantize, cache_bits, gpus)
-        shares = efficiency_of(card, efficiency), utilization
+        shares = efficiency_of(card, efficiency), share
         return ServingCost(costed.name, costed.arguments, way, card, *shares, **shown)
 
     chosen = chosen or costed.usual_stack(given, adam_kernel)
@@ -136,7 +132,7 @@ def cost(
     caveats = {"other_stack": is_forced, "long": longest > context}
     notes = tuple(key for key, holds in caveats.items() if holds)
     asked = BaseReport(
-        costed.name, job, card, _count_of(tokens), utilization, notes, arguments=costed.arguments
+        costed.name, job, card, _count_of(tokens), share, notes, arguments=costed.arguments
     )
     verify_on = (device or workload.device) if verify else None
     return _training_cost(costed, given, built, asked, verify_on, **shown)
@@ -179,6 +175,17 @@ def _traced_cost(
     found = trace_job(subject, asked.job, gpu_job, verify_on)
     found["caveats"] = asked.caveats + _traced_caveats(asked.job, gpu_job)
     return TracedCost(**vars(asked) | found, **shown)
+
+
+def _utilization(given: float | None, is_our_engine: bool) -> float:
+    """On a CPU the peak is a measured rate, which our engine comes close to."""
+    if given is None:
+        return 0.85 if is_our_engine else 0.4
+    if not 0.001 <= given <= 1:
+        raise UserError(
+            "utilization is a share of the peak, as in 0.4, not {utilization}.", utilization=given
+        )
+    return given
 
 
 def _card(gpu: str | None, device: str | None) -> GPU | None:

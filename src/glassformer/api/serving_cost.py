@@ -45,7 +45,7 @@ def refuse_idle_options(serve: bool, given: Mapping[str, Any], defaults: Mapping
 
 def efficiency_of(gpu: GPU | None, given: float | None) -> float:
     if given is None:
-        return MEASURED_EFFICIENCY if gpu and gpu.name == HERE else EFFICIENCY
+        return MEASURED_EFFICIENCY[gpu.device] if gpu and gpu.name == HERE else EFFICIENCY
     if not 0.001 <= given <= 1:
         raise UserError(f"efficiency is a share of the bandwidth, as in 0.7, not {given}.")
     return given

@@ -65,7 +65,9 @@ def command(
     gpus: Annotated[int, _option("How many devices share the work.", _PLAN)] = 1,
     sharding: Annotated[str, _option("ddp, zero1, zero2, or zero3 (fsdp).", _PLAN)] = "ddp",
     tokens: Annotated[str | None, _option("Time this many, as 300B or 1e12.", _PLAN)] = None,
-    utilization: Annotated[float, _option("The share of the peak FLOP/s.", _PLAN)] = 0.4,
+    utilization: Annotated[
+        float | None, _option("The share of the peak FLOP/s. By default, 0.4.", _PLAN)
+    ] = None,
     verify: Annotated[
         bool, _option("Run the real step, and compare.", _REPORT, "--verify")
     ] = False,

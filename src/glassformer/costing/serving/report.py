@@ -11,7 +11,8 @@ from glassformer.costing.serving.deployment import Deployment
 from glassformer.costing.serving.weights import Weights
 
 # The share of the bandwidth that decoding reaches: of a published peak, and of a measured rate.
-EFFICIENCY, MEASURED_EFFICIENCY = 0.7, 0.85
+# On a CPU our engine reads as fast as the sum that measures it.
+EFFICIENCY, MEASURED_EFFICIENCY = 0.7, {"cpu": 1.0, "cuda": 0.85, "mps": 0.85}
 # The formats that each kind of device can run, from the widest.
 _NARROWER = {
     "cuda": ("fp16", "int8", "awq"),
