@@ -20,10 +20,11 @@ from glassformer.config.fields import convert
 from glassformer.config.model import ModelConfig
 from glassformer.config.workload import Workload
 from glassformer.costing.architecture import Architecture
-from glassformer.costing.hardware import GPU, HERE, find_gpu
+from glassformer.costing.hardware import GPU, HERE, UTILIZATION, find_gpu
 from glassformer.costing.job import Job, SoftwareStack
 from glassformer.costing.plan import on_gpu
 from glassformer.costing.report import BaseReport
+from glassformer.costing.serving.report import ENGINE_UTILIZATION
 from glassformer.errors import UserError
 from glassformer.families.describe import is_in_nf4
 from glassformer.language import as_language, in_language
@@ -87,11 +88,15 @@ def cost(
     """
     refuse_idle_options(serve, locals(), unwrap(cost).__kwdefaults__)
     shown: dict[str, Any] = {"lang": as_language(lang), "working": working}
+    if utilization is not None and not 0.001 <= utilization <= 1:
+        raise UserError(
+            "utilization is a share of the peak, as in 0.4, not {utilization}.",
+            utilization=utilization,
+        )
     _refuse_options_among(changes or {})
     costed = CostedModel.of(model, changes or {}, edit)
     chosen = convert("stack", stack, SoftwareStack | None)
     card = _card(gpu, device)
-    share = _utilization(utilization, serve and card is not None and card.device == "cpu")
     if card and card.device == "mps" and gpus != 1:
         raise UserError("A Mac has one GPU. Leave out --gpus, or name a Mac with more memory.")
     if serve and device and not (card and card.device == device.partition(":")[0]):
@@ -100,7 +105,8 @@ def cost(
     if serve:
         served = served_model_of(costed, given)
         way = deployment_of(served, card, users, seq, source_seq, quantize, cache_bits, gpus)
-        shares = efficiency_of(card, efficiency), share
+        usual = ENGINE_UTILIZATION if card and card.device == "cpu" else UTILIZATION
+        shares = efficiency_of(card, efficiency), utilization or usual
         return ServingCost(costed.name, costed.arguments, way, card, *shares, **shown)
 
     chosen = chosen or costed.usual_stack(given, adam_kernel)
@@ -131,6 +137,7 @@ def cost(
     is_forced = stack is None and chosen == "transformers" and not job.is_trainable
     caveats = {"other_stack": is_forced, "long": longest > context}
     notes = tuple(key for key, holds in caveats.items() if holds)
+    share = utilization or UTILIZATION
     asked = BaseReport(
         costed.name, job, card, _count_of(tokens), share, notes, arguments=costed.arguments
     )
@@ -175,17 +182,6 @@ def _traced_cost(
     found = trace_job(subject, asked.job, gpu_job, verify_on)
     found["caveats"] = asked.caveats + _traced_caveats(asked.job, gpu_job)
     return TracedCost(**vars(asked) | found, **shown)
-
-
-def _utilization(given: float | None, is_our_engine: bool) -> float:
-    """On a CPU the peak is a measured rate, which our engine comes close to."""
-    if given is None:
-        return 0.85 if is_our_engine else 0.4
-    if not 0.001 <= given <= 1:
-        raise UserError(
-            "utilization is a share of the peak, as in 0.4, not {utilization}.", utilization=given
-        )
-    return given
 
 
 def _card(gpu: str | None, device: str | None) -> GPU | None:

@@ -13,6 +13,7 @@ GB, GIB, MIB = 10**9, 2**30, 2**20
 # workspace; the second is for the gaps between blocks that PyTorch's allocator has reserved.
 CONTEXT_BYTES = 1 * GB
 ALLOCATOR_PERCENT = 10
+UTILIZATION = 0.4  # the share of its peak FLOP/s that a device is taken to reach
 HERE = "here"  # the name of this machine, which is measured
 
 

@@ -10,7 +10,7 @@ from glassformer.costing.architecture import Architecture
 from glassformer.costing.commands import ModelArguments, cost_command, train_command
 from glassformer.costing.figures import Totals, predict
 from glassformer.costing.formula import Sizes
-from glassformer.costing.hardware import GPU
+from glassformer.costing.hardware import GPU, UTILIZATION
 from glassformer.costing.inference import WEIGHT_BITS, decode_formula, kv_cache
 from glassformer.costing.job import Job
 from glassformer.costing.plan import CapacityPlan, Fit
@@ -64,7 +64,7 @@ class BaseReport:
     job: Job
     gpu: GPU | None = None
     tokens: int | None = None
-    utilization: float = 0.4
+    utilization: float = UTILIZATION
     caveats: tuple[str, ...] = ()  # keys of the wording's notes
     comparisons: tuple[Comparison, ...] = ()
     arguments: ModelArguments = field(default=ModelArguments(), kw_only=True)

@@ -6,13 +6,14 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from glassformer.costing.commands import ModelArguments, serving_command
-from glassformer.costing.hardware import GPU, GPUS, USUAL_GPU, allocator_allowance
+from glassformer.costing.hardware import GPU, GPUS, USUAL_GPU, UTILIZATION, allocator_allowance
 from glassformer.costing.serving.deployment import Deployment
 from glassformer.costing.serving.weights import Weights
 
 # The share of the bandwidth that decoding reaches: of a published peak, and of a measured rate.
 # On a CPU our engine reads as fast as the sum that measures it.
 EFFICIENCY, MEASURED_EFFICIENCY = 0.7, {"cpu": 1.0, "cuda": 0.85, "mps": 0.85}
+ENGINE_UTILIZATION = 0.85  # on a CPU, of the measured rate of products
 # The formats that each kind of device can run, from the widest.
 _NARROWER = {
     "cuda": ("fp16", "int8", "awq"),
@@ -40,7 +41,7 @@ class ServingReport:
     deployment: Deployment
     gpu: GPU | None = None
     efficiency: float = EFFICIENCY
-    utilization: float = 0.4
+    utilization: float = UTILIZATION
 
     @property
     def parameters(self) -> int:
