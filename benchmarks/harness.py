@@ -1,4 +1,4 @@
-"""What the training benchmarks share: whole processes, timed, and a table of the results."""
+"""What the benchmarks share: whole processes, timed, and a table of the results."""
 
 import json
 import os
